@@ -1,0 +1,36 @@
+"""Settings and fixtures shared by the tests and the doctests."""
+
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The reference data, which is other people's and so lives beside the checkout."""
+    folder = Path(__file__).resolve().parent.parent / "shared"
+    if not (folder / "deepmd").is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("the reference data in ../shared is missing")
+    return folder

@@ -1,0 +1,1 @@
+"""PaddlePaddle's operators as JAX primitives."""

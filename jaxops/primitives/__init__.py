@@ -1,0 +1,3 @@
+"""The operators, one file per family. Private: import them from ``jaxops``."""
+
+__all__: list[str] = []
