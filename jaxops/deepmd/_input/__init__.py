@@ -1,0 +1,29 @@
+"""Training inputs in deepmd-kit's versions 1 and 2, as JSON or YAML."""
+
+from jaxops.deepmd._input.sections import (
+    BatchRule,
+    DataInput,
+    DescriptorInput,
+    FittingInput,
+    LearningRateInput,
+    LossInput,
+    ModelInput,
+    OptimizerInput,
+    ProbabilityBlock,
+    RunInput,
+    TrainingInput,
+)
+
+__all__ = [
+    "BatchRule",
+    "DataInput",
+    "DescriptorInput",
+    "FittingInput",
+    "LearningRateInput",
+    "LossInput",
+    "ModelInput",
+    "OptimizerInput",
+    "ProbabilityBlock",
+    "RunInput",
+    "TrainingInput",
+]

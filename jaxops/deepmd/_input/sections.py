@@ -1,0 +1,236 @@
+"""The sections of a training input, checked, with aliases resolved and defaults filled in."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from jaxops.deepmd._errors import InputError
+
+MAX_NEIGHBOR_SLOTS = 100_000
+
+
+@dataclass(frozen=True)
+class DescriptorInput:
+    """``model.descriptor``."""
+
+    sel: tuple[int, ...] | None = None  # None stands for "auto"; see `auto_sel`.
+    sel_ratio: float = 1.1
+    rcut: float = 6.0
+    rcut_smth: float = 0.5
+    neuron: tuple[int, ...] = (10, 20, 40)
+    axis_neuron: int = 4
+    activation_function: str = "tanh"
+    resnet_dt: bool = False
+    type_one_side: bool = False
+    precision: str = "float64"  # Or "float32".
+    trainable: bool = True
+    seed: int | None = None
+    exclude_types: tuple[tuple[int, int], ...] = ()
+    set_davg_zero: bool = False
+
+    def auto_sel(self, max_neighbors: tuple[int, ...]) -> tuple[int, ...]:
+        """The ``sel`` that "auto" gives for these largest neighbour counts.
+
+        >>> DescriptorInput().auto_sel((38, 72, 0))
+        (44, 80, 4)
+        """
+        # A type that is nobody's neighbour keeps one block, so that the model can still see it.
+        return tuple(max(4, -(-int(count * self.sel_ratio) // 4) * 4) for count in max_neighbors)
+
+
+@dataclass(frozen=True)
+class FittingInput:
+    """``model.fitting_net``."""
+
+    neuron: tuple[int, ...] = (120, 120, 120)
+    activation_function: str = "tanh"
+    resnet_dt: bool = True
+    precision: str = "float64"
+    trainable: bool | tuple[bool, ...] = True
+    rcond: float | None = None
+    seed: int | None = None
+    atom_ener: tuple[float | None, ...] = ()  # May be shorter than the type map.
+
+    @property
+    def trainable_layers(self) -> tuple[bool, ...]:
+        """One flag for each hidden layer, and one for the output layer."""
+        if isinstance(self.trainable, bool):
+            return (self.trainable,) * (len(self.neuron) + 1)
+        return self.trainable
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """``model``. The data supplies a missing ``type_map`` and an automatic ``sel``."""
+
+    type_map: tuple[str, ...] | None = None
+    descriptor: DescriptorInput = field(default_factory=DescriptorInput)
+    fitting: FittingInput = field(default_factory=FittingInput)
+    data_stat_nbatch: int = 10
+    data_stat_protect: float = 0.01
+
+    def __post_init__(self) -> None:
+        sel = self.descriptor.sel
+        if sel is not None and not 0 < sum(sel) <= MAX_NEIGHBOR_SLOTS:
+            raise InputError(
+                f"model.descriptor.sel is {list(sel)}; "
+                f"its sum must be from 1 to {MAX_NEIGHBOR_SLOTS}"
+            )
+        ntypes = self.ntypes
+        if ntypes is None:
+            return
+        if sel is not None and len(sel) != ntypes:
+            raise InputError(
+                f"model.descriptor.sel is {list(sel)}, but it needs one entry for each of the "
+                f"{ntypes} types {list(self.type_map or ())}"
+            )
+        for pair in self.descriptor.exclude_types:
+            if max(pair) >= ntypes:
+                raise InputError(
+                    f"model.descriptor.exclude_types holds {list(pair)}, "
+                    f"but the types are numbered from 0 to {ntypes - 1}"
+                )
+        if len(self.fitting.atom_ener) > ntypes:
+            raise InputError(
+                f"model.fitting_net.atom_ener has {len(self.fitting.atom_ener)} entries, "
+                f"but there are {ntypes} types"
+            )
+
+    @property
+    def ntypes(self) -> int | None:
+        """The number of types, or None if only the data can tell."""
+        per_type = self.type_map or self.descriptor.sel
+        return None if per_type is None else len(per_type)
+
+    def completed(self, type_map: tuple[str, ...], max_neighbors: tuple[int, ...]) -> "ModelInput":
+        """This section with the type map and the largest neighbour counts of the data applied."""
+        sel = self.descriptor.sel or self.descriptor.auto_sel(max_neighbors)
+        return replace(self, type_map=type_map, descriptor=replace(self.descriptor, sel=sel))
+
+    def as_json(self) -> dict[str, Any]:
+        """The section as deepmd-kit reads it, for a model file's ``model_def_script``."""
+        descriptor = asdict(self.descriptor)
+        ratio = descriptor.pop("sel_ratio")
+        descriptor["sel"] = descriptor["sel"] or f"auto:{ratio}"
+        section = {
+            "type": "standard",
+            "descriptor": {"type": "se_e2_a", **descriptor, "env_protection": 0.0},
+            "fitting_net": {"type": "ener", **asdict(self.fitting)},
+            "data_stat_nbatch": self.data_stat_nbatch,
+            "data_stat_protect": self.data_stat_protect,
+        }
+        return _with_lists({"type_map": self.type_map, **section} if self.type_map else section)
+
+
+@dataclass(frozen=True)
+class LearningRateInput:
+    """``learning_rate``. The ratios of the input are already turned into values."""
+
+    start_lr: float = 1e-3
+    stop_lr: float = 5e-8
+    decay_steps: int = 5000
+    decay_rate: float | None = None
+    smooth: bool = False
+    warmup_steps: int = 0
+    warmup_start_factor: float = 0.0
+
+
+@dataclass(frozen=True)
+class LossInput:
+    """``loss``."""
+
+    start_pref_e: float = 0.02
+    limit_pref_e: float = 1.0
+    start_pref_f: float = 1000.0
+    limit_pref_f: float = 1.0
+    start_pref_v: float = 0.0
+    limit_pref_v: float = 0.0
+    start_pref_ae: float = 0.0
+    limit_pref_ae: float = 0.0
+    relative_f: float | None = None
+
+    @property
+    def labels(self) -> frozenset[str]:
+        """The fields of `Frames` whose terms are switched on."""
+        prefactors = {
+            "energy": self.start_pref_e or self.limit_pref_e,
+            "force": self.start_pref_f or self.limit_pref_f,
+            "virial": self.start_pref_v or self.limit_pref_v,
+            "atom_energy": self.start_pref_ae or self.limit_pref_ae,
+        }
+        return frozenset(label for label, prefactor in prefactors.items() if prefactor)
+
+
+@dataclass(frozen=True)
+class OptimizerInput:
+    """``optimizer``."""
+
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+
+
+@dataclass(frozen=True)
+class BatchRule:
+    """A batch size given in atoms: "auto:32" is ``BatchRule("auto", 32)``."""
+
+    kind: str = "auto"  # Or "max" or "filter".
+    atoms: int = 32
+
+
+@dataclass(frozen=True)
+class ProbabilityBlock:
+    """The systems ``start <= index < stop``, which share ``weight`` in proportion to size."""
+
+    start: int
+    stop: int
+    weight: float
+
+
+@dataclass(frozen=True)
+class DataInput:
+    """``training.training_data`` or ``training.validation_data``."""
+
+    systems: tuple[str, ...]
+    batch_size: int | tuple[int, ...] | BatchRule = field(default_factory=BatchRule)
+    auto_prob: str | tuple[ProbabilityBlock, ...] = "prob_sys_size"  # Or "prob_uniform".
+    sys_probs: tuple[float, ...] | None = None
+    numb_btch: int = 1
+    set_prefix: str = "set"
+
+
+@dataclass(frozen=True)
+class RunInput:
+    """``training``, without its data sections."""
+
+    numb_steps: int
+    seed: int | None = None
+    disp_file: str = "lcurve.out"
+    disp_freq: int = 1000
+    save_freq: int = 1000
+    save_ckpt: str = "model.ckpt"
+    max_ckpt_keep: int = 5
+    disp_training: bool = True
+    time_training: bool = True
+
+
+@dataclass(frozen=True)
+class TrainingInput:
+    """A whole input file.
+
+    In version 1, ``validation_data`` names the training systems again, with ``numb_test`` as its
+    batch size, and the last set of each system is held out for it.
+    """
+
+    version: int
+    model: ModelInput
+    learning_rate: LearningRateInput
+    loss: LossInput
+    optimizer: OptimizerInput
+    training: RunInput
+    training_data: DataInput
+    validation_data: DataInput | None
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(entry) for key, entry in value.items()}
+    return [_with_lists(entry) for entry in value] if isinstance(value, tuple) else value
