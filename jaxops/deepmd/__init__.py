@@ -1,0 +1,1 @@
+"""DeePMD se_a potentials: training, model files and inference."""
