@@ -104,17 +104,16 @@ def _check_header(tree: Any) -> None:
         )
 
 
-def _map_variables(convert: Callable[[Any], Any], node: Any) -> Any:
+def _map_variables(convert: Callable[[Any], Any], node: Any, is_variable: bool = False) -> Any:
     """A copy of the tree with `convert` applied to every array."""
     if isinstance(node, list):
-        return [_map_variables(convert, item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    mapped = {k: _map_variables(convert, v) for k, v in node.items() if k != "@variables"}
-    if "@variables" in node:
-        variables = node["@variables"].items()
-        mapped["@variables"] = {k: None if v is None else convert(v) for k, v in variables}
-    return mapped
+        return [_map_variables(convert, item, is_variable) for item in node]
+    if isinstance(node, dict) and node.get("@class") != "np.ndarray":
+        return {
+            key: _map_variables(convert, value, is_variable or key == "@variables")
+            for key, value in node.items()
+        }
+    return convert(node) if is_variable and node is not None else node
 
 
 def _parse_hdf5(content: bytes) -> Tree:

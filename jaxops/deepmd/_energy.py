@@ -1,0 +1,189 @@
+"""Energies, forces and virials of a padded batch: the function that training and inference share."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.deepmd._embedding import Embed, embed_directly
+from jaxops.deepmd._layout import Layout
+from jaxops.deepmd._model import Architecture, Params, Statistics
+from jaxops.deepmd._network import apply_net
+from jaxops.primitives.environment.bits import take
+from jaxops.primitives.environment.matrix import environment_matrix
+from jaxops.primitives.environment.neighbors import Neighbors, Plan, find_neighbors, prepare
+
+
+class Diagnostics(NamedTuple):
+    """The neighbour search's report on each frame; the fields are those of `Neighbors`."""
+
+    counts: jax.Array  # (F, T)
+    valid: jax.Array  # (F,)
+    complete: jax.Array  # (F,)
+    needed: jax.Array  # (F, 2 + T)
+
+
+class Prediction(NamedTuple):
+    """Results in the order and dtype of the coordinates, zero for padding atoms.
+
+    The energies leave out `Statistics.bias`, beside which float32 would lose them. A frame that
+    is not both valid and complete has finite but meaningless results.
+    """
+
+    energy: jax.Array  # (F,)
+    atom_energy: jax.Array  # (F, N)
+    force: jax.Array  # (F, N, 3)
+    virial: jax.Array  # (F, 3, 3)
+    atom_virial: jax.Array | None  # (F, N, 3, 3)
+    diagnostics: Diagnostics
+
+
+class _Sums(NamedTuple):
+    """What the chunks add up, with a row for each atom of the batch."""
+
+    energy: jax.Array
+    force: jax.Array
+    virial: jax.Array
+
+
+def needs_ordered_slots(architecture: Architecture, statistics: Statistics) -> bool:
+    """Whether davg or dstd varies within a type's slots, so that their order matters."""
+    blocks = [np.asarray(x)[:, slots] for x in statistics[:2] for slots in architecture.slots]
+    return any((block != block[:, :1]).any() for block in blocks)
+
+
+def predict(
+    architecture: Architecture,
+    params: Params,
+    statistics: Statistics,
+    coord: jax.Array,
+    atype: jax.Array,
+    box: jax.Array | None,
+    layout: Layout,
+    *,
+    plan: Plan,
+    embed: Embed = embed_directly,
+    atom_virial: bool = False,
+) -> Prediction:
+    """Evaluate `coord` (F, N, 3), `atype` (F, N) and `box` (F, 3, 3) or None.
+
+    `architecture` and the keywords are static. The result is differentiable in `params`, but not
+    in `coord` or `box`. The search runs in the dtype of `coord`, and the rest in the model's.
+    """
+    frames, natoms = atype.shape
+    search = _searcher(plan, coord, atype, box)
+
+    def add_chunk(sums: _Sums, blocks: Layout) -> tuple[_Sums, Diagnostics]:
+        centres = jnp.concatenate(blocks)
+        found = search(centres)
+        rij = found.rij.astype(architecture.dtype)
+
+        def total(rij: jax.Array) -> tuple[jax.Array, jax.Array]:
+            filled = found.index >= 0
+            energies = atom_energies(architecture, params, statistics, rij, filled, blocks, embed)
+            return energies.sum(), energies
+
+        # The slope is zero in empty slots, so it does not matter where those are added.
+        slope, energies = jax.grad(total, has_aux=True)(rij)
+        if atom_virial:  # A pair's virial goes wholly to the neighbour.
+            virial = _add(sums.virial, found.index, -slope[..., :, None] * rij[..., None, :])
+        else:
+            pairs = jnp.einsum("ika,ikb->iab", slope, rij, precision="highest")
+            virial = _add(sums.virial, centres, -pairs)
+        force = _add(_add(sums.force, centres, slope.sum(axis=1)), found.index, -slope)
+        report = Diagnostics(found.counts, found.valid, found.complete, found.needed)
+        return _Sums(_add(sums.energy, centres, energies), force, virial), report
+
+    sums = _Sums(*(jnp.zeros((frames * natoms, *s), coord.dtype) for s in [(), (3,), (3, 3)]))
+    if len(layout[0]) == 1:
+        sums, report = add_chunk(sums, tuple(block[0] for block in layout))
+    else:
+        sums, (counts, valid, complete, needed) = lax.scan(add_chunk, sums, tuple(layout))
+        report = Diagnostics(counts.max(0), valid.all(0), complete.all(0), needed.max(0))
+    energy, force, virial = (x.reshape(frames, natoms, *x.shape[1:]) for x in sums)
+    return Prediction(
+        energy.sum(axis=1),
+        energy,
+        force,
+        virial.sum(axis=1),
+        virial if atom_virial else None,
+        report,
+    )
+
+
+def atom_energies(
+    architecture: Architecture,
+    params: Params,
+    statistics: Statistics,
+    rij: jax.Array,
+    filled: jax.Array,
+    blocks: Sequence[jax.Array],
+    embed: Embed = embed_directly,
+) -> jax.Array:
+    """The energies (C,), without the bias, of one chunk of a layout.
+
+    `blocks` holds the chunk's atoms of each type. `rij` (C, K, 3) and `filled` (C, K) have a row
+    for each of them, type after type.
+    """
+    a = architecture
+    matrix = environment_matrix(rij, filled, rcut=a.rcut, rcut_smth=a.rcut_smth)
+    davg, scale = (jnp.asarray(x, a.dtype) for x in (statistics.davg, 1 / statistics.dstd))
+    edges = np.cumsum([len(block) for block in blocks])[:-1]
+    descrpt = {
+        kind: (rows - davg[kind]) * scale[kind]
+        for kind, rows in enumerate(jnp.split(matrix, edges))
+        if len(rows)
+    }
+    contracted = embed(a, params["embedding"], descrpt)
+    energies = [_fit(a, params, kind, contracted[kind]) for kind in descrpt]
+    return jnp.where(jnp.concatenate(blocks) >= 0, jnp.concatenate(energies), 0)
+
+
+def _fit(architecture: Architecture, params: Params, kind: int, contracted: jax.Array) -> jax.Array:
+    axes = contracted[..., : architecture.axis_neuron]
+    descriptor = jnp.einsum("icm,icp->imp", contracted, axes, precision="highest")
+    descriptor = descriptor.reshape(len(contracted), -1)
+    net = architecture.fitting, params["fitting"][kind]
+    energy = apply_net(*net, descriptor)
+    if architecture.is_pinned(kind):
+        energy -= apply_net(*net, jnp.zeros_like(descriptor[:1]))
+    return energy[:, 0]
+
+
+def _searcher(
+    plan: Plan, coord: jax.Array, atype: jax.Array, box: jax.Array | None
+) -> Callable[[jax.Array], Neighbors]:
+    """From atoms, numbered through the whole batch, to their neighbours, numbered likewise.
+
+    The reports in the result have a leading axis for the frames.
+    """
+    frames, natoms = atype.shape
+    if frames == 1:  # Only the chunk in hand is searched, so a frame may be of any size.
+        prepared = prepare(plan, coord[0], atype[0], None if box is None else box[0])
+
+        def search(centres: jax.Array) -> Neighbors:
+            found = find_neighbors(plan, prepared, centres)
+            return found._replace(**{k: getattr(found, k)[None] for k in Diagnostics._fields})
+
+        return search
+
+    everyone = jnp.arange(natoms, dtype=np.int32)
+    found = jax.vmap(lambda *frame: find_neighbors(plan, prepare(plan, *frame), everyone))(
+        coord, atype, box
+    )
+    first = natoms * np.arange(frames, dtype=np.int32)[:, None, None]
+    index = jnp.where(found.index >= 0, found.index + first, -1)
+
+    def select(centres: jax.Array) -> Neighbors:
+        own_index, rij = (take(lax.collapse(x, 0, 2), centres) for x in (index, found.rij))
+        return found._replace(index=jnp.where(centres[:, None] >= 0, own_index, -1), rij=rij)
+
+    return select
+
+
+def _add(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """Add `values` to `table[rows]`; those for row -1 go to row 0, and must be zero."""
+    return table.at[jnp.maximum(rows, 0)].add(values.astype(table.dtype), mode="promise_in_bounds")
