@@ -1,7 +1,7 @@
 """Masks packed into 32-bit words, and the places of their set bits.
 
 Compacting a mask by a sort, a scatter or a long cumulative sum is slow in XLA on a CPU. Here each
-output slot finds its own bit, by bisection among the words and then within one.
+output slot finds its own bit, by comparing with the counts before each word and then by bisection.
 """
 
 import jax
@@ -13,6 +13,9 @@ WORD = 32
 
 _LONGEST_SUM_BY_MATRIX = 256
 
+# XLA's CPU compiler writes out the whole operand of a reduction along a longer axis.
+_LONGEST_FUSED_REDUCTION = 32
+
 
 def pack(mask: jax.Array) -> jax.Array:
     """Turn the last axis, of at most 32 booleans, into one word whose lowest bit is the first."""
@@ -22,11 +25,6 @@ def pack(mask: jax.Array) -> jax.Array:
     )
 
 
-def lowest(count: jax.Array) -> jax.Array:
-    """Words with their lowest ``count`` bits set."""
-    return ~(np.uint32(0xFFFFFFFF) << jnp.clip(count, 0, WORD).astype(np.uint32))
-
-
 def window(words: jax.Array, start: jax.Array) -> jax.Array:
     """The 32 bits from each place ``start`` on, in every row of ``words``: (rows, *start.shape)."""
     first, skip = start >> 5, (start & 31).astype(np.uint32)[None]
@@ -34,45 +32,41 @@ def window(words: jax.Array, start: jax.Array) -> jax.Array:
     return (low >> skip) | (high << (WORD - skip))
 
 
-def running_count(words: jax.Array) -> jax.Array:
-    """The number of bits set up to and including each word along the last axis."""
-    counts = lax.population_count(words)
-    size = words.shape[-1]
-    if size > _LONGEST_SUM_BY_MATRIX:
-        return jnp.cumsum(counts, axis=-1, dtype=np.int32)
-    triangle = np.triu(np.ones((size, size), np.float32))
-    return jnp.dot(counts.astype(np.float32), triangle).astype(np.int32)
+def locate(words: jax.Array, row: jax.Array, rank: jax.Array) -> tuple[jax.Array, ...]:
+    """Find set bit number ``rank`` (from 0) in ``words[row]``; nonsense if there are too few.
 
-
-def locate(
-    words: jax.Array, running: jax.Array, row: jax.Array, rank: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The word and the place in it of set bit number ``rank`` (from 0) in ``words[row]``.
-
-    ``running`` is ``running_count(words)``. A rank past the last bit gives some place in range.
+    Returns the word's column, the bit's place in that word, and the bits set in each row of words.
     """
-    size = words.shape[-1]
-    first = row * size
+    size = words.shape[1]
+    groups = -(-size // _LONGEST_FUSED_REDUCTION)
+    shape = (groups, 8 * -(-size // (8 * groups)) if size > 8 else size)
+    before, total = _counts_before(words, shape[0] * shape[1])
+    before = take(before.reshape(-1, *shape), row)
 
-    def read(table: jax.Array, column: jax.Array) -> jax.Array:
-        return take(table.reshape(-1), first + column)
+    # The last word with no more than `rank` bits before it, and the rank within that word.
+    wanted = rank[..., None, None]
+    first = WORD * np.arange(shape[0] * shape[1], dtype=np.int32).reshape((1,) * row.ndim + shape)
+    coarse = jnp.where(before <= wanted, first + (wanted - before), 0).max(axis=(-2, -1))
+    word = take(words.reshape(-1), row * size + (coarse >> 5))
+    rank = (coarse & 31).astype(np.uint32)
 
-    column, passed = jnp.zeros_like(first), jnp.zeros_like(first)
-    remaining = size
-    while remaining > 1:
-        half = remaining // 2
-        count = read(running, column + (half - 1))
-        beyond = count <= rank
-        column, passed = jnp.where(beyond, column + half, column), jnp.where(beyond, count, passed)
-        remaining -= half
-
-    word, rank = read(words, column), (rank - passed).astype(np.uint32)
     place = jnp.zeros_like(word)
     for half in (16, 8, 4, 2, 1):
         trial = place + half
-        before = lax.population_count(word << (WORD - trial))
-        place = jnp.where(before <= rank, trial, place)
-    return column, place.astype(np.int32)
+        place = jnp.where(lax.population_count(word << (WORD - trial)) <= rank, trial, place)
+    return coarse >> 5, place.astype(np.int32), total
+
+
+def _counts_before(words: jax.Array, columns: int) -> tuple[jax.Array, jax.Array]:
+    """The bits set before each of ``columns`` words, which may run past the row, and in all."""
+    counts = lax.population_count(words)
+    size = words.shape[1]
+    if size > _LONGEST_SUM_BY_MATRIX:
+        before = jnp.cumsum(jnp.pad(counts, ((0, 0), (1, columns - size))), axis=1, dtype=np.int32)
+    else:
+        triangle = np.triu(np.ones((size, columns + 1), np.float32), 1)
+        before = jnp.dot(counts.astype(np.float32), triangle).astype(np.int32)
+    return before[:, :columns], before[:, columns]
 
 
 def take(table: jax.Array, index: jax.Array) -> jax.Array:

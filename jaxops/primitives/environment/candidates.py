@@ -27,7 +27,7 @@ class Candidates(NamedTuple):
     """Which candidates are neighbours, and how to name the one behind a bit."""
 
     words: jax.Array  # (T, C, runs): a bit for each neighbour of that type
-    identify: Callable[[jax.Array, jax.Array], Slots]  # From (C, K) runs and places in them.
+    identify: Callable[..., Slots]  # From each slot's run, its place there, and if it is filled.
 
 
 class Bins(NamedTuple):
@@ -83,19 +83,20 @@ def all_pairs(
             rij = [rij[a] + image * frame.lattice.basis[axis, a] for a in range(3)]
     words = bits.pack(rij[0] * rij[0] + rij[1] * rij[1] + rij[2] * rij[2] < rcut * rcut)
 
-    run = np.arange(runs, dtype=np.int32)[None, None]
+    numbers = np.arange(runs, dtype=np.int32)[None, None]
     own = centres[:, None, None]
-    is_own_run = (run == own >> 5) & (np.arange(images) == 0)[None, :, None]
+    is_own_run = (numbers == own >> 5) & (np.arange(images) == 0)[None, :, None]
     words &= ~(is_own_run.astype(np.uint32) << (own & 31).astype(np.uint32))
     words = jnp.where(in_use[None, :, None] & _is_real(frame, centres)[:, None, None], words, 0)
     words = words[None] & _type_bits(frame.atype, ntypes, runs)[:, None, None, :]
 
-    def identify(column: jax.Array, place: jax.Array) -> Slots:
-        index = lax.rem(column, np.int32(runs)) * WORD + place
+    def identify(run: jax.Array, place: jax.Array, filled: jax.Array) -> Slots:
+        number = 0 if images == 1 else lax.div(run, np.int32(runs))
+        index = jnp.where(filled, (run - number * runs) * WORD + place, -1)
         if frame.fraction is None:
             return Slots(index, jnp.zeros((*index.shape, 3), frame.position.dtype))
         offset = take(frame.fraction, index) - take(frame.fraction, centres)[:, None]
-        member = classes[None] if images == 1 else take(classes, lax.div(column, np.int32(runs)))
+        member = classes[None] if images == 1 else take(classes, jnp.asarray(number))
         return Slots(index, nearest(member, offset, period[None, None]))
 
     return Candidates(words.reshape(ntypes, centres.shape[0], images * runs), identify)
@@ -149,10 +150,8 @@ def nearby_bins(
         image = jnp.zeros(target.shape, origin.dtype)
     else:
         grid = bins.grid[None, None]
-        # Only an axis of one bin is stepped along by more than one.
-        crossed = (target >= grid).astype(np.int32) - (target < 0).astype(np.int32)
-        crossed = jnp.where(grid == 1, target, crossed)
-        target, image = target - crossed * grid, crossed.astype(origin.dtype)
+        image = jnp.floor(target.astype(origin.dtype) / grid.astype(origin.dtype))
+        target -= image.astype(np.int32) * grid
         origin -= times(image, frame.lattice.basis)
 
     key = _key(target)
@@ -166,17 +165,18 @@ def nearby_bins(
         return lax.gather(values, start[..., None], layout, (width,), mode="clip")
 
     x, y, z = (read(bins.position[a]) - origin[:, :, a, None, None] for a in range(3))
-    unmoved = (step[:, 0] | step[:, 1] | step[:, 2]) == 0
-    itself = jnp.where(unmoved[None], centres[:, None], -1)[:, :, None, None]
-    words = bits.pack((x * x + y * y + z * z < rcut * rcut) & (read(bins.atom) != itself))
-    words &= bits.lowest(end[:, :, None] - start)
+    unmoved = (image[..., 0] == 0) & (image[..., 1] == 0) & (image[..., 2] == 0)
+    itself = jnp.where(unmoved, centres[:, None], -1)[:, :, None, None]
+    inside = lax.broadcasted_iota(np.int32, x.shape, 3) < (end[:, :, None] - start)[..., None]
+    words = bits.pack((x * x + y * y + z * z < rcut * rcut) & inside & (read(bins.atom) != itself))
     words = words[None] & bits.window(bins.type_bits, start)
     ntypes, count, nbins, runs = words.shape
 
-    def identify(column: jax.Array, place: jax.Array) -> Slots:
-        run = lax.broadcasted_iota(np.int32, column.shape, 0) * (nbins * runs) + column
+    def identify(run: jax.Array, place: jax.Array, filled: jax.Array) -> Slots:
+        run += lax.broadcasted_iota(np.int32, run.shape, 0) * (nbins * runs)
         index = take(bins.atom, take(start.reshape(-1), run) + place)
-        return Slots(index, take(image.reshape(-1, 3), lax.div(run, np.int32(runs))))
+        images = take(image.reshape(-1, 3), lax.div(run, np.int32(runs)))
+        return Slots(jnp.where(filled, index, -1), images)
 
     return Candidates(words.reshape(ntypes, count, nbins * runs), identify)
 

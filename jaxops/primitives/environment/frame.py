@@ -49,12 +49,13 @@ def wrap(
         return Frame(position, atype, resolution, None, None, None, valid)
 
     lattice = reduce_box(lax.stop_gradient(box).astype(coord.dtype), rcut)
-    fraction = times(coord, lattice.inverse)
+    # A dot is computed once. A fused product could round differently at each of its uses, and an
+    # atom on a face would then be wrapped both ways.
+    fraction = jnp.dot(coord, lattice.inverse, precision=lax.Precision.HIGHEST)
     valid = lattice.valid & (sound & (jnp.abs(fraction) <= max_wraps(coord.dtype))).all()
     coord, fraction = jnp.where(valid, coord, 0), jnp.where(valid, fraction, 0)
     # To the nearest, not down: a cluster at the origin of a huge box then keeps its precision.
-    # The barrier makes every later use see the same rounding of an atom on a face.
-    wraps = lax.optimization_barrier(jnp.round(fraction))
+    wraps = jnp.round(fraction)
     position = coord - times(wraps, lattice.basis)
     atype = jnp.where(valid, atype, -1)
     return Frame(position, atype, resolution, lattice, fraction - wraps, wraps, valid)

@@ -22,15 +22,13 @@ def fill(
     candidates: Candidates, sel: Sequence[int], page: jax.Array | int = 0
 ) -> tuple[Slots, jax.Array]:
     """Each type's ``page``-th blockful of neighbours, in no useful order, and the counts (T, C)."""
-    words = candidates.words
-    running = bits.running_count(words)
-    counts = running[..., -1]
-    owner, count = slot_types(sel), words.shape[1]
+    ntypes, count, runs = candidates.words.shape
+    owner = slot_types(sel)
     rank = jnp.asarray(_places(sel) + page * np.asarray(sel, np.int32)[owner])[None]
     row = jnp.asarray(owner)[None] * count + jnp.arange(count, dtype=np.int32)[:, None]
-    index, image = candidates.identify(*bits.locate(words, running, row, rank))
-    filled = rank < bits.take(counts.reshape(-1), row)
-    return Slots(jnp.where(filled, index, -1), image), counts
+    run, place, counts = bits.locate(candidates.words.reshape(ntypes * count, runs), row, rank)
+    filled = rank < bits.take(counts, row)
+    return candidates.identify(run, place, filled), counts.reshape(ntypes, count)
 
 
 def keep_nearest(
