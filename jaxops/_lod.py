@@ -1,0 +1,158 @@
+"""Paddle's LoDTensor: rows of concatenated sequences, with the offsets that divide them."""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+Levels = Sequence[ArrayLike | Sequence[int]]
+
+
+class LoDTensor:
+    """Variable-length sequences stored end to end along axis 0.
+
+    ``lod`` holds one array of offsets per level, outermost first. Sequence ``i`` of the last level
+    is ``data[lod[-1][i]:lod[-1][i + 1]]``; an outer level indexes the next level's sequences.
+    Each level starts at 0, never decreases, and ends at the count of what it indexes. Concrete
+    offsets that break these rules raise ``ValueError``; traced ones cannot be checked.
+
+    The tensor is an immutable pytree whose offsets are leaves, so new offsets of the same length
+    do not recompile. They are integers: differentiate with respect to ``data``, or pass
+    ``allow_int=True`` to ``jax.grad``.
+
+    >>> x = LoDTensor.from_lengths(jnp.arange(5.0), [[2, 0, 3]])
+    >>> x.lod
+    (Array([0, 2, 2, 5], dtype=int32),)
+    """
+
+    __slots__ = ("_data", "_lod")
+
+    def __init__(self, data: ArrayLike, lod: Levels) -> None:
+        if not isinstance(data, jax.Array | np.ndarray | np.generic | int | float | list | tuple):
+            raise TypeError(f"LoDTensor: data must be an array, got {reprlib.repr(data)}")
+        rows = jnp.asarray(data)
+        levels = _as_levels("lod", lod)
+        if levels and rows.ndim == 0:
+            raise ValueError("LoDTensor: data must have an axis of rows, got a 0-d array")
+        for depth, offsets in enumerate(levels):
+            if offsets.size < 2:
+                raise ValueError(
+                    f"LoDTensor: lod[{depth}] needs at least two offsets, got {offsets.size}"
+                )
+        for depth, offsets in enumerate(levels):
+            if depth + 1 < len(levels):
+                _check_offsets(depth, offsets, levels[depth + 1].size - 1, "sequences below it")
+            else:
+                _check_offsets(depth, offsets, rows.shape[0], "rows")
+        with jax.ensure_compile_time_eval():  # Concrete offsets stay concrete under jit.
+            self._lod = tuple(jnp.asarray(offsets.astype(np.int32)) for offsets in levels)
+        self._data = rows
+
+    @classmethod
+    def from_lengths(cls, data: ArrayLike, lengths: Levels) -> "LoDTensor":
+        """Build a tensor from each level's sequence lengths instead of its offsets."""
+        lod = []
+        for depth, level in enumerate(_as_levels("lengths", lengths)):
+            if isinstance(level, np.ndarray) and (level < 0).any():
+                raise ValueError(
+                    f"LoDTensor: lengths[{depth}] must not be negative, got {level.min()}"
+                )
+            lod.append(
+                level.__array_namespace__().cumulative_sum(_widen(level), include_initial=True)
+            )
+        return cls(data, lod)
+
+    @property
+    def data(self) -> jax.Array:
+        """The rows of all sequences."""
+        return self._data
+
+    @property
+    def lod(self) -> tuple[jax.Array, ...]:
+        """The int32 offsets of each level, outermost first."""
+        return self._lod
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of ``data``."""
+        return self._data.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of ``data``."""
+        return self._data.dtype
+
+    def __repr__(self) -> str:
+        return f"LoDTensor(data={self._data!r}, lod={self._lod!r})"
+
+
+# What an elementwise operator takes and returns: an array or a number, or a LoDTensor. A precise
+# union would make callers narrow every result.
+Tensor = Any
+
+
+def unchecked_lod_tensor(data: Any, lod: Sequence[Any]) -> LoDTensor:
+    """Pair rows with offsets known to fit them, or with the placeholders that JAX passes."""
+    tensor = object.__new__(LoDTensor)
+    tensor._data, tensor._lod = data, tuple(lod)
+    return tensor
+
+
+def rows_of(x: Any) -> Any:
+    """The data of a LoDTensor; anything else as it is."""
+    return x.data if isinstance(x, LoDTensor) else x
+
+
+def _widen(level: Any) -> Any:
+    return level.astype(np.int64 if isinstance(level, np.ndarray) else np.int32)
+
+
+def _as_levels(argument: str, levels: Any) -> list[Any]:
+    """Each level as a 1-D integer array: NumPy's if it is concrete, JAX's if it is traced."""
+    expected = f"LoDTensor: {argument} must be a list of levels, each a 1-D sequence of integers"
+    if not isinstance(levels, list | tuple) and np.ndim(levels) != 2:
+        raise ValueError(f"{expected}, got {reprlib.repr(levels)}")
+    arrays = []
+    for depth, level in enumerate(levels):
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(level))
+        array = jnp.asarray(level) if traced else np.asarray(level)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise ValueError(f"{expected}, got {argument}[{depth}] = {reprlib.repr(level)}")
+        arrays.append(array)
+    return arrays
+
+
+def _check_offsets(depth: int, offsets: Any, count: int, counted: str) -> None:
+    if not isinstance(offsets, np.ndarray):
+        return
+    prefix = f"LoDTensor: lod[{depth}] must"
+    if offsets[0] != 0:
+        raise ValueError(f"{prefix} start at 0, got {offsets[0]}")
+    if (drops := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+        before, after = offsets[drops[0] : drops[0] + 2]
+        raise ValueError(f"{prefix} never decrease, got {before} then {after} at index {drops[0]}")
+    if not jax.export.is_symbolic_dim(count) and offsets[-1] != count:
+        raise ValueError(f"{prefix} end at the {count} {counted}, got {offsets[-1]}")
+    if offsets[-1] > np.iinfo(np.int32).max:
+        raise ValueError(f"{prefix} fit in int32, got {offsets[-1]}")
+
+
+jax.tree_util.register_pytree_with_keys(
+    LoDTensor,
+    lambda x: (
+        ((jax.tree_util.GetAttrKey("data"), x.data), (jax.tree_util.GetAttrKey("lod"), x.lod)),
+        None,
+    ),
+    lambda _, children: unchecked_lod_tensor(*children),
+    lambda x: ((x.data, x.lod), None),
+)
+jax.export.register_pytree_node_serialization(
+    LoDTensor,
+    serialized_name="jaxops.LoDTensor",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)

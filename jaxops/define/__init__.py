@@ -1,0 +1,12 @@
+"""Declare an operator as a JAX primitive from its formula and its derivative rules.
+
+Each declaring function registers abstract evaluation, the XLA lowering, the JVP, the transpose,
+batching and Taylor mode, and returns a callable that checks its operands and follows the grad mode.
+"""
+
+from jaxops.define._elementwise import elementwise, smooth
+from jaxops.define._operator import Operator, composite
+from jaxops.define._sampler import sampler
+from jaxops.define._structured import structured
+
+__all__ = ["Operator", "composite", "elementwise", "sampler", "smooth", "structured"]

@@ -1,0 +1,89 @@
+"""Bring traced operands to one type, so that no rule has to broadcast or promote."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+Dtypes = Literal["inexact", "float", "real"]
+
+
+def working_dtype(dtype: Any) -> np.dtype:
+    """The dtype to compute in: floats narrower than float32 are widened."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+    return np.dtype(np.float32 if narrow else dtype)
+
+
+def check_dtypes(name: str, names: Sequence[str], operands: Sequence[Any], dtypes: Dtypes) -> None:
+    for argument, x in zip(names, operands, strict=True):
+        dtype = jax.typeof(x).dtype
+        if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
+            raise TypeError(f"{name}: {argument} must be numeric, got dtype {dtype}")
+        if dtypes != "inexact" and jnp.issubdtype(dtype, jnp.complexfloating):
+            raise TypeError(f"{name}: {argument} must be real, got dtype {dtype}")
+        if jax.typeof(x).sharding.spec.unreduced:
+            raise ValueError(f"{name}: {argument} must not be unreduced, got {jax.typeof(x)}")
+
+
+def align(name: str, names: Sequence[str], operands: Sequence[Any], dtypes: Dtypes) -> list[Any]:
+    """Promote, broadcast and reshard as ``jax.numpy`` does."""
+    check_dtypes(name, names, operands, dtypes)
+    joint = _joint_type(name, names, operands, dtypes)
+    sharding = None if joint.sharding.mesh.empty else joint.sharding
+    aligned = []
+    for x in vary_together([_cast(x, joint) for x in operands]):
+        if x.shape != joint.shape:
+            x = jnp.broadcast_to(x, joint.shape, out_sharding=sharding)
+        if sharding is not None and jax.typeof(x).sharding.spec != sharding.spec:
+            x = jax.reshard(x, sharding)
+        aligned.append(x)
+    return aligned
+
+
+def vary_together(operands: Sequence[Any]) -> list[Any]:
+    """Inside ``shard_map``, make each operand vary over every axis that any of them does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    joint = frozenset().union(*varying)
+    return [
+        x if axes == joint else lax.pcast(x, tuple(sorted(joint - axes)), to="varying")
+        for x, axes in zip(operands, varying, strict=True)
+    ]
+
+
+def with_mesh(avals: Sequence[Any]) -> Any:
+    """The abstract value to derive results from: one that knows its mesh, if any does."""
+    return next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
+
+
+def _joint_type(name: str, names: Sequence[str], operands: Sequence[Any], dtypes: Dtypes) -> Any:
+    def combine(*xs: Any) -> Any:
+        # Addition knows the common type, and obeys the strict promotion settings.
+        total = functools.reduce(operator.add, xs)
+        if dtypes != "real":
+            return jnp.exp(total)
+        return total.astype(np.int32) if total.dtype == np.bool_ else total
+
+    try:
+        return jax.make_jaxpr(combine)(*operands).out_avals[0]
+    except Exception as error:  # JAX's sharding errors are neither TypeError nor ValueError.
+        described = " and ".join(
+            f"{argument} (shape {jnp.shape(x)}, {jax.typeof(x).dtype})"
+            for argument, x in zip(names, operands, strict=True)
+        )
+        cause = str(error).splitlines()[0].removeprefix("add ")
+        raise ValueError(f"{name}: cannot combine {described}: {cause}") from None
+
+
+def _cast(x: Any, joint: Any) -> Any:
+    aval = jax.typeof(x)
+    if isinstance(x, jax.Array) and (aval.dtype, aval.weak_type) == (joint.dtype, joint.weak_type):
+        return x
+    # The public cast always gives a strong type.
+    return lax.convert_element_type_p.bind(
+        x, new_dtype=joint.dtype, weak_type=joint.weak_type, sharding=None
+    )

@@ -1,0 +1,181 @@
+"""Operators whose every output element depends on the same element of each operand."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import jax
+
+from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
+from jaxops.define._align import Dtypes, align, with_mesh, working_dtype
+from jaxops.define._operands import check_numbers
+from jaxops.define._operator import Operator
+from jaxops.define._primitive import Function, Rules, as_tuple, register
+from jaxops.define._taylor import compose_series
+
+
+def elementwise(
+    name: str,
+    formula: Function,
+    *,
+    jvp: Function | Rules | None,
+    transpose: Function | Rules | None = None,
+    dtypes: Dtypes = "inexact",
+    outputs: int = 1,
+    cpu_formula: Function | None = None,
+) -> Operator:
+    """Declare an elementwise operator.
+
+    A call promotes and broadcasts its operands as ``jax.numpy`` does, and the result keeps the LoD
+    of the first. Formulas and rules therefore see operands of one shape and dtype.
+
+    Args:
+        name: The primitive's name, also used in error messages.
+        formula: Computes the result in ``jax.numpy``. Its positional parameters are the operands
+            and its keyword-only ones are static parameters. It is lowered but never
+            differentiated, and it gets half precision widened to float32.
+        jvp: Per operand, ``rule(tangent, *operands, **params)``, giving that operand's part of the
+            result's tangent; or ``None`` for no derivative. A rule may call any operator, this one
+            too, which is how derivatives reach any order.
+        transpose: Per operand in which the operator is linear, ``rule(cotangent, *operands,
+            **params)``; ``None`` for the others. The operand being transposed arrives as a
+            ``jax.ShapeDtypeStruct``.
+        dtypes: ``"inexact"`` turns integers into floats; ``"float"`` also refuses complex input;
+            ``"real"`` keeps integers and refuses complex input.
+        outputs: With more than one, the formula returns a tuple, as does each JVP rule, with
+            ``None`` for zero; a transpose rule gets a tuple.
+        cpu_formula: A faster formula for the CPU alone.
+
+    >>> hypot = elementwise(
+    ...     "hypot",
+    ...     lambda x, y: jnp.sqrt(x * x + y * y),
+    ...     jvp=(
+    ...         lambda dx, x, y: dx * (x / hypot(x, y)),
+    ...         lambda dy, x, y: dy * (y / hypot(x, y)),
+    ...     ),
+    ...     dtypes="float",
+    ... )
+    >>> jax.grad(hypot)(3.0, 4)
+    Array(0.6, dtype=float32, weak_type=True)
+    """
+    return _Elementwise(name, formula, jvp, transpose, dtypes, outputs, cpu_formula)
+
+
+def smooth(
+    name: str, formula: Function, *, derivative: Function, dtypes: Dtypes = "inexact"
+) -> Operator:
+    """Declare a function of one operand from a closed form for its derivative of every order.
+
+    Each order is then one primitive, ``<name>_derivative``, evaluated straight from the operand:
+    nothing cancels between the terms of a product rule, and Taylor mode costs little.
+
+    Args:
+        name: As for `elementwise`.
+        formula: As for `elementwise`, with one operand.
+        derivative: ``derivative(x, *, order, **params)`` for any order from 1, with the same
+            parameters as the formula. It too is never differentiated.
+        dtypes: As for `elementwise`.
+
+    >>> exp2x = smooth(
+    ...     "exp2x",
+    ...     lambda x: jnp.exp(2 * x),
+    ...     derivative=lambda x, *, order: 2**order * jnp.exp(2 * x),
+    ... )
+    >>> float(jax.grad(jax.grad(jax.grad(exp2x)))(0.0))
+    8.0
+    """
+    if not callable(derivative) or "order" not in inspect.signature(derivative).parameters:
+        raise TypeError(f"{name}: derivative must take the keyword order, got {derivative!r}")
+
+    def jvp(dx: jax.Array, x: jax.Array, *, order: int = 0, **params: Any) -> jax.Array:
+        return dx * higher(x, order=order + 1, **params)
+
+    def taylor(primals: Any, series: Any, *, order: int = 0, **params: Any) -> Any:
+        (x,), (inner,) = primals, series
+        derivatives = [
+            higher.primitive.bind(x, order=order + k, **params) for k in range(1, len(inner) + 1)
+        ]
+        if order:
+            return higher.primitive.bind(x, order=order, **params), compose_series(
+                derivatives, inner
+            )
+        return value.primitive.bind(x, **params), compose_series(derivatives, inner)
+
+    value = _Elementwise(name, formula, jvp, None, dtypes, taylor=taylor)
+    higher = _Elementwise(f"{name}_derivative", derivative, jvp, None, dtypes, taylor=taylor)
+    return value
+
+
+class _Elementwise(Operator):
+    kind = "elementwise"
+
+    def __init__(
+        self,
+        name: str,
+        formula: Function,
+        jvp: Function | Rules | None,
+        transpose: Function | Rules | None,
+        dtypes: Dtypes,
+        outputs: int = 1,
+        cpu_formula: Function | None = None,
+        taylor: Function | None = None,
+    ) -> None:
+        super().__init__(name, formula)
+        if dtypes not in get_args(Dtypes):
+            raise ValueError(f"{name}: dtypes must be one of {get_args(Dtypes)}, got {dtypes!r}")
+        self._dtypes, self._outputs = dtypes, outputs
+        self.primitive = register(
+            name,
+            self._operand_names,
+            outputs=outputs,
+            abstract_eval=self._abstract_eval,
+            lowering=self._lowering(formula),
+            cpu_lowering=cpu_formula and self._lowering(cpu_formula),
+            batch=_batch,
+            jvp=[rule and _ignoring_result(rule) for rule in self._one_per_operand("jvp", jvp)],
+            transpose=self._one_per_operand("transpose", transpose),
+            taylor=taylor,
+        )
+
+    def __call__(self, *operands: Any, **params: Any) -> Any:
+        arrays = check_numbers(self.name, self._operand_names, [rows_of(x) for x in operands])
+        result = self._run(arrays, params)
+        if isinstance(operands[0], LoDTensor):
+            return jax.tree.map(lambda rows: self._with_lod(rows, operands[0]), result)
+        return result
+
+    def _with_lod(self, rows: jax.Array, source: LoDTensor) -> LoDTensor:
+        if source.lod and (rows.ndim, rows.shape[0]) != (len(source.shape), source.shape[0]):
+            raise ValueError(
+                f"{self.name}: broadcasting {self._operand_names[0]} from shape {source.shape} to "
+                f"{rows.shape} would change the rows that its LoD describes"
+            )
+        return unchecked_lod_tensor(rows, source.lod)
+
+    def _bind(self, *operands: Any, **params: Any) -> Any:
+        aligned = align(self.name, self._operand_names, operands, self._dtypes)
+        result = self.primitive.bind(*aligned, **params)
+        return tuple(result) if self._outputs > 1 else result
+
+    def _abstract_eval(self, *avals: Any, **params: Any) -> list[Any]:
+        if any((a.shape, a.dtype) != (avals[0].shape, avals[0].dtype) for a in avals):
+            raise TypeError(f"{self.name}: the primitive needs operands of one type, got {avals}")
+        return [with_mesh(avals).update(weak_type=all(a.weak_type for a in avals))] * self._outputs
+
+    def _lowering(self, formula: Function) -> Function:
+        def lowering(*operands: jax.Array, **params: Any) -> list[jax.Array]:
+            dtype = operands[0].dtype
+            widened = [x.astype(working_dtype(dtype)) for x in operands]
+            results = [result.astype(dtype) for result in as_tuple(formula(*widened, **params))]
+            self._check_results(results, [operands[0]] * self._outputs)
+            return results
+
+        return lowering
+
+
+def _batch(to_front: Function, operands: Sequence[Any], dims: Any, **params: Any) -> Any:
+    return list(map(to_front, operands, dims)), params
+
+
+def _ignoring_result(rule: Function) -> Function:
+    return lambda tangent, _, *operands, **params: rule(tangent, *operands, **params)

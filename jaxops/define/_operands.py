@@ -1,0 +1,134 @@
+"""Checks on the values that a caller passes, made before JAX converts them."""
+
+import functools
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_PYTHON_SCALARS = (bool, int, float, complex)
+# JAX may narrow these without a word: the first two on entry, the last in a promotion.
+_NARROWED = frozenset(map(np.dtype, ("int64", "uint64", "uint32")))
+
+
+def check_array(operator: str, argument: str, value: Any) -> None:
+    """Refuse whatever is not a JAX array, a numeric NumPy array or a Python number."""
+    if isinstance(value, jax.Array) or type(value) in _PYTHON_SCALARS:
+        return
+    if isinstance(value, np.ndarray | np.generic) and _is_numeric(value.dtype):
+        return
+    hint = "; convert it with jnp.asarray" if isinstance(value, list | tuple) else ""
+    raise TypeError(
+        f"{operator}: {argument} must be an array or a number, "
+        f"got {type(value).__name__} {reprlib.repr(value)}{hint}"
+    )
+
+
+def check_count(operator: str, names: Sequence[str], operands: Sequence[Any]) -> None:
+    if len(operands) != len(names):
+        raise TypeError(f"{operator}: expected the operands {tuple(names)}, got {len(operands)}")
+
+
+def check_numbers(operator: str, names: Sequence[str], operands: Sequence[Any]) -> list[Any]:
+    """Check operands that will be promoted together, refusing integers that would be cut."""
+    check_count(operator, names, operands)
+    checked, at_risk = list(operands), []
+    for i, x in enumerate(operands):
+        check_array(operator, names[i], x)
+        if type(x) is int:
+            if not 0 <= x <= 127:
+                at_risk.append(i)
+        elif type(x) not in _PYTHON_SCALARS and x.dtype in _NARROWED:
+            at_risk.append(i)
+    if at_risk:
+        kinds = tuple(type(x) if type(x) in _PYTHON_SCALARS else x.dtype for x in operands)
+        for i in at_risk:
+            checked[i] = _fitted(operator, names[i], operands[i], kinds)
+    return checked
+
+
+def check_uncut(operator: str, argument: str, value: Any) -> Any:
+    """Check one operand that is promoted with no other."""
+    return check_numbers(operator, (argument,), (value,))[0]
+
+
+@functools.cache
+def _is_numeric(dtype: np.dtype) -> bool:
+    numeric = dtype.kind != "m" and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)
+    return numeric and dtype.isnative and dtype not in (np.longdouble, np.clongdouble)
+
+
+@functools.cache
+def _integer_range(kinds: tuple[Any, ...], x64: bool) -> tuple[np.dtype, int, int] | None:
+    """The promoted dtype and its range, or None if it is no integer. ``x64`` keys the cache."""
+    if any(jnp.issubdtype(kind, jax.dtypes.extended) for kind in kinds):
+        return None
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*kinds)
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return None
+    return dtype, int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+
+
+def _fitted(operator: str, argument: str, value: Any, kinds: tuple[Any, ...]) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        return value
+    x64 = jax.config.jax_enable_x64
+    target = _integer_range(kinds, x64)
+    if type(value) is int:
+        if target is None:
+            return float(value)
+        extremes = [value]
+    else:
+        target = target or _integer_range((value.dtype,), x64)
+        assert target is not None
+        if value.size == 0 or np.can_cast(value.dtype, target[0]):
+            return value
+        extremes = [int(np.min(np.asarray(value))), int(np.max(np.asarray(value)))]
+    dtype, lowest, highest = target
+    for extreme in extremes:
+        if not lowest <= extreme <= highest:
+            hint = "" if x64 or dtype.itemsize < 4 else "; turn on jax_enable_x64 for 64 bits"
+            raise ValueError(
+                f"{operator}: {argument} holds {extreme}, which does not fit {dtype}{hint}"
+            )
+    # JAX passes a Python int as a signed one, which the upper half of an unsigned range overflows.
+    return dtype.type(value) if type(value) is int and lowest == 0 and dtype.itemsize > 2 else value
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """The value as a NumPy array, or None if it is traced."""
+    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+
+def static_shape(operator: str, shape: Any) -> tuple[int, ...]:
+    """A shape from a sequence of integers and 0-d arrays, or from a concrete 1-D array."""
+
+    def refuse(error: type[Exception], requirement: str) -> Exception:
+        return error(f"{operator}: shape must {requirement}, got {reprlib.repr(shape)}")
+
+    def size(entry: Any) -> Any:
+        if type(entry) is int or jax.export.is_symbolic_dim(entry):
+            return entry
+        if isinstance(entry, jax.core.Tracer):
+            raise refuse(TypeError, "be concrete, not traced; make it a static argument of jit")
+        is_array = isinstance(entry, jax.Array | np.ndarray | np.generic)
+        if not (is_array and entry.size == 1 and entry.ndim <= 1 and entry.dtype.kind in "iu"):
+            raise refuse(TypeError, "hold integers")
+        return int(entry.item())
+
+    if isinstance(shape, jax.core.Tracer):
+        entries = [shape]
+    elif isinstance(shape, jax.Array | np.ndarray) and shape.ndim <= 1:
+        entries = list(np.asarray(shape).reshape(-1))
+    elif isinstance(shape, list | tuple | range):
+        entries = list(shape)
+    else:
+        raise refuse(TypeError, "be a sequence of integers or a 1-D array")
+    sizes = tuple(map(size, entries))
+    if any(type(n) is int and n < 0 for n in sizes):
+        raise refuse(ValueError, "not be negative")
+    return sizes

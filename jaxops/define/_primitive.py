@@ -1,0 +1,148 @@
+"""The only code that touches JAX's rule tables."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import jet
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxops._grad_mode import enable_grad
+from jaxops.define._taylor import series_by_nested_jvp
+
+Function = Callable[..., Any]
+Rules = Sequence[Function | None]
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, list | tuple) else (results,)
+
+
+def register(
+    name: str,
+    operand_names: Sequence[str],
+    *,
+    outputs: int,
+    abstract_eval: Function,
+    lowering: Function,
+    cpu_lowering: Function | None,
+    batch: Function,
+    jvp: Rules,
+    transpose: Rules,
+    taylor: Function | None = None,
+) -> Primitive:
+    """Make a primitive with every rule.
+
+    ``abstract_eval`` and the lowerings return a sequence, even of one. ``batch(to_front, operands,
+    dims, **params)`` gives the operands and parameters with which to bind again, all outputs then
+    being mapped along axis 0. Rules are per operand: ``jvp(tangent, result, *operands, **params)``
+    and ``transpose(cotangent, *operands, **params)``.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = outputs > 1
+
+    def packed(results: Sequence[Any]) -> Any:
+        return tuple(results) if outputs > 1 else results[0]
+
+    def lowering_rule(function: Function) -> Any:
+        def traced(*operands: jax.Array, **params: Any) -> Any:
+            with _rule_settings():
+                return packed(function(*operands, **params))
+
+        return mlir.lower_fun(traced, multiple_results=outputs > 1)
+
+    def batching_rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*operands, **params), packed([None] * outputs)
+
+        def to_front(x: jax.Array, dim: int | None) -> jax.Array:
+            return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+        operands, params = batch(to_front, operands, dims, **params)
+        return primitive.bind(*operands, **params), packed([0] * outputs)
+
+    def jvp_rule(primals: Any, tangents: Any, **params: Any) -> Any:
+        results = as_tuple(primitive.bind(*primals, **params))
+        with _rule_settings():
+            terms = [
+                as_tuple(rule(tangent, packed(results), *primals, **params))
+                for rule, tangent in zip(jvp, tangents, strict=True)
+                if rule is not None and not _is_zero(tangent)
+            ]
+            if wrong := [len(term) for term in terms if len(term) != outputs]:
+                raise TypeError(
+                    f"{name}: a jvp rule must return {outputs} tangents, got {wrong[0]}"
+                )
+            sums = [_sum(result, [term[i] for term in terms]) for i, result in enumerate(results)]
+        return packed(results), packed(sums)
+
+    def transpose_rule(cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
+        cotangents = as_tuple(cotangents)
+        linear = [ad.is_undefined_primal(x) for x in operands]
+        for operand_name, rule, wanted in zip(operand_names, transpose, linear, strict=True):
+            if wanted and rule is None:
+                raise TypeError(f"{name}: cannot transpose, as it is not linear in {operand_name}")
+        if all(map(_is_zero, cotangents)):
+            return [None] * len(operands)
+        cotangent = packed([ad.instantiate_zeros(ct) for ct in cotangents])
+        known = [
+            jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if wanted else x
+            for x, wanted in zip(operands, linear, strict=True)
+        ]
+        with _rule_settings():
+            return [
+                rule(cotangent, *known, **params) if rule is not None and wanted else None
+                for rule, wanted in zip(transpose, linear, strict=True)
+            ]
+
+    primitive.def_abstract_eval(lambda *avals, **params: packed(abstract_eval(*avals, **params)))
+    primitive.def_impl(functools.partial(_run_eagerly, primitive))
+    mlir.register_lowering(primitive, lowering_rule(lowering))
+    if cpu_lowering is not None:
+        mlir.register_lowering(primitive, lowering_rule(cpu_lowering), platform="cpu")
+    batching.fancy_primitive_batchers[primitive] = batching_rule
+    ad.primitive_jvps[primitive] = jvp_rule
+    ad.primitive_transposes[primitive] = transpose_rule
+    jet.jet_rules[primitive] = taylor or functools.partial(series_by_nested_jvp, primitive)
+    return primitive
+
+
+@contextlib.contextmanager
+def _rule_settings() -> Iterator[None]:
+    """A rule can run long after its call, so the settings of that moment must not reach it."""
+    with enable_grad(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(primitive: Primitive, params: tuple[tuple[str, Any], ...], *operands: Any) -> Any:
+    return primitive.bind(*operands, **dict(params))
+
+
+def _run_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    # Compiling even under disable_jit keeps the platform's lowering, and so the same bits.
+    with jax.disable_jit(False):
+        return _compiled(primitive, tuple(params.items()), *operands)
+
+
+def _is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero or jax.typeof(tangent).dtype == jax.dtypes.float0
+
+
+def _sum(result: jax.Array, terms: Sequence[Any]) -> Any:
+    """The tangent of ``result`` from each operand's term, where ``None`` is zero."""
+    aval = jax.typeof(result).to_tangent_aval()
+    terms = [term for term in terms if term is not None]
+    if not terms or aval.dtype == jax.dtypes.float0:
+        return ad.Zero(aval)
+    total = functools.reduce(jnp.add, terms)
+    if total.dtype != aval.dtype:
+        total = total.astype(aval.dtype)
+    if total.shape != aval.shape:
+        sharding = None if aval.sharding.mesh.empty else aval.sharding
+        total = jnp.broadcast_to(total, aval.shape, out_sharding=sharding)
+    return total

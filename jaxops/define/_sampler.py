@@ -1,0 +1,228 @@
+"""Random operators: an elementwise function of random bits and of the distribution's parameters."""
+
+import reprlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops.define._align import check_dtypes, vary_together, with_mesh, working_dtype
+from jaxops.define._operands import check_numbers, static_shape
+from jaxops.define._operator import Operator
+from jaxops.define._primitive import Function, Rules, as_tuple, register
+from jaxops.define._threefry import random_words
+
+
+def sampler(
+    name: str,
+    formula: Function,
+    *,
+    jvp: Function | Rules | None,
+    outputs: int = 1,
+    allow_complex: bool = False,
+) -> Operator:
+    """Declare a random operator, called as ``op(key, shape, *operands, dtype=None, **params)``.
+
+    The key may be typed or legacy. The operands are the distribution's real parameters, and must
+    broadcast to ``shape``; without a ``dtype``, they decide it. The keyword ``out_sharding`` places
+    the draws on an explicit mesh. One key gives the same bits eagerly, jitted, mapped and sharded.
+
+    Args:
+        name: The primitive's name, also used in error messages.
+        formula: ``formula(bits, *operands, dtype, **params)``, with ``dtype`` and the parameters
+            keyword-only. ``bits()`` returns two uint32 arrays of the result's shape, and
+            ``bits(1)`` to ``bits(255)`` independent further pairs. Operands arrive in float32 or
+            float64 with the result's rank, not yet broadcast. The draw is cast to ``dtype``.
+        jvp: Per operand, the pathwise derivative ``rule(tangent, result, *operands, **params)``,
+            or ``None``.
+        outputs: With more than one, the formula returns the draw followed by arrays that the rules
+            need, in the operands' dtype. Rules then get and return tuples. Callers see the draw.
+        allow_complex: Whether ``dtype`` may be complex.
+
+    >>> def formula(bits, rate, *, dtype):
+    ...     uniform = ((bits()[0] >> 9) + 0.5) * 2.0**-23
+    ...     return -jnp.log(uniform) / rate
+    >>> exponential = sampler(
+    ...     "exponential", formula, jvp=lambda d_rate, draw, rate: -d_rate * (draw / rate)
+    ... )
+    >>> round(float(exponential(jax.random.key(0), (100_000,), 4.0).mean()), 2)
+    0.25
+    """
+    return _Sampler(name, formula, jvp, outputs, allow_complex)
+
+
+class _Sampler(Operator):
+    kind = "random"
+
+    def __init__(
+        self,
+        name: str,
+        formula: Function,
+        jvp: Function | Rules | None,
+        outputs: int,
+        allow_complex: bool,
+    ) -> None:
+        super().__init__(name, formula, supplied=("dtype",))
+        self._operand_names = self._operand_names[1:]
+        self._defaults.update(shape=(), dtype=None, out_sharding=None)
+        self._formula, self._outputs, self._allow_complex = formula, outputs, allow_complex
+        rules = [rule and _ignoring_key(rule) for rule in self._one_per_operand("jvp", jvp)]
+        self.primitive = register(
+            name,
+            ("key", *self._operand_names),
+            outputs=outputs,
+            abstract_eval=self._abstract_eval,
+            lowering=self._lowering,
+            cpu_lowering=None,
+            batch=_batch,
+            jvp=[None, *rules],
+            transpose=[None] * (1 + len(rules)),
+        )
+
+    def __call__(self, *arguments: Any, dtype: Any = None, **params: Any) -> Any:
+        if len(arguments) < 2:
+            raise TypeError(f"{self.name}: expected a key and a shape, got {len(arguments)} values")
+        key, shape, *operands = arguments
+        if not isinstance(key, jax.Array | np.ndarray):
+            raise self._bad_key(reprlib.repr(key))
+        operands = [float(x) if type(x) is int else x for x in operands]
+        operands = check_numbers(self.name, self._operand_names, operands)
+        params.update(shape=static_shape(self.name, shape), dtype=self._checked_dtype(dtype))
+        return self._run((key, *operands), params)
+
+    def _checked_dtype(self, dtype: Any) -> np.dtype | None:
+        if dtype is None:
+            return None
+        try:
+            valid = jnp.issubdtype(dtype, jnp.inexact if self._allow_complex else jnp.floating)
+        except TypeError:
+            valid = False
+        if not valid:
+            kinds = "floating or complex" if self._allow_complex else "floating"
+            raise TypeError(f"{self.name}: dtype must be {kinds}, got {dtype!r}")
+        available = jax.dtypes.canonicalize_dtype(dtype)
+        if dtype not in (float, complex) and available != np.dtype(dtype):
+            message = (
+                f"{self.name}: dtype {np.dtype(dtype)} needs jax_enable_x64; using {available}"
+            )
+            warnings.warn(message, stacklevel=4)
+        return available
+
+    def _bad_key(self, got: str) -> TypeError:
+        return TypeError(
+            f"{self.name}: key must be one key from jax.random.key or jax.random.PRNGKey "
+            f"(use jax.vmap for several), got {got}"
+        )
+
+    def _typed_key(self, key: Any) -> jax.Array:
+        described = f"an array of shape {key.shape} and dtype {key.dtype}"
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            try:
+                key = jax.random.wrap_key_data(key)
+            except (TypeError, AssertionError):
+                raise self._bad_key(described) from None
+        if key.ndim:
+            raise self._bad_key(described)
+        return key
+
+    def _bind(self, *arguments: Any, **params: Any) -> Any:
+        key, *operands = arguments
+        check_dtypes(self.name, self._operand_names, operands, "float")
+        if params["dtype"] is None:
+            with jax.numpy_dtype_promotion("standard"):
+                params["dtype"] = jnp.result_type(float, *operands)
+        if isinstance(spec := params["out_sharding"], PartitionSpec | NamedSharding):
+            params["out_sharding"] = self._on_abstract_mesh(spec)
+        elif spec is not None:
+            raise TypeError(f"{self.name}: out_sharding must be a PartitionSpec, got {spec!r}")
+        shape, working = params["shape"], _real_working_dtype(params["dtype"])
+        expanded = []
+        for argument, operand in zip(self._operand_names, operands, strict=True):
+            x = jnp.asarray(operand).astype(working)
+            sizes = zip(reversed(x.shape), reversed(shape), strict=False)
+            if x.ndim > len(shape) or any(have not in (1, wanted) for have, wanted in sizes):
+                raise ValueError(
+                    f"{self.name}: {argument} must broadcast to shape {shape}, got shape {x.shape}"
+                )
+            expanded.append(lax.expand_dims(x, range(len(shape) - x.ndim)))
+        results = self.primitive.bind(*vary_together([self._typed_key(key), *expanded]), **params)
+        return as_tuple(results)[0]
+
+    def _on_abstract_mesh(self, sharding: PartitionSpec | NamedSharding) -> NamedSharding:
+        if isinstance(sharding, NamedSharding):
+            sharding = NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
+        elif not jax.sharding.get_abstract_mesh().empty:
+            sharding = NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
+        if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
+            raise ValueError(
+                f"{self.name}: out_sharding needs a mesh with explicit axes, got {sharding}"
+            )
+        return sharding
+
+    def _abstract_eval(
+        self, key: Any, *operands: Any, shape: Any, dtype: Any, out_sharding: Any, **params: Any
+    ) -> list[Any]:
+        # Leading axes come from vmap. An argument that it does not map has size 1 there.
+        leading = lax.broadcast_shapes(key.shape, *(x.shape[: key.ndim] for x in operands))
+        specs = [x.sharding.spec.partitions for x in (key, *operands)]
+        sharding = with_mesh((key, *operands)).sharding
+        if out_sharding is not None:
+            sharding = out_sharding
+            specs.append((None,) * key.ndim + out_sharding.spec.partitions)
+        spec = [
+            next((s[axis] for s in specs if axis < len(s) and s[axis] is not None), None)
+            for axis in range(key.ndim + len(shape))
+        ]
+        draw = key.update(
+            shape=(*leading, *shape),
+            dtype=dtype,
+            sharding=sharding.update(spec=PartitionSpec(*spec)),
+        )
+        return [draw] + [draw.update(dtype=_real_working_dtype(dtype))] * (self._outputs - 1)
+
+    def _lowering(self, key: jax.Array, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        expected = self._abstract_eval(*map(jax.typeof, (key, *operands)), **params)
+        shape, sharding = params.pop("shape"), expected[0].sharding
+        del params["out_sharding"]
+        trailing = PartitionSpec(*[None] * key.ndim, *sharding.spec.partitions[key.ndim :])
+        on_mesh = not sharding.mesh.empty
+
+        def full(x: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(
+                x, expected[0].shape, out_sharding=sharding if on_mesh else None
+            )
+
+        def bits(stream: int = 0) -> tuple[jax.Array, jax.Array]:
+            placed = sharding.update(spec=trailing) if on_mesh else None
+            high, low = random_words(key, shape, placed, stream)
+            return full(high), full(low)
+
+        # XLA rewrites arithmetic on constants, which would make draws under jit differ from eager.
+        results = as_tuple(self._formula(bits, *lax.optimization_barrier(operands), **params))
+        results = tuple(x.astype(aval.dtype) for x, aval in zip(results, expected, strict=True))
+        self._check_results(results, expected)
+        return list(results)
+
+
+def _real_working_dtype(dtype: Any) -> np.dtype:
+    return working_dtype(jnp.finfo(dtype).dtype)
+
+
+def _batch(to_front: Function, operands: Sequence[Any], dims: Any, **params: Any) -> Any:
+    return [
+        lax.expand_dims(x, [0]) if dim is None else to_front(x, dim)
+        for x, dim in zip(operands, dims, strict=True)
+    ], params
+
+
+def _ignoring_key(rule: Function) -> Function:
+    def without_key(tangent: Any, result: Any, key: Any, *operands: Any, **params: Any) -> Any:
+        own = {k: v for k, v in params.items() if k not in ("shape", "dtype", "out_sharding")}
+        return rule(tangent, result, *operands, **own)
+
+    return without_key

@@ -1,0 +1,175 @@
+"""Operators that relate different elements, such as those on sequences and neighbour lists."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxops.define._align import vary_together, with_mesh
+from jaxops.define._operands import check_count, check_uncut
+from jaxops.define._operator import Operator
+from jaxops.define._primitive import Function, Rules, as_tuple, register
+
+# For each enclosing vmap, outermost first: which operands have that leading axis.
+Mapped = tuple[tuple[bool, ...], ...]
+
+
+def structured(
+    name: str,
+    formula: Function,
+    *,
+    infer: Function,
+    jvp: Function | Rules | None,
+    transpose: Function | Rules | None = None,
+    outputs: int = 1,
+    cpu_formula: Function | None = None,
+) -> Operator:
+    """Declare an operator whose results need not have its operands' shape or dtype.
+
+    Operands are neither promoted nor broadcast: do that in a `composite` around the call. Formulas
+    and rules see one example; ``vmap`` is derived from them. Under explicit sharding the operands
+    are gathered, except along axes that ``vmap`` maps.
+
+    Args:
+        name: The primitive's name, also used in error messages.
+        formula: As for `elementwise`, but with no widening.
+        infer: Paddle's InferShape. ``infer(*operands, **params)`` gets a ``jax.ShapeDtypeStruct``
+            per operand, raises if they do not fit, and returns one per result.
+        jvp: Per operand, ``rule(tangent, result, *operands, **params)`` or ``None``. It gets the
+            result because that may be costly to compute again.
+        transpose: As for `elementwise`. Integer results have cotangents of dtype float0.
+        outputs: As for `elementwise`.
+        cpu_formula: A faster formula for the CPU alone.
+
+    >>> flip = structured(
+    ...     "flip",
+    ...     lambda x: x[::-1],
+    ...     infer=lambda x: x,
+    ...     jvp=lambda dx, result, x: flip(dx),
+    ...     transpose=lambda ct, x: flip(ct),
+    ... )
+    >>> jax.grad(lambda x: flip(x)[0])(jnp.ones(3))
+    Array([0., 0., 1.], dtype=float32)
+    """
+    return _Structured(name, formula, infer, jvp, transpose, outputs, cpu_formula)
+
+
+class _Structured(Operator):
+    kind = "structured"
+
+    def __init__(
+        self,
+        name: str,
+        formula: Function,
+        infer: Function,
+        jvp: Function | Rules | None,
+        transpose: Function | Rules | None,
+        outputs: int,
+        cpu_formula: Function | None,
+    ) -> None:
+        super().__init__(name, formula)
+        self._infer, self._outputs = infer, outputs
+        jvp, transpose = (
+            self._one_per_operand("jvp", jvp),
+            self._one_per_operand("transpose", transpose),
+        )
+        self.primitive = register(
+            name,
+            self._operand_names,
+            outputs=outputs,
+            abstract_eval=self._abstract_eval,
+            lowering=self._lowering(formula),
+            cpu_lowering=cpu_formula and self._lowering(cpu_formula),
+            batch=_batch,
+            jvp=[rule and _mapped_jvp(rule, i) for i, rule in enumerate(jvp)],
+            transpose=[rule and _mapped_transpose(rule, i) for i, rule in enumerate(transpose)],
+        )
+
+    def __call__(self, *operands: Any, **params: Any) -> Any:
+        check_count(self.name, self._operand_names, operands)
+        named = zip(self._operand_names, operands, strict=True)
+        return self._run([check_uncut(self.name, name, x) for name, x in named], params)
+
+    def _bind(self, *operands: Any, **params: Any) -> Any:
+        gathered = vary_together([_gather(jnp.asarray(x)) for x in operands])
+        result = self.primitive.bind(*gathered, **params)
+        return tuple(result) if self._outputs > 1 else result
+
+    def _abstract_eval(self, *avals: Any, mapped: Mapped = (), **params: Any) -> list[Any]:
+        depths = [0] * len(avals)
+        sizes, spec = [], []
+        for flags in mapped:
+            first = flags.index(True)
+            sizes.append(avals[first].shape[depths[first]])
+            spec.append(avals[first].sharding.spec.partitions[depths[first]])
+            depths = [depth + flag for depth, flag in zip(depths, flags, strict=True)]
+        examples = [
+            jax.ShapeDtypeStruct(aval.shape[depth:], aval.dtype)
+            for aval, depth in zip(avals, depths, strict=True)
+        ]
+        like = with_mesh(avals)
+        return [
+            like.update(
+                shape=(*sizes, *result.shape),
+                dtype=result.dtype,
+                weak_type=False,
+                sharding=like.sharding.update(spec=PartitionSpec(*spec)),
+            )
+            for result in as_tuple(self._infer(*examples, **params))
+        ]
+
+    def _lowering(self, formula: Function) -> Function:
+        def lowering(*operands: jax.Array, mapped: Mapped = (), **params: Any) -> Any:
+            results = _over(mapped, lambda *xs: as_tuple(formula(*xs, **params)))(*operands)
+            expected = self._abstract_eval(*map(jax.typeof, operands), mapped=mapped, **params)
+            self._check_results(results, expected)
+            return results
+
+        return lowering
+
+
+def _gather(x: jax.Array) -> jax.Array:
+    sharding = jax.typeof(x).sharding
+    if all(axis is None for axis in sharding.spec.partitions):
+        return x
+    return jax.reshard(x, sharding.update(spec=PartitionSpec()))
+
+
+def _over(mapped: Sequence[Sequence[bool]], function: Function) -> Function:
+    for flags in reversed(mapped):
+        function = jax.vmap(function, in_axes=tuple(0 if flag else None for flag in flags))
+    return function
+
+
+def _batch(to_front: Function, operands: Any, dims: Any, mapped: Mapped = (), **params: Any) -> Any:
+    moved = [x if dim is None else to_front(x, dim) for x, dim in zip(operands, dims, strict=True)]
+    return moved, {**params, "mapped": (tuple(dim is not None for dim in dims), *mapped)}
+
+
+def _mapped_jvp(rule: Function, index: int) -> Function:
+    def mapped_rule(*arrays: Any, mapped: Mapped = (), **params: Any) -> Any:
+        axes = [(flags[index], True, *flags) for flags in mapped]
+        return _over(axes, lambda *example: rule(*example, **params))(*arrays)
+
+    return mapped_rule
+
+
+def _mapped_transpose(rule: Function, index: int) -> Function:
+    def mapped_rule(cotangent: Any, *operands: Any, mapped: Mapped = (), **params: Any) -> Any:
+        unknown = {
+            i: jax.ShapeDtypeStruct(x.shape[sum(flags[i] for flags in mapped) :], x.dtype)
+            for i, x in enumerate(operands)
+            if isinstance(x, jax.ShapeDtypeStruct)
+        }
+
+        def example(ct: Any, *known: Any) -> Any:
+            return rule(ct, *(unknown.get(i, x) for i, x in enumerate(known)), **params)
+
+        known = [None if i in unknown else x for i, x in enumerate(operands)]
+        result = _over([(True, *flags) for flags in mapped], example)(cotangent, *known)
+        shared_axes = [axis for axis, flags in enumerate(mapped) if not flags[index]]
+        return jnp.sum(result, shared_axes) if shared_axes and result is not None else result
+
+    return mapped_rule

@@ -1,0 +1,106 @@
+"""The hyperbolic tangent, with every derivative computed from x and not from the saturated output.
+
+With t = tanh x and S = sech²x, the derivative of order n is 2ⁿ⁻¹·S·∏(1 - cᵢS), times -t if n is
+even. Unlike a polynomial in t this does not cancel in the tails, and unlike the expanded
+polynomial in S it does not cancel near zero at high orders.
+"""
+
+import decimal
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops import define
+from jaxops._lod import Tensor
+from jaxops.primitives.exponential import decay
+
+
+def tanh(x: Tensor) -> Tensor:
+    """Elementwise hyperbolic tangent, as ``paddle.tanh``, differentiable to any order.
+
+        tanh x = (eˣ - e⁻ˣ) / (eˣ + e⁻ˣ)
+
+    ``x`` may be real or complex; integers become floats. The sign of zero and NaN are kept, ±inf
+    gives ±1, and every derivative there is 0. Derivatives stay accurate in the tails, where those
+    of ``jnp.tanh`` are zero.
+
+    >>> print(f"{jax.grad(tanh)(10.0):.4e}", jax.grad(jnp.tanh)(10.0))
+    8.2446e-09 0.0
+    """
+    return _tanh(x)
+
+
+def tanh_derivative(x: jax.Array, *, order: int) -> jax.Array:
+    """The formula for the derivative of any order from 1, for use in lowerings."""
+    if jnp.iscomplexobj(x):
+        t, sech2, leading = _complex_parts(x, order)
+    else:
+        e, complement, scaled = decay(2 * jnp.abs(x), shift=order + 1)
+        inverse = 1 / (1 + e)
+        t = jnp.copysign(complement * inverse, x)
+        leading = scaled * (inverse * inverse)
+        sech2 = leading * 2.0 ** (1 - order)
+    result = leading if order % 2 else -t * leading
+    for factor in _factors(order):
+        result = result * (1 - factor * sech2)
+    return result
+
+
+def _complex_parts(z: jax.Array, order: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """tanh z, sech²z and 2ⁿ⁻¹·sech²z, from sinh and cosh scaled by 2·exp(-|Re z|)."""
+    e, complement, _ = decay(2 * jnp.abs(z.real))
+    complement = jnp.copysign(complement, z.real)
+    sin, cos = jnp.sin(z.imag), jnp.cos(z.imag)
+    cosh_real, cosh_imag = (1 + e) * cos, complement * sin
+    norm = cosh_real * cosh_real + cosh_imag * cosh_imag
+    t = lax.complex(complement * (1 + e) / norm, 4 * e * sin * cos / norm)
+    inverse = lax.complex(cosh_real / norm, -cosh_imag / norm)
+    sech2 = 4 * e * (inverse * inverse)
+    return t, sech2, sech2 * 2.0 ** (order - 1)
+
+
+def _value(x: jax.Array) -> jax.Array:
+    return _complex_parts(x, 1)[0] if jnp.iscomplexobj(x) else lax.tanh(x)
+
+
+@functools.cache
+def _factors(order: int) -> tuple[float, ...]:
+    """The cᵢ of the module's formula: reciprocals of the roots in S, which are all real."""
+    # Exact coefficients of S, S², …, from S′ = -2tS and t′ = S.
+    coefficients = [1]
+    for n in range(2, order + 1):
+        if n % 2 == 0:
+            coefficients = [-2 * (k + 1) * c for k, c in enumerate(coefficients)]
+        else:
+            pairs = zip([*coefficients, 0], [0, *coefficients], strict=True)
+            coefficients = [
+                -2 * (k + 1) * c + (2 * k + 1) * low for k, (c, low) in enumerate(pairs)
+            ]
+    factors = []
+    with decimal.localcontext(prec=40 + 2 * order):
+        remaining = [decimal.Decimal(c) for c in reversed(coefficients)]
+        root = decimal.Decimal(0)
+        while len(remaining) > 1:
+            root, remaining = _divide_out_smallest_root(remaining, root)
+            factors.append(float(1 / root))
+    return tuple(factors)
+
+
+def _divide_out_smallest_root(
+    coefficients: list[decimal.Decimal], below: decimal.Decimal
+) -> tuple[decimal.Decimal, list[decimal.Decimal]]:
+    """Newton's method, which rises steadily from below the roots if all of them are real."""
+    root, tolerance = below, decimal.Decimal(10) ** (-decimal.getcontext().prec // 2)
+    while True:
+        quotient, value, slope = [], decimal.Decimal(0), decimal.Decimal(0)
+        for coefficient in coefficients:
+            value, slope = value * root + coefficient, slope * root + value
+            quotient.append(value)
+        if abs(value / slope) <= tolerance * root:
+            return root, quotient[:-1]
+        root -= value / slope
+
+
+_tanh = define.smooth("tanh", _value, derivative=tanh_derivative)
