@@ -1,0 +1,128 @@
+"""One view of folders on disk and of groups in HDF5 files, and the search for systems in them."""
+
+import os
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxops.deepmd._data.tables import (
+    Hdf5Table,
+    NpyTable,
+    Table,
+    TextTable,
+    open_hdf5,
+    reading,
+    words,
+)
+from jaxops.deepmd._errors import InputError
+
+
+class Folder(Protocol):
+    """A listing of a folder or a group."""
+
+    name: str
+    identity: Hashable  # The same for every link to the folder.
+    files: list[str]
+    folders: list[str]  # In name order.
+
+    def folder(self, name: str) -> "Folder":
+        """Enter one of `folders`."""
+
+    def table(self, name: str) -> Table:
+        """Open one of `files` as an array."""
+
+    def words(self, name: str) -> list[str]:
+        """All the entries in one of `files`, which is small."""
+
+
+class DiskFolder:
+    """A folder of the file system."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.name = str(path)
+        with reading(self.name), os.scandir(path) as listing:
+            status = path.stat()
+            entries = {entry.name: entry.is_dir() for entry in listing}
+        self.identity: Hashable = (status.st_dev, status.st_ino)
+        self.files = [name for name, is_folder in entries.items() if not is_folder]
+        self.folders = sorted(name for name, is_folder in entries.items() if is_folder)
+
+    def folder(self, name: str) -> Folder:
+        return DiskFolder(self._path / name)
+
+    def table(self, name: str) -> Table:
+        return (NpyTable if name.endswith(".npy") else TextTable)(self._path / name)
+
+    def words(self, name: str) -> list[str]:
+        with reading(str(self._path / name)):
+            lines = (self._path / name).read_text(encoding="utf-8-sig").splitlines()
+        return [word for line in lines for word in words(line)]
+
+
+class Hdf5Folder:
+    """A group of an HDF5 file that is open."""
+
+    def __init__(self, name: str, group: Any) -> None:
+        self._group = group
+        self.name = name
+        self.identity: Hashable = group.id
+        entries = {key: hasattr(group.get(key), "keys") for key in group}
+        self.files = [key for key, is_group in entries.items() if not is_group]
+        self.folders = sorted(key for key, is_group in entries.items() if is_group)
+
+    def folder(self, name: str) -> Folder:
+        return Hdf5Folder(f"{self.name}/{name}", self._group[name])
+
+    def table(self, name: str) -> Table:
+        return Hdf5Table(f"{self.name}/{name}", self._group[name])
+
+    def words(self, name: str) -> list[str]:
+        values = np.ravel(self._group[name][()]).tolist()
+        with reading(f"{self.name}/{name}"):
+            lines = [v.decode() if isinstance(v, bytes) else str(v) for v in values]
+        return [word for line in lines for word in line.split()]
+
+
+def system_folders(location: str) -> Iterator[Folder]:
+    """The folders with a ``type.raw`` at or under a folder, an HDF5 file or ``file#/group``.
+
+    Each is valid until the iteration ends. They come in name order, a folder before its contents.
+    """
+    path, group = _split(location)
+    if path.is_dir():
+        yield from _search(DiskFolder(path), set())
+        return
+    with open_hdf5(path) as file:
+        root = file.get(f"/{group}")
+        if not hasattr(root, "keys"):
+            raise InputError(
+                f"{path}: no group /{group}; the file's top level holds {list(file)[:10]}"
+            )
+        yield from _search(Hdf5Folder(f"{path}#/{group}".rstrip("/"), root), set())
+
+
+def _split(location: str) -> tuple[Path, str]:
+    """Split off the group at the # that follows an existing file; a path may hold # too."""
+    whole = os.path.expanduser(location)  # noqa: PTH111 (Path's raises for an unknown user)
+    with reading(location, "a path"):
+        if Path(whole).exists():
+            return Path(whole), ""
+        for cut, character in enumerate(whole):
+            if character == "#" and Path(whole[:cut]).is_file():
+                return Path(whole[:cut]), whole[cut + 1 :].strip("/")
+    hint = "" if Path(whole).is_absolute() else f" (relative to the working directory {Path.cwd()})"
+    raise InputError(f"{location}: no such folder or file{hint}")
+
+
+def _search(folder: Folder, parents: set[Hashable]) -> Iterator[Folder]:
+    if folder.identity in parents:  # A link back to a folder above.
+        return
+    if "type.raw" in folder.files:
+        yield folder
+    for name in folder.folders:
+        # Hidden folders hold editors' and version control's copies; sets hold only arrays.
+        if not name.startswith((".", "set.") if "type.raw" in folder.files else "."):
+            yield from _search(folder.folder(name), parents | {folder.identity})

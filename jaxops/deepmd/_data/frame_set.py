@@ -1,0 +1,104 @@
+"""A set: the arrays of some frames, checked for shape when opened and for values when read."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from jaxops.deepmd._data.atom_types import PADDING, TypeTranslation
+from jaxops.deepmd._data.folders import Folder
+from jaxops.deepmd._data.frames import LABELS, Frames, name_atoms
+from jaxops.deepmd._data.tables import Table, frame_count
+from jaxops.deepmd._errors import InputError
+
+_FILE_STEMS = {"atom_energy": "atom_ener", "atype": "real_atom_types"}
+_PER_ATOM = {"coord": (3,), "force": (3,), "atom_energy": (), "atype": ()}
+_PER_FRAME = {"box": (3, 3), "energy": (), "virial": (3, 3)}
+
+
+class FrameSet:
+    """The ``.npy`` arrays of one ``set.*`` folder, or the ``.raw`` files of a system."""
+
+    def __init__(
+        self, folder: Folder, suffix: str, natoms: int, periodic: bool, labels: Collection[str]
+    ) -> None:
+        self.name = folder.name
+        self._natoms = natoms
+        self._tables: dict[str, Table] = {}
+        required = ("coord", "box") if periodic else ("coord",)
+        for field in (*required, "atype", *(label for label in LABELS if label in labels)):
+            file = _FILE_STEMS.get(field, field) + suffix
+            if file in folder.files:
+                self._tables[field] = folder.table(file)
+            elif near := [other for other in folder.files if other.lower() == file]:
+                raise InputError(f"{folder.name}/{near[0]}: rename it to {file}, in lower case")
+            elif field in required:
+                hint = "; for open boundaries, put an empty file named nopbc beside type.raw"
+                raise InputError(f"{folder.name}/{file} is missing{hint if field == 'box' else ''}")
+        self.nframes = self._count_frames()
+        self.labels = frozenset(self._tables).intersection(LABELS)
+        self.mixed = "atype" in self._tables
+
+    def read(self, index: np.ndarray, types: np.ndarray | TypeTranslation) -> Frames:
+        """These frames. ``types`` is the system's, or the translation of each frame's own."""
+        arrays = {field: self._rows(field, index) for field in self._tables}
+        if isinstance(types, np.ndarray):
+            atype = np.tile(types, (len(index), 1))
+        else:
+            atype = self._own_types(arrays.pop("atype"), index, types)
+            for field in arrays.keys() & _PER_ATOM.keys():
+                arrays[field][atype == PADDING] = 0
+        for field, values in arrays.items():
+            self._check_finite(field, values, index)
+        return Frames(atype=atype, source=self.name, index=index, **arrays)
+
+    def _shape(self, field: str) -> tuple[int, ...]:
+        return _PER_FRAME[field] if field in _PER_FRAME else (self._natoms, *_PER_ATOM[field])
+
+    def _count_frames(self) -> int:
+        counts = {}
+        for field, table in self._tables.items():
+            width = math.prod(self._shape(field))
+            count = frame_count(table, width)
+            if count is None:
+                reason = f" for the {self._natoms} atoms in type.raw" if field in _PER_ATOM else ""
+                hint = "; decimals take a point, not a comma" if table.name.endswith("raw") else ""
+                raise InputError(
+                    f"{table.name}: its shape is {table.shape}, but it needs one row for each "
+                    f"frame, of length {width}{reason}{hint}"
+                )
+            counts[field] = count
+            if count != counts["coord"]:
+                raise InputError(
+                    f"{table.name} has {count} frames, "
+                    f"but {self._tables['coord'].name} has {counts['coord']}"
+                )
+        return counts["coord"]
+
+    def _rows(self, field: str, index: np.ndarray) -> np.ndarray:
+        table = self._tables[field]
+        if self.nframes == 1 and table.shape:  # Then the first axis need not be the frames'.
+            index = np.arange(table.shape[0])
+        return np.asarray(table.rows(index), np.float64).reshape(-1, *self._shape(field))
+
+    def _own_types(
+        self, stored: np.ndarray, index: np.ndarray, translate: TypeTranslation
+    ) -> np.ndarray:
+        atype = np.empty(stored.shape, np.int32)
+        for row, frame in enumerate(index):
+            where = f"{self._tables['atype'].name}, frame {frame}"
+            atype[row] = translate(stored[row], where)
+            if atype[row].max() == PADDING:
+                raise InputError(f"{where}: every atom is padding (type -1)")
+        return atype
+
+    def _check_finite(self, field: str, values: np.ndarray, index: np.ndarray) -> None:
+        wrong = ~np.isfinite(values)
+        if not wrong.any():
+            return
+        first = tuple(np.argwhere(wrong)[0])
+        where = f"{self._tables[field].name}, frame {index[first[0]]}"
+        if field in _PER_ATOM:
+            atoms = np.flatnonzero(wrong[first[0]].reshape(self._natoms, -1).any(axis=1))
+            where += f", {name_atoms(atoms)}"
+        raise InputError(f"{where}: {values[first]} is not a finite number")

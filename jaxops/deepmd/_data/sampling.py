@@ -1,0 +1,76 @@
+"""How many frames of each system make a batch, and how often each system is drawn."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxops.deepmd._data.system import System
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._input import BatchRule, DataInput
+
+
+def kept_systems(systems: Sequence[System], options: DataInput) -> list[System]:
+    """The systems that a "filter:n" batch size leaves."""
+    rule = options.batch_size
+    if not (isinstance(rule, BatchRule) and rule.kind == "filter"):
+        return list(systems)
+    kept = [system for system in systems if system.natoms <= rule.atoms]
+    if not kept:
+        raise InputError(
+            f'batch_size is "filter:{rule.atoms}", which drops every system; '
+            f"the smallest has {min(system.natoms for system in systems)} atoms"
+        )
+    return kept
+
+
+def batch_sizes(systems: Sequence[System], options: DataInput) -> tuple[int, ...]:
+    """Frames per batch, for each system."""
+    rule = options.batch_size
+    if isinstance(rule, int):
+        return (rule,) * len(systems)
+    if isinstance(rule, tuple):
+        _check_length("batch_size", rule, systems)
+        return rule
+    if rule.kind == "auto":
+        return tuple(-(-rule.atoms // system.natoms) for system in systems)
+    return tuple(max(1, rule.atoms // system.natoms) for system in systems)
+
+
+def probabilities(systems: Sequence[System], batches: np.ndarray, options: DataInput) -> np.ndarray:
+    """The chance of drawing each system, given how many ``batches`` each holds."""
+    if options.sys_probs is not None:
+        _check_length("sys_probs", options.sys_probs, systems)
+        weights = _given_probabilities(np.array(options.sys_probs), batches)
+    elif isinstance(options.auto_prob, str):
+        weights = np.ones(len(systems)) if options.auto_prob == "prob_uniform" else batches
+    else:
+        weights = np.zeros(len(systems))
+        for block in options.auto_prob:
+            if block.start >= len(systems):
+                raise InputError(
+                    f"auto_prob has the range {block.start}:{block.stop}, "
+                    f"but the systems found are numbered from 0 to {len(systems) - 1}"
+                )
+            share = batches[block.start : block.stop]
+            weights[block.start : block.stop] = block.weight * (share / share.sum())
+    return weights / weights.sum()
+
+
+def _given_probabilities(given: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    open_share = np.where(given < 0, batches, 0)
+    total = given[given > 0].sum()
+    if total > 1 + 1e-5 or (total < 1 - 1e-5 and not open_share.any()):
+        raise InputError(
+            f"sys_probs adds up to {total:g}, but it must add up to 1, "
+            "or to less if negative entries share the rest"
+        )
+    return np.maximum(given, 0) + max(0, 1 - total) * open_share / max(1, open_share.sum())
+
+
+def _check_length(key: str, entries: Sequence[float], systems: Sequence[System]) -> None:
+    if len(entries) != len(systems):
+        names = ", ".join(system.name for system in systems[:5]) + ", ..." * (len(systems) > 5)
+        raise InputError(
+            f"{key} has {len(entries)} entries, but it needs one for each of the "
+            f"{len(systems)} systems found ({names})"
+        )

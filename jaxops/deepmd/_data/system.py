@@ -1,0 +1,116 @@
+"""Systems: finding them, and reading their frames."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxops.deepmd._data.atom_types import StoredTypes, TypeTranslation, common_type_map
+from jaxops.deepmd._data.folders import Folder, system_folders
+from jaxops.deepmd._data.frame_set import FrameSet
+from jaxops.deepmd._data.frames import LABELS, Frames
+from jaxops.deepmd._errors import InputError
+
+Location = str | os.PathLike[str]
+
+_ATOMS_PER_CHUNK = 2**15
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """Frames with one atom count. They stay on disk until they are asked for."""
+
+    name: str
+    natoms: int
+    periodic: bool
+    type_map: tuple[str, ...]  # The model's, which numbers the types in every `Frames`.
+    sets: tuple[FrameSet, ...]
+    types: np.ndarray | TypeTranslation  # The latter if each frame has its own.
+
+    @property
+    def mixed(self) -> bool:
+        """Whether the composition may change from frame to frame."""
+        return isinstance(self.types, TypeTranslation)
+
+    @property
+    def nframes(self) -> int:
+        """Frames in all sets."""
+        return sum(frame_set.nframes for frame_set in self.sets)
+
+    @property
+    def labels(self) -> frozenset[str]:
+        """The labels that at least one set has."""
+        return frozenset(label for frame_set in self.sets for label in frame_set.labels)
+
+    def read(self, set_index: int, index: np.ndarray) -> Frames:
+        """The frames at these distinct positions in one set."""
+        return self.sets[set_index].read(index, self.types)
+
+    def chunks(self, max_frames: int | None = None, limit: int | None = None) -> Iterator[Frames]:
+        """The first ``limit`` frames in order, in pieces of bounded size that span no two sets."""
+        size = max_frames or max(1, _ATOMS_PER_CHUNK // self.natoms)
+        left = self.nframes if limit is None else limit
+        for set_index, frame_set in enumerate(self.sets):
+            count = min(frame_set.nframes, left)
+            left -= count
+            for start in range(0, count, size):
+                yield self.read(set_index, np.arange(start, min(start + size, count)))
+
+
+def find_systems(
+    paths: Location | Sequence[Location],
+    type_map: Sequence[str] | None = None,
+    *,
+    ntypes: int | None = None,
+    set_prefix: str = "set",
+    labels: Collection[str] = LABELS,
+) -> list[System]:
+    """Every system at or under each path, with shapes checked and types numbered by ``type_map``.
+
+    Without a ``type_map`` the data's own is used, and data without names gets ``Type_0``, ...
+    for ``ntypes`` types. Only the files of ``labels`` are opened.
+    """
+    found = []
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        here = [_open(folder, set_prefix, labels) for folder in system_folders(os.fspath(path))]
+        if not here:
+            raise InputError(f"{os.fspath(path)}: no system found; nothing in it holds a type.raw")
+        found += here
+    names = tuple(type_map or common_type_map([stored for stored, _, _ in found], ntypes))
+    return [_system(stored, periodic, sets, names) for stored, periodic, sets in found]
+
+
+def _open(
+    folder: Folder, set_prefix: str, labels: Collection[str]
+) -> tuple[StoredTypes, bool, tuple[FrameSet, ...]]:
+    stored = StoredTypes.read(folder)
+    periodic = "nopbc" not in folder.files
+    layout = (len(stored.indices), periodic, labels)
+    # Text files beside sets are what the sets were made from.
+    if names := [name for name in folder.folders if name.startswith(f"{set_prefix}.")]:
+        sets = [FrameSet(folder.folder(name), ".npy", *layout) for name in names]
+    elif "coord.raw" in folder.files:
+        sets = [FrameSet(folder, ".raw", *layout)]
+    else:
+        raise InputError(f"{folder.name}: has a type.raw, but no {set_prefix}.* and no coord.raw")
+    filled = tuple(frame_set for frame_set in sets if frame_set.nframes)
+    if not filled:
+        raise InputError(f"{folder.name}: the system has no frames")
+    return stored, periodic, filled
+
+
+def _system(
+    stored: StoredTypes, periodic: bool, sets: tuple[FrameSet, ...], type_map: tuple[str, ...]
+) -> System:
+    translate = TypeTranslation(stored, type_map)
+    mixed = any(frame_set.mixed for frame_set in sets)
+    if mixed and stored.names is None:
+        raise InputError(f"{stored.system}/type_map.raw is missing, and mixed-type data needs it")
+    for frame_set in sets:
+        if mixed and not frame_set.mixed:
+            raise InputError(
+                f"{frame_set.name}/real_atom_types.npy is missing, but other sets have one"
+            )
+    types = translate if mixed else translate(stored.indices, f"{stored.system}/type.raw")
+    return System(stored.system, len(stored.indices), periodic, type_map, sets, types)

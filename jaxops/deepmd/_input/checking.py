@@ -1,0 +1,87 @@
+"""Checks one section of an input against its table of keys."""
+
+import reprlib
+from typing import Any
+
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._input.document import is_comment
+from jaxops.deepmd._input.keys import SECTIONS, Keys
+from jaxops.deepmd._input.values import Expected, as_number, boolean, closest
+
+
+def checked_entries(section: Any, keys: Keys, required: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The converted values of the supported keys, under their main names.
+
+    A key that is absent from the section is absent from the result.
+    """
+    if not isinstance(section, dict | None):
+        raise InputError(
+            f"{keys.path or 'the input'} is {reprlib.repr(section)}, "
+            "but it must be a section of keys and values"
+        )
+    entries: dict[str, Any] = {}
+    spelling: dict[str, str] = {}
+    # The type goes first: the other keys of an unsupported type would all look misspelt.
+    for key, value in sorted((section or {}).items(), key=lambda entry: entry[0] != "type"):
+        name = keys.aliases.get(key, key)
+        if name in keys.supported:
+            converted = _converted(keys, key, name, value)
+            if entries.setdefault(name, converted) != converted:
+                raise InputError(
+                    f"{_path(keys, spelling[name])} and {_path(keys, key)} are two names of one "
+                    "setting, but their values differ; keep one"
+                )
+            spelling[name] = key
+        elif key in keys.unsupported:
+            _refuse_unless_off(keys, key, value)
+        elif not (is_comment(key) or key in keys.without_effect):
+            raise InputError(f"unknown key {_path(keys, key)}{_advice(keys, str(key))}")
+    entries.pop("type", None)
+    for name in required:
+        if entries.get(name) is None:
+            raise InputError(f"the required key {_path(keys, name)} is missing")
+    return entries
+
+
+def _converted(keys: Keys, key: str, name: str, value: Any) -> Any:
+    try:
+        return keys.supported[name](value)
+    except Expected as wanted:
+        raise InputError(
+            f"{_path(keys, key)} is {reprlib.repr(value)}, but it must be {wanted}"
+        ) from None
+
+
+def _refuse_unless_off(keys: Keys, key: str, value: Any) -> None:
+    off = keys.unsupported[key]
+    if value is not None and not _means(value, off):
+        raise InputError(
+            f"{_path(keys, key)} is {reprlib.repr(value)}, which is not supported; "
+            "remove the key to train without it"
+        )
+
+
+def _means(value: Any, off: Any) -> bool:
+    if isinstance(off, bool):
+        try:
+            return boolean(value) == off
+        except Expected:
+            return False
+    if isinstance(off, int):
+        return as_number(value) == off
+    return (value.lower() if isinstance(value, str) else value) == off
+
+
+def _advice(keys: Keys, key: str) -> str:
+    homes = [other.path or "the top level" for other in SECTIONS if key in other.names()]
+    if homes:
+        return f"; it belongs in {' or '.join(homes)}"
+    # A misspelt "systems" hides that the input is of version 1.
+    guess = closest(key, keys.names() + (["systems"] if keys.path == "training" else []))
+    if guess:
+        return f"; did you mean {guess}?"
+    return f"; the keys here are {', '.join(keys.supported)}, and comments start with _"
+
+
+def _path(keys: Keys, key: object) -> str:
+    return f"{keys.path}.{key}" if keys.path else str(key)

@@ -1,0 +1,239 @@
+"""Every key of deepmd-kit's se_a inputs, and what becomes of it here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxops.deepmd._input import values
+from jaxops.deepmd._input.values import (
+    Converter,
+    boolean,
+    choice,
+    integer,
+    list_of,
+    not_negative,
+    nullable,
+    one_or_list,
+    positive,
+    text,
+)
+
+MAX_TYPES = 256
+MAX_LAYERS = 64
+MAX_WIDTH = 16_384
+MAX_RCUT = 100.0
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The keys of one section."""
+
+    path: str
+    supported: Mapping[str, Converter]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # Keys that cannot change the trained model, whatever their value.
+    without_effect: tuple[str, ...] = ()
+    # Features that are missing here, each with the value that switches it off, as null does.
+    unsupported: Mapping[str, Any] = field(default_factory=dict)
+
+    def names(self) -> list[str]:
+        """Every spelling that the section knows."""
+        return [*self.supported, *self.aliases, *self.without_effect, *self.unsupported]
+
+
+def _section(value: Any) -> Any:
+    return value
+
+
+_seed = nullable(values.seed)
+_width = integer(1, MAX_WIDTH)
+_precision = choice("float64", "float32", aliases={"default": "float64"})
+_activation = choice(
+    "tanh", "relu", "relu6", "softplus", "sigmoid", "silu", "gelu", "gelu_tf", "none", "linear"
+)
+
+TOP = Keys(
+    "",
+    dict.fromkeys(("model", "learning_rate", "loss", "optimizer", "training"), _section),
+    without_effect=("with_distrib", "$schema"),
+    unsupported={"nvnmd": None, "loss_dict": None, "validating": {}},
+)
+
+MODEL = Keys(
+    "model",
+    {
+        "type": choice("standard"),
+        "type_map": nullable(list_of(lambda name: text(name).strip(), 1, MAX_TYPES)),
+        "data_stat_nbatch": integer(1),
+        "data_stat_protect": not_negative,
+        "descriptor": _section,
+        "fitting_net": _section,
+    },
+    # Each of these only tunes a feature that is refused, or describes the model.
+    without_effect=(
+        *("smin_alpha", "sw_rmin", "sw_rmax", "srtab_add_bias", "data_bias_nsample"),
+        *("bridging_r_inner", "bridging_r_outer", "model_branch_alias", "info"),
+    ),
+    unsupported={
+        **dict.fromkeys(("use_srtab", "preset_out_bias", "type_embedding", "modifier", "spin")),
+        **dict.fromkeys(("compress", "finetune_head", "model_dict", "shared_dict")),
+        "pair_exclude_types": [],
+        "atom_exclude_types": [],
+        "bridging_method": "none",
+    },
+)
+
+DESCRIPTOR = Keys(
+    "model.descriptor",
+    {
+        "type": choice("se_e2_a", aliases={"se_a": "se_e2_a"}),
+        "sel": values.sel,
+        "rcut": values.number(f"above 0 and at most {MAX_RCUT:g} Å", lambda r: 0 < r <= MAX_RCUT),
+        "rcut_smth": not_negative,
+        "neuron": list_of(_width, 1, MAX_LAYERS),
+        "axis_neuron": _width,
+        "activation_function": _activation,
+        "resnet_dt": boolean,
+        "type_one_side": boolean,
+        "precision": _precision,
+        "trainable": boolean,
+        "seed": _seed,
+        "exclude_types": list_of(list_of(integer(0), 2, 2)),
+        "set_davg_zero": boolean,
+    },
+    aliases={"n_axis_neuron": "axis_neuron"},
+    unsupported={"env_protection": 0},
+)
+
+FITTING = Keys(
+    "model.fitting_net",
+    {
+        "type": choice("ener"),
+        "neuron": list_of(_width, 0, MAX_LAYERS),
+        "activation_function": _activation,
+        "resnet_dt": boolean,
+        "precision": _precision,
+        "trainable": one_or_list(boolean),
+        "rcond": nullable(not_negative),
+        "seed": _seed,
+        "atom_ener": list_of(nullable(values.real)),
+    },
+    aliases={"n_neuron": "neuron"},
+    unsupported={
+        **dict.fromkeys(("numb_fparam", "numb_aparam", "dim_case_embd"), 0),
+        **dict.fromkeys(("default_fparam", "layer_name")),
+        "use_aparam_as_mask": False,
+    },
+)
+
+LEARNING_RATE = Keys(
+    "learning_rate",
+    {
+        "type": choice("exp"),
+        "start_lr": positive,
+        "stop_lr": nullable(not_negative),
+        "stop_lr_ratio": nullable(not_negative),
+        "decay_steps": integer(1),
+        "decay_rate": nullable(values.number("above 0 and at most 1", lambda x: 0 < x <= 1)),
+        "smooth": boolean,
+        "warmup_steps": integer(0),
+        "warmup_ratio": nullable(values.proper_fraction),
+        "warmup_start_factor": values.fraction,
+    },
+    # The batch size is that of all devices together, so there is nothing to scale by.
+    without_effect=("scale_by_worker",),
+)
+
+_ENDS = ("start", "limit")
+
+LOSS = Keys(
+    "loss",
+    {
+        "type": choice("ener"),
+        **{f"{end}_pref_{term}": not_negative for term in ("e", "f", "v", "ae") for end in _ENDS},
+        "relative_f": nullable(positive),
+    },
+    without_effect=("huber_delta", "use_default_pf"),
+    unsupported={
+        **{f"{end}_pref_{term}": 0 for term in ("pf", "gf", "h") for end in _ENDS},
+        **dict.fromkeys(("enable_atom_ener_coeff", "use_huber", "f_use_norm"), False),
+        "intensive_ener_virial": False,
+        "numb_generalized_coord": 0,
+        "loss_func": "mse",
+    },
+)
+
+OPTIMIZER = Keys(
+    "optimizer",
+    {
+        "type": choice("Adam"),
+        "adam_beta1": values.proper_fraction,
+        "adam_beta2": values.proper_fraction,
+    },
+    unsupported={"weight_decay": 0},
+)
+
+TRAINING_DATA = Keys(
+    "training.training_data",
+    {
+        "systems": lambda value: list_of(text, 1)(value if isinstance(value, list) else [value]),
+        "set_prefix": text,
+        "batch_size": values.batch_size,
+        "auto_prob": values.auto_prob,
+        "sys_probs": nullable(list_of(values.real, 1)),
+    },
+    aliases={"auto_prob_style": "auto_prob", "sys_weights": "sys_probs"},
+    unsupported={"rglob_patterns": None, "min_pair_dist": 0},
+)
+
+VALIDATION_DATA = Keys(
+    "training.validation_data",
+    {**TRAINING_DATA.supported, "numb_btch": integer(1)},
+    aliases={**TRAINING_DATA.aliases, "numb_batch": "numb_btch"},
+    unsupported=TRAINING_DATA.unsupported,
+)
+
+_RUN = {
+    "numb_steps": integer(0),
+    "seed": _seed,
+    "disp_file": text,
+    "disp_freq": integer(1),
+    "save_freq": integer(1),
+    "save_ckpt": text,
+    "max_ckpt_keep": integer(1),
+    "disp_training": boolean,
+    "time_training": boolean,
+}
+
+TRAINING = Keys(
+    "training",
+    {**_RUN, "training_data": _section, "validation_data": _section},
+    aliases=dict.fromkeys(("stop_batch", "num_steps", "num_step", "numb_step"), "numb_steps"),
+    without_effect=(
+        *("profiling", "profiling_file", "enable_profiler", "load_ckpt", "numb_test"),
+        *("tensorboard", "tensorboard_log_dir", "tensorboard_freq", "stat_file_mode"),
+        *("ema_decay", "ema_ckpt_keep", "zero_stage", "neighbor_graph_method", "enable_compile"),
+    ),
+    unsupported={
+        **dict.fromkeys(("numb_epoch", "numb_epochs", "num_epoch", "num_epochs")),
+        **dict.fromkeys(("mixed_precision", "stat_file", "save_dir", "ckpt_keep_ratio")),
+        **dict.fromkeys(("data_dict", "model_prob")),
+        **dict.fromkeys(("enable_ema", "change_bias_after_training", "disp_avg"), False),
+        "enable_tf32": False,
+        "gradient_max_norm": 0,
+        "acc_freq": 1,
+    },
+)
+
+TRAINING_V1 = Keys(
+    "training",
+    {**_RUN, **TRAINING_DATA.supported, "numb_test": one_or_list(integer(1))},
+    aliases={**TRAINING.aliases, **TRAINING_DATA.aliases},
+    without_effect=tuple(key for key in TRAINING.without_effect if key != "numb_test"),
+    unsupported=TRAINING.unsupported,
+)
+
+SECTIONS = (
+    *(TOP, MODEL, DESCRIPTOR, FITTING, LEARNING_RATE, LOSS, OPTIMIZER),
+    *(TRAINING, TRAINING_DATA, VALIDATION_DATA),
+)
