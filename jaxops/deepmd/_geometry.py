@@ -1,13 +1,12 @@
 """Checks and neighbour statistics of frames on the host, in time linear in the atoms."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxops.deepmd._data import Frames, System
+from jaxops.deepmd._data import Frames
 from jaxops.deepmd._data.frames import name_atoms
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input.sections import MAX_NEIGHBOR_SLOTS
@@ -42,17 +41,14 @@ class Survey:
         )
 
 
-def survey_systems(systems: Iterable[System], rcut: float, ntypes: int) -> Survey:
-    """Stream every frame once. After this, no frame of these systems can raise an error."""
-    total = Survey.empty(ntypes)
-    for system in systems:
-        for frames in system.chunks():
-            total |= survey_frames(frames, rcut, ntypes)
-    return total
-
-
 def survey_frames(frames: Frames, rcut: float, ntypes: int) -> Survey:
     """Count neighbours, after `check_frames`. Coincident atoms are an `InputError`."""
+    if (frames.atype >= ntypes).any():
+        frame, atom = np.argwhere(frames.atype >= ntypes)[0]
+        raise InputError(
+            f"{frames.where(frame)}: atom {atom} has type {frames.atype[frame, atom]}, "
+            f"but the types are numbered from 0 to {ntypes - 1}"
+        )
     cells = _checked_cells(frames, rcut)
     copies = 1 if cells is None else (1 + 2 * rcut / cells[1]).prod(axis=1).max(initial=1)
     step = max(1, int(_POINTS_PER_TREE / (copies * max(1, frames.natoms))))
@@ -85,7 +81,7 @@ def _checked_cells(frames: Frames, rcut: float) -> tuple[np.ndarray, np.ndarray]
         return None
     box = np.asarray(frames.box, np.float64)
 
-    def require(fine: np.ndarray, fault: str) -> None:
+    def require(fine: np.ndarray | np.bool, fault: str) -> None:
         if not fine.all():
             frame = int(fine.argmin())
             raise InputError(f"{frames.where(frame)}: the cell {box[frame].tolist()} {fault}")

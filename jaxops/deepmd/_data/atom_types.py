@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxops.deepmd._data.folders import Folder
+from jaxops.deepmd._data.folders import Folder, holds
 from jaxops.deepmd._data.tables import numbers
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input.keys import MAX_TYPES
@@ -36,7 +36,9 @@ class StoredTypes:
                 f"{where}: atom {atom} has type {indices[atom]:g}, "
                 "but a type is a whole number from 0"
             )
-        names = folder.words("type_map.raw") if "type_map.raw" in folder.files else None
+        names = folder.words("type_map.raw") if holds(folder, "type_map.raw") else None
+        if names == []:
+            raise InputError(f"{folder.name}/type_map.raw: the file is empty; fill it or remove it")
         return cls(folder.name, indices.astype(np.int32), None if names is None else tuple(names))
 
 

@@ -62,15 +62,6 @@ class BatchStream:
         """A system's first ``nbatch`` batches, for statistics. The stream does not move."""
         return (self._batch(system_index, count) for count in range(nbatch))
 
-    def batch_shapes(self) -> set[tuple[int, int, bool]]:
-        """The (frames, atoms, periodic) of every batch that can be drawn."""
-        return {
-            (min(self.batch_sizes[index], frame_set.nframes), system.natoms, system.periodic)
-            for index, system in enumerate(self.systems)
-            if self.probabilities[index] > 0
-            for frame_set in system.sets
-        }
-
     def _draw_systems(self, block: int) -> np.ndarray:
         random = np.random.default_rng([self._seed, _DRAWING, block])
         return random.choice(len(self.systems), _DRAWS_PER_BLOCK, p=self.probabilities)

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxops.deepmd._data.tables import (
-    Hdf5Table,
-    NpyTable,
     Table,
     TextTable,
+    hdf5_table,
+    npy_table,
     open_hdf5,
     reading,
     words,
@@ -54,7 +54,7 @@ class DiskFolder:
         return DiskFolder(self._path / name)
 
     def table(self, name: str) -> Table:
-        return (NpyTable if name.endswith(".npy") else TextTable)(self._path / name)
+        return (npy_table if name.endswith(".npy") else TextTable)(self._path / name)
 
     def words(self, name: str) -> list[str]:
         with reading(str(self._path / name)):
@@ -77,13 +77,23 @@ class Hdf5Folder:
         return Hdf5Folder(f"{self.name}/{name}", self._group[name])
 
     def table(self, name: str) -> Table:
-        return Hdf5Table(f"{self.name}/{name}", self._group[name])
+        return hdf5_table(f"{self.name}/{name}", self._group[name])
 
     def words(self, name: str) -> list[str]:
         values = np.ravel(self._group[name][()]).tolist()
         with reading(f"{self.name}/{name}"):
             lines = [v.decode() if isinstance(v, bytes) else str(v) for v in values]
         return [word for line in lines for word in line.split()]
+
+
+def holds(folder: Folder, name: str) -> bool:
+    """Whether a file exists. One that is misnamed by a hair is an error, lest it go unused."""
+    if name in folder.files:
+        return True
+    for other in folder.files:
+        if other.lower().removesuffix(".txt") == name:
+            raise InputError(f"{folder.name}/{other}: rename it to {name}")
+    return False
 
 
 def system_folders(location: str) -> Iterator[Folder]:
@@ -95,6 +105,8 @@ def system_folders(location: str) -> Iterator[Folder]:
     if path.is_dir():
         yield from _search(DiskFolder(path), set())
         return
+    if path.suffix.lower() in (".raw", ".npy"):
+        raise InputError(f"{path}: a system is more than this file; name the folder of type.raw")
     with open_hdf5(path) as file:
         root = file.get(f"/{group}")
         if not hasattr(root, "keys"):
@@ -120,9 +132,10 @@ def _split(location: str) -> tuple[Path, str]:
 def _search(folder: Folder, parents: set[Hashable]) -> Iterator[Folder]:
     if folder.identity in parents:  # A link back to a folder above.
         return
-    if "type.raw" in folder.files:
+    is_system = holds(folder, "type.raw")
+    if is_system:
         yield folder
     for name in folder.folders:
         # Hidden folders hold editors' and version control's copies; sets hold only arrays.
-        if not name.startswith((".", "set.") if "type.raw" in folder.files else "."):
+        if not name.startswith((".", "set.") if is_system else "."):
             yield from _search(folder.folder(name), parents | {folder.identity})

@@ -6,9 +6,9 @@ from collections.abc import Collection
 import numpy as np
 
 from jaxops.deepmd._data.atom_types import PADDING, TypeTranslation
-from jaxops.deepmd._data.folders import Folder
+from jaxops.deepmd._data.folders import Folder, holds
 from jaxops.deepmd._data.frames import LABELS, Frames, name_atoms
-from jaxops.deepmd._data.tables import Table, frame_count
+from jaxops.deepmd._data.tables import COMMA_HINT, Table, frame_count
 from jaxops.deepmd._errors import InputError
 
 _FILE_STEMS = {"atom_energy": "atom_ener", "atype": "real_atom_types"}
@@ -28,10 +28,8 @@ class FrameSet:
         required = ("coord", "box") if periodic else ("coord",)
         for field in (*required, "atype", *(label for label in LABELS if label in labels)):
             file = _FILE_STEMS.get(field, field) + suffix
-            if file in folder.files:
+            if holds(folder, file):
                 self._tables[field] = folder.table(file)
-            elif near := [other for other in folder.files if other.lower() == file]:
-                raise InputError(f"{folder.name}/{near[0]}: rename it to {file}, in lower case")
             elif field in required:
                 hint = "; for open boundaries, put an empty file named nopbc beside type.raw"
                 raise InputError(f"{folder.name}/{file} is missing{hint if field == 'box' else ''}")
@@ -62,10 +60,12 @@ class FrameSet:
             count = frame_count(table, width)
             if count is None:
                 reason = f" for the {self._natoms} atoms in type.raw" if field in _PER_ATOM else ""
-                hint = "; decimals take a point, not a comma" if table.name.endswith("raw") else ""
+                split = (
+                    table.name.endswith(".raw") and width < math.prod(table.shape[1:]) <= 2 * width
+                )
                 raise InputError(
                     f"{table.name}: its shape is {table.shape}, but it needs one row for each "
-                    f"frame, of length {width}{reason}{hint}"
+                    f"frame, of length {width}{reason}{COMMA_HINT * split}"
                 )
             counts[field] = count
             if count != counts["coord"]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxops.deepmd._data.atom_types import StoredTypes, TypeTranslation, common_type_map
-from jaxops.deepmd._data.folders import Folder, system_folders
+from jaxops.deepmd._data.folders import Folder, holds, system_folders
 from jaxops.deepmd._data.frame_set import FrameSet
 from jaxops.deepmd._data.frames import LABELS, Frames
 from jaxops.deepmd._errors import InputError
@@ -85,12 +85,12 @@ def _open(
     folder: Folder, set_prefix: str, labels: Collection[str]
 ) -> tuple[StoredTypes, bool, tuple[FrameSet, ...]]:
     stored = StoredTypes.read(folder)
-    periodic = "nopbc" not in folder.files
+    periodic = not holds(folder, "nopbc")
     layout = (len(stored.indices), periodic, labels)
     # Text files beside sets are what the sets were made from.
     if names := [name for name in folder.folders if name.startswith(f"{set_prefix}.")]:
         sets = [FrameSet(folder.folder(name), ".npy", *layout) for name in names]
-    elif "coord.raw" in folder.files:
+    elif holds(folder, "coord.raw"):
         sets = [FrameSet(folder, ".raw", *layout)]
     else:
         raise InputError(f"{folder.name}: has a type.raw, but no {set_prefix}.* and no coord.raw")

@@ -4,13 +4,15 @@ import contextlib
 import math
 from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
 
+COMMA_HINT = " (a comma separates numbers, so decimals take a point)"
 _SEPARATORS = str.maketrans(',;"', "   ")
 
 
@@ -24,43 +26,38 @@ class Table(Protocol):
         """The rows at these distinct positions, in the order asked for."""
 
 
-class NpyTable:
-    """A ``.npy`` file. Its header is parsed once, and it is mapped anew for each read."""
+@dataclass
+class MappedTable:
+    """An array that lies whole in a file. It is mapped anew for each read."""
 
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._path = path.absolute()
-        with reading(self.name, "a whole .npy file of numbers"):
-            mapped = np.lib.format.open_memmap(path, mode="r")
-        _check_numeric(self.name, mapped.dtype)
-        self.shape = mapped.shape
-        self._layout: dict[str, Any] = {
-            "dtype": mapped.dtype,
-            "offset": mapped.offset,
-            "order": "C" if mapped.flags.c_contiguous else "F",
-            "shape": mapped.shape or (1,),
-        }
+    name: str
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
+    order: Literal["C", "F"] = "C"
 
     def rows(self, index: np.ndarray) -> np.ndarray:
-        with reading(self.name, "the file that it was at the start"), self._path.open("rb") as file:
-            return np.asarray(np.memmap(file, mode="r", **self._layout))[index]
+        with reading(self.name, "the file that it was at the start"), self.path.open("rb") as file:
+            mapped = np.memmap(file, self.dtype, "r", self.offset, self.shape or (1,), self.order)
+            return np.asarray(mapped)[index]
 
 
-class Hdf5Table:
-    """A dataset in an HDF5 file."""
+@dataclass
+class ChunkedTable:
+    """An HDF5 dataset that only the library can read, such as a compressed one."""
 
-    def __init__(self, name: str, dataset: Any) -> None:
-        self.name = name
-        self._path, self._key = Path(dataset.file.filename).absolute(), dataset.name
-        _check_numeric(name, getattr(dataset, "dtype", np.dtype(object)))
-        self.shape = dataset.shape or ()
+    name: str
+    path: Path
+    shape: tuple[int, ...]
+    key: str
 
     def rows(self, index: np.ndarray) -> np.ndarray:
         ascending, original_order = np.unique(index, return_inverse=True)
         first, last = ascending[0], ascending[-1]
         selection = slice(first, last + 1) if last - first < len(index) else ascending
-        with open_hdf5(self._path) as file:
-            dataset = file[self._key]
+        with open_hdf5(self.path) as file:
+            dataset = file[self.key]
             return np.atleast_1d(dataset[selection if self.shape else ()])[original_order]
 
 
@@ -88,17 +85,38 @@ class TextTable:
             for row, frame in enumerate(index):
                 number, offset, size = self._spans[frame]
                 file.seek(offset)
-                values = self._parse(file.read(size), number)
+                line = file.read(size)
+                values = self._parse(line, number)
                 if len(values) != self.shape[1]:
                     raise InputError(
                         f"{self.name}, line {number} (frame {frame}): {len(values)} numbers, "
-                        f"but the first frame has {self.shape[1]}"
+                        f"but the first frame has {self.shape[1]}{COMMA_HINT * (b',' in line)}"
                     )
                 rows[row] = values
         return rows
 
     def _parse(self, line: bytes, number: int) -> list[float]:
         return numbers(_words_of(line), f"{self.name}, line {number}")
+
+
+def npy_table(path: Path) -> Table:
+    """Read the header of a ``.npy`` file."""
+    with reading(str(path), "a whole .npy file of numbers"):
+        mapped = np.lib.format.open_memmap(path, mode="r")
+    _check_numeric(str(path), mapped.dtype)
+    order: Literal["C", "F"] = "C" if mapped.flags.c_contiguous else "F"
+    return MappedTable(str(path), path.absolute(), mapped.shape, mapped.dtype, mapped.offset, order)
+
+
+def hdf5_table(name: str, dataset: Any) -> Table:
+    """Describe a dataset so that it can be read after its file is closed."""
+    _check_numeric(name, dataset.dtype)
+    path, shape = Path(dataset.file.filename).absolute(), dataset.shape or ()
+    offset = dataset.id.get_offset()
+    if offset is None or dataset.id.get_storage_size() != dataset.nbytes:
+        return ChunkedTable(name, path, shape, dataset.name)
+    # Mapping spares each training step the cost of opening the file with the library.
+    return MappedTable(name, path, shape, dataset.dtype, offset)
 
 
 def words(line: str) -> list[str]:
@@ -108,6 +126,8 @@ def words(line: str) -> list[str]:
 
 def numbers(entries: list[str], where: str) -> list[float]:
     """Convert entries of a ``.raw`` file, in which Fortran may have written 1.0D-3."""
+    with contextlib.suppress(ValueError):
+        return list(map(float, entries))
     values = []
     for entry in entries:
         try:

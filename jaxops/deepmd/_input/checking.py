@@ -1,5 +1,6 @@
 """Checks one section of an input against its table of keys."""
 
+import json
 import reprlib
 from typing import Any
 
@@ -16,7 +17,7 @@ def checked_entries(section: Any, keys: Keys, required: tuple[str, ...] = ()) ->
     """
     if not isinstance(section, dict | None):
         raise InputError(
-            f"{keys.path or 'the input'} is {reprlib.repr(section)}, "
+            f"{keys.path or 'the input'} is {_shown(section)}, "
             "but it must be a section of keys and values"
         )
     entries: dict[str, Any] = {}
@@ -48,7 +49,7 @@ def _converted(keys: Keys, key: str, name: str, value: Any) -> Any:
         return keys.supported[name](value)
     except Expected as wanted:
         raise InputError(
-            f"{_path(keys, key)} is {reprlib.repr(value)}, but it must be {wanted}"
+            f"{_path(keys, key)} is {_shown(value)}, but it must be {wanted}"
         ) from None
 
 
@@ -56,7 +57,7 @@ def _refuse_unless_off(keys: Keys, key: str, value: Any) -> None:
     off = keys.unsupported[key]
     if value is not None and not _means(value, off):
         raise InputError(
-            f"{_path(keys, key)} is {reprlib.repr(value)}, which is not supported; "
+            f"{_path(keys, key)} is {_shown(value)}, which is not supported; "
             "remove the key to train without it"
         )
 
@@ -81,6 +82,10 @@ def _advice(keys: Keys, key: str) -> str:
     if guess:
         return f"; did you mean {guess}?"
     return f"; the keys here are {', '.join(keys.supported)}, and comments start with _"
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, bool | None) else reprlib.repr(value)
 
 
 def _path(keys: Keys, key: object) -> str:

@@ -67,14 +67,15 @@ def _parse_yaml(content: bytes) -> Any:
                 if not isinstance(key, yaml.ScalarNode) or is_comment(key.value):
                     continue
                 if key.value in keys:
-                    raise InputError(f"line {key.start_mark.line + 1} gives {key.value} again")
+                    raise ValueError(f"line {key.start_mark.line + 1} gives {key.value} again")
                 keys.add(key.value)
             return node
 
     try:
         return yaml.load(content, TextLoader)
-    except yaml.YAMLError as error:
-        raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
+    except (yaml.YAMLError, ValueError) as error:  # The latter from explicit tags, as in !!int.
+        reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise InputError(f"not valid YAML: {reason}") from None
 
 
 def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

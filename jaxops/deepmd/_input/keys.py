@@ -22,6 +22,7 @@ MAX_TYPES = 256
 MAX_LAYERS = 64
 MAX_WIDTH = 16_384
 MAX_RCUT = 100.0
+MAX_SAMPLE_BATCHES = 100_000
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ MODEL = Keys(
     {
         "type": choice("standard"),
         "type_map": nullable(list_of(lambda name: text(name).strip(), 1, MAX_TYPES)),
-        "data_stat_nbatch": integer(1),
+        "data_stat_nbatch": integer(1, MAX_SAMPLE_BATCHES),
         "data_stat_protect": not_negative,
         "descriptor": _section,
         "fitting_net": _section,
@@ -132,7 +133,7 @@ LEARNING_RATE = Keys(
         "type": choice("exp"),
         "start_lr": positive,
         "stop_lr": nullable(not_negative),
-        "stop_lr_ratio": nullable(not_negative),
+        "stop_lr_ratio": nullable(values.fraction),
         "decay_steps": integer(1),
         "decay_rate": nullable(values.number("above 0 and at most 1", lambda x: 0 < x <= 1)),
         "smooth": boolean,
@@ -188,7 +189,7 @@ TRAINING_DATA = Keys(
 
 VALIDATION_DATA = Keys(
     "training.validation_data",
-    {**TRAINING_DATA.supported, "numb_btch": integer(1)},
+    {**TRAINING_DATA.supported, "numb_btch": integer(1, MAX_SAMPLE_BATCHES)},
     aliases={**TRAINING_DATA.aliases, "numb_batch": "numb_btch"},
     unsupported=TRAINING_DATA.unsupported,
 )

@@ -36,11 +36,10 @@ def parse_input(document: Any) -> TrainingInput:
     top = checked_entries(document, keys.TOP, required=("model", "training"))
     version = _version(top["training"])
     read_training = _training_v1 if version == 1 else _training_v2
-    model = read_model_section(top["model"], version)
     run, training_data, validation_data = read_training(top["training"])
     return TrainingInput(
         version=version,
-        model=model,
+        model=read_model_section(top["model"], version),
         learning_rate=_learning_rate(top.get("learning_rate"), version, run.numb_steps),
         loss=_loss(top.get("loss")),
         optimizer=OptimizerInput(**checked_entries(top.get("optimizer"), keys.OPTIMIZER)),
@@ -81,10 +80,10 @@ def _descriptor(section: Any, version: int) -> DescriptorInput:
     if isinstance(entries.get("sel"), float):
         entries["sel_ratio"] = entries.pop("sel")
     descriptor = DescriptorInput(**entries)
-    if descriptor.rcut_smth >= descriptor.rcut:
+    if descriptor.rcut_smth > descriptor.rcut:
         raise InputError(
             f"model.descriptor.rcut_smth is {descriptor.rcut_smth}, "
-            f"but it must be below rcut, which is {descriptor.rcut}"
+            f"but it cannot exceed rcut, which is {descriptor.rcut}"
         )
     if descriptor.axis_neuron > descriptor.neuron[-1]:
         raise InputError(
@@ -112,7 +111,9 @@ def _learning_rate(section: Any, version: int, steps: int) -> LearningRateInput:
         if entries.get(key) and ratio in entries:
             raise InputError(f"learning_rate has both {key} and {ratio}; keep one")
     stop_ratio, warmup_ratio = entries.pop("stop_lr_ratio", None), entries.pop("warmup_ratio", None)
-    rate = LearningRateInput(**({"stop_lr": 1e-8} if version == 1 else {}) | entries)
+    if version == 1:
+        entries.setdefault("stop_lr", 1e-8)
+    rate = LearningRateInput(**entries)
     if stop_ratio is not None:
         rate = replace(rate, stop_lr=rate.start_lr * stop_ratio)
     if warmup_ratio is not None:

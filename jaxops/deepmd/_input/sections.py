@@ -1,11 +1,13 @@
 """The sections of a training input, checked, with aliases resolved and defaults filled in."""
 
 from dataclasses import asdict, dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from jaxops.deepmd._errors import InputError
 
 MAX_NEIGHBOR_SLOTS = 100_000
+MAX_WEIGHTS = 10**9
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,18 @@ class ModelInput:
                 f"model.fitting_net.atom_ener has {len(self.fitting.atom_ener)} entries, "
                 f"but there are {ntypes} types"
             )
+        if (weights := self._count_weights(ntypes)) > MAX_WEIGHTS:
+            raise InputError(
+                f"the neuron lists in model give {weights:,} weights for {ntypes} types, "
+                f"but the limit is {MAX_WEIGHTS:,}"
+            )
+
+    def _count_weights(self, ntypes: int) -> int:
+        descriptor = self.descriptor
+        embedding = (1, *descriptor.neuron)
+        fitting = (descriptor.neuron[-1] * descriptor.axis_neuron, *self.fitting.neuron, 1)
+        nets = [(embedding, ntypes if descriptor.type_one_side else ntypes**2), (fitting, ntypes)]
+        return sum(count * m * n for widths, count in nets for m, n in pairwise(widths))
 
     @property
     def ntypes(self) -> int | None:

@@ -1,0 +1,135 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxops.deepmd._data import batches, load_data
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._input import parse_input
+from tests.deepmd.data_files import write_counted
+
+MODEL = {"descriptor": {"sel": [4, 4]}, "fitting_net": {}}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """Systems of 3, 5 and 40 atoms, whose frames are numbered from 0, 100 and 200."""
+    root = tmp_path_factory.mktemp("systems")
+    write_counted(root / "a", [5, 1, 4], natoms=3)
+    write_counted(root / "b", [6], natoms=5, first=100)
+    write_counted(root / "c", [4], natoms=40, first=200)
+    return root
+
+
+def load(training, **sections):
+    document = {"model": MODEL, "learning_rate": {"start_lr": 1e-3}, **sections}
+    return load_data(parse_input({**document, "training": {"numb_steps": 1, **training}}))
+
+
+def stream(path, seed=1, **options):
+    return load({"seed": seed, "training_data": {"systems": str(path), **options}}).training
+
+
+def numbers(frames, count):
+    return [batch.energy.astype(int).tolist() for batch in islice(frames, count)]
+
+
+def test_a_system_walks_its_sets_and_reshuffles(root):
+    walk = stream(root / "a", batch_size=2)
+    epochs = [numbers(walk, 5) for _ in range(10)]
+    for first, second, small, third, fourth in epochs:
+        assert len({*first, *second} & {0, 1, 2, 3, 4}) == 4  # The remainder is dropped.
+        assert small == [5]
+        assert sorted(third + fourth) == [6, 7, 8, 9]
+    assert {n for epoch in epochs for batch in epoch for n in batch} == set(range(10))
+
+
+@pytest.mark.parametrize(
+    ("rule", "sizes"),
+    [
+        (2, (2, 2, 2)),
+        ([3, 2, 1], (3, 2, 1)),
+        ("auto", (11, 7, 1)),
+        ("auto:10", (4, 2, 1)),
+        ("max:10", (3, 2, 1)),
+        ("filter:10", (3, 2)),
+    ],
+)
+def test_batch_rules(root, rule, sizes):
+    assert stream(root, batch_size=rule).batch_sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [  # In batches of two, the systems hold 5, 3 and 2.
+        ({}, [0.5, 0.3, 0.2]),
+        ({"auto_prob": "prob_uniform"}, [1 / 3] * 3),
+        ({"auto_prob": "prob_sys_size;0:2:4;2:3:1"}, [0.5, 0.3, 0.2]),
+        ({"auto_prob": "prob_sys_size;0:1:1;1:3:3"}, [0.25, 0.45, 0.3]),
+        ({"auto_prob": "prob_sys_size;1:9:1"}, [0, 0.6, 0.4]),
+        ({"sys_probs": [0.1, 0, 0.9], "auto_prob": "prob_uniform"}, [0.1, 0, 0.9]),
+        ({"sys_probs": [-1, 0.3, -1]}, [0.5, 0.3, 0.2]),
+        ({"sys_probs": [0.9, -1, -1]}, [0.9, 0.06, 0.04]),
+    ],
+)
+def test_probabilities(root, options, expected):
+    assert_allclose(stream(root, batch_size=2, **options).probabilities, expected)
+
+
+def test_systems_are_drawn_as_often_as_asked(root):
+    drawn = [batch[0] // 100 for batch in numbers(stream(root, sys_probs=[0.2, 0, 0.8]), 400)]
+    assert drawn.count(1) == 0
+    assert abs(drawn.count(0) - 80) < 4 * np.sqrt(400 * 0.2 * 0.8)
+
+
+def test_seeking_equals_drawing(root, monkeypatch):
+    monkeypatch.setattr(batches, "_DRAWS_PER_BLOCK", 8)
+    whole = numbers(stream(root, batch_size=2), 40)
+    resumed = stream(root, batch_size=2)
+    for position in (23, 0, 7, 8, 9, 16):
+        resumed.seek(position)
+        assert numbers(resumed, 12) == whole[position : position + 12]
+        assert resumed.position == position + 12
+    assert numbers(stream(root, seed=2, batch_size=2), 40) != whole
+
+
+def test_the_statistics_sample_covers_any_system_and_leaves_the_stream(root):
+    options = {"batch_size": 1, "sys_probs": [0.5, 0, 0.5]}
+    sampled = stream(root, **options)
+    assert sorted(numbers(sampled.sample(1, 12), 99)) == sorted([[n] for n in range(100, 106)] * 2)
+    list(sampled.sample(0, 7))
+    assert numbers(sampled, 20) == numbers(stream(root, **options), 20)
+
+
+def test_version_1_holds_out_the_last_set(root):
+    data = load({"systems": [str(root / "a"), str(root / "b")], "batch_size": 1, "numb_test": 4})
+    trained, tested = numbers(data.training, 80), numbers(data.validation, 40)
+    lone_set = set(range(100, 106))
+    assert {n for batch in trained for n in batch} == set(range(6)) | lone_set
+    assert {n for batch in tested for n in batch} == {6, 7, 8, 9} | lone_set
+    assert {len(batch) for batch in tested} == {4}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": [1, 1]}, "batch_size has 2 entries.* 3 systems"),
+        ({"batch_size": "filter:2"}, "drops every system; the smallest has 3"),
+        ({"sys_probs": [1]}, "sys_probs has 1 entries"),
+        ({"sys_probs": [0.5, 0.2, 0.1]}, "adds up to 0.8"),
+        ({"sys_probs": [0.7, 0.7, -1]}, "adds up to 1.4"),
+        ({"auto_prob": "prob_sys_size;3:5:1"}, "range 3:5.* 0 to 2"),
+    ],
+)
+def test_options_that_do_not_fit_the_systems(root, options, message):
+    with pytest.raises(InputError, match=f"training.training_data: .*{message}"):
+        stream(root, **options)
+
+
+def test_missing_labels(root):
+    training = {"training_data": {"systems": str(root)}}
+    assert next(load(training, loss={"limit_pref_v": 1}).training).virial is None
+    off = {f"{end}_pref_{term}": 0 for end in ("start", "limit") for term in "ef"}
+    with pytest.raises(InputError, match="the loss needs virial labels"):
+        load(training, loss={**off, "limit_pref_v": 1})
