@@ -116,7 +116,7 @@ def sort_into_bins(frame: Frame, *, rcut: float, ntypes: int) -> Bins:
 
     place = jnp.arange(natoms, dtype=np.int32)
     key, atom = lax.sort((jnp.where(frame.atype >= 0, _key(home), _NO_BIN), place), num_keys=2)
-    end = jnp.searchsorted(key, key, side="right").astype(np.int32)
+    end = _count_below(key, key + 1)
     padded = jnp.pad(atom, (0, WORD))
     return Bins(
         grid=grid,
@@ -155,7 +155,7 @@ def nearby_bins(
         origin -= times(image, frame.lattice.basis)
 
     key = _key(target)
-    first = jnp.searchsorted(bins.key, key).astype(np.int32)
+    first = _count_below(bins.key, key)
     found = (take(bins.key, first) == key) & in_use[None] & _is_real(frame, centres)[:, None]
     end = jnp.where(found, take(bins.end, first), 0)
     start = first[:, :, None] + skips[None, None]  # (C, S, runs in a bin)
@@ -179,6 +179,20 @@ def nearby_bins(
         return Slots(jnp.where(filled, index, -1), images)
 
     return Candidates(words.reshape(ntypes, count, nbins * runs), identify)
+
+
+def _count_below(ascending: jax.Array, keys: jax.Array) -> jax.Array:
+    """``searchsorted``, but with one array in its loop and for a symbolic length too."""
+    size = jnp.asarray(ascending.shape[0], np.int32)
+
+    def halve(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        count, step = state
+        trial = count + step
+        below = (trial <= size) & (take(ascending, trial - 1) < keys)
+        return jnp.where(below, trial, count), step >> 1
+
+    start = jnp.zeros_like(keys), 1 << (31 - lax.clz(size))
+    return lax.while_loop(lambda state: state[1] > 0, halve, start)[0]
 
 
 def _unravel(number: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -21,9 +21,32 @@ def environment_matrix(
 
     Where ``filled`` (...) is false, R and all its derivatives are zero.
     """
+    radial, angular = _profiles(_length(rij, filled), filled, rcut, rcut_smth)
     x, y, z = jnp.unstack(rij, axis=-1)
-    r = jnp.sqrt(jnp.where(filled, x * x + y * y + z * z, 1))
+    return jnp.stack([radial, angular * x, angular * y, angular * z], axis=-1)
+
+
+def environment_gradient(
+    rij: jax.Array, filled: jax.Array, *, rcut: float, rcut_smth: float
+) -> jax.Array:
+    """The derivative of `environment_matrix` in ``rij``, of shape (..., 4, 3)."""
+    r = _length(rij, filled)
+    # ∂r/∂rij = rij / r, whose 1 / r goes in as the tangent.
+    (_, angular), slopes = jax.jvp(lambda r: _profiles(r, filled, rcut, rcut_smth), (r,), (1 / r,))
+    along = jnp.concatenate([slopes[0][..., None], slopes[1][..., None] * rij], axis=-1)
+    diagonal = jnp.expand_dims(jnp.eye(4, 3, k=-1, dtype=rij.dtype), range(r.ndim))
+    return along[..., None] * rij[..., None, :] + angular[..., None, None] * diagonal
+
+
+def _length(rij: jax.Array, filled: jax.Array) -> jax.Array:
+    x, y, z = jnp.unstack(rij, axis=-1)
+    return jnp.sqrt(jnp.where(filled, x * x + y * y + z * z, 1))
+
+
+def _profiles(
+    r: jax.Array, filled: jax.Array, rcut: float, rcut_smth: float
+) -> tuple[jax.Array, jax.Array]:
+    """w / r and w / r²."""
     inverse = 1 / r
     radial = jnp.where(filled, switch(r, rcut=rcut, rcut_smth=rcut_smth) * inverse, 0)
-    angular = radial * inverse
-    return jnp.stack([radial, angular * x, angular * y, angular * z], axis=-1)
+    return radial, radial * inverse

@@ -1,0 +1,90 @@
+"""Forces from the energy's derivative in the environment matrix."""
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+from jax.typing import ArrayLike
+
+from jaxops.define import composite, structured
+from jaxops.primitives.environment import pairs
+from jaxops.primitives.environment.bits import take
+from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
+
+
+def prod_force_se_a(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike) -> jax.Array:
+    r"""The force on each atom, as deepmd-kit's ``prod_force_se_a``.
+
+    .. math::
+        p_{ik} = \sum_c \text{net\_deriv}_{ikc} \, \text{in\_deriv}_{ikc}, \qquad
+        F_m = -\sum_k p_{mk} + \sum_{\text{nlist}_{ik} = m} p_{ik}
+
+    It is linear in each float operand and differentiable to any order. Its transpose in
+    ``net_deriv`` is the primitive ``prod_force_se_a_grad``.
+
+    Args:
+        net_deriv: (F, N, K, 4), the derivative of the energy in ``descrpt``.
+        in_deriv: (F, N, K, 4, 3), the ``descrpt_deriv`` of `prod_env_mat_a`.
+        nlist: (F, N, K), atoms from 0 to N - 1, or -1 in an empty slot. Any other value raises
+            ``ValueError`` when concrete, and makes its frame's forces NaN when traced.
+
+    Returns:
+        The forces (F, N, 3).
+
+    >>> in_deriv = jnp.zeros((1, 2, 1, 4, 3)).at[0, 0, 0, 0, 0].set(0.5)
+    >>> prod_force_se_a(jnp.ones((1, 2, 1, 4)), in_deriv, jnp.array([[[1], [-1]]])).tolist()
+    [[[-0.5, 0.0, 0.0], [0.5, 0.0, 0.0]]]
+    """
+    pairs.check_operands("prod_force_se_a", net_deriv, in_deriv, nlist)
+    return _force_of_frames(net_deriv, in_deriv, nlist)
+
+
+@composite
+def _force_of_frames(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike) -> jax.Array:
+    result, working = float_dtypes(net_deriv, in_deriv)
+    floats = [jnp.asarray(x, working) for x in (net_deriv, in_deriv)]
+    return over_frames(_force, [*floats, as_int32(nlist)]).astype(result)
+
+
+def _spread(net_deriv: jax.Array, in_deriv: jax.Array, nlist: jax.Array) -> jax.Array:
+    vectors = pairs.pair_vectors(net_deriv, in_deriv)
+    atom, weight = pairs.partners(nlist, vectors.dtype)
+    return pairs.sum_onto_atoms(vectors * weight[..., None], atom) - vectors.sum(axis=1)
+
+
+def _pull(grad: jax.Array, nlist: jax.Array) -> jax.Array:
+    """The cotangent of each pair's vector, from that of the forces."""
+    atom, weight = pairs.partners(nlist, grad.dtype)
+    return take(grad, atom) * weight[..., None] - grad[:, None]
+
+
+_force = structured(
+    "prod_force_se_a",
+    _spread,
+    infer=lambda net, deriv, nlist: ShapeDtypeStruct((net.shape[0], 3), net.dtype),
+    jvp=(
+        lambda dnet, _, net, deriv, nlist: _force(dnet, deriv, nlist),
+        lambda dderiv, _, net, deriv, nlist: _force(net, dderiv, nlist),
+        None,
+    ),
+    transpose=(
+        lambda ct, net, deriv, nlist: _force_grad(ct, deriv, nlist),
+        lambda ct, net, deriv, nlist: pairs.to_in_deriv(_pull(ct, nlist), net),
+        None,
+    ),
+)
+
+_force_grad = structured(
+    "prod_force_se_a_grad",
+    lambda grad, in_deriv, nlist: pairs.to_net_deriv(_pull(grad, nlist), in_deriv),
+    infer=lambda grad, deriv, nlist: ShapeDtypeStruct(deriv.shape[:-1], deriv.dtype),
+    jvp=(
+        lambda dgrad, _, grad, deriv, nlist: _force_grad(dgrad, deriv, nlist),
+        lambda dderiv, _, grad, deriv, nlist: _force_grad(grad, dderiv, nlist),
+        None,
+    ),
+    transpose=(
+        lambda ct, grad, deriv, nlist: _force(ct, deriv, nlist),
+        lambda ct, grad, deriv, nlist: pairs.to_in_deriv(_pull(grad, nlist), ct),
+        None,
+    ),
+)

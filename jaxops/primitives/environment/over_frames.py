@@ -1,0 +1,34 @@
+"""From a primitive on one frame, with strict dtypes, to an operator on a batch of frames."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+
+def float_dtypes(*operands: Any) -> tuple[np.dtype, np.dtype]:
+    """The dtype of the results, and the one to compute in, which is at least float32."""
+    result = np.dtype(jnp.result_type(*(x.dtype for x in operands if x is not None), float))
+    return result, result if result.itemsize >= 4 else np.dtype(np.float32)
+
+
+def as_int32(index: Any) -> jax.Array:
+    """Narrow indices. One that does not fit becomes -2, which is invalid wherever they are used."""
+    narrow = index.astype(np.int32)
+    if np.can_cast(index.dtype, np.int32):
+        return narrow
+    fits = (narrow.astype(index.dtype) == index) & ((narrow < 0) == (index < 0))
+    return jnp.where(fits, narrow, -2)
+
+
+def over_frames(function: Callable[..., Any], operands: Sequence[jax.Array]) -> Any:
+    """Map over the first axis. If an operand is explicitly sharded along it, all become so."""
+    shardings = [jax.typeof(x).sharding for x in operands]
+    for sharding in shardings:
+        if (axis := sharding.spec.partitions[0]) is not None:
+            operands = jax.reshard(list(operands), sharding.update(spec=PartitionSpec(axis)))
+            break
+    return jax.vmap(function)(*operands)

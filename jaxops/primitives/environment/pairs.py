@@ -1,0 +1,58 @@
+"""What the force and the virial share: a vector for each pair of a centre and a neighbour."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.primitives.environment import checks
+
+
+def check_operands(op: str, net_deriv: Any, in_deriv: Any, nlist: Any) -> dict[str, Any]:
+    """Check the shapes, and ``nlist`` if it is concrete. Returns the sizes F, N and K."""
+    sizes: dict[str, Any] = {}
+    checks.array(op, "net_deriv", net_deriv, "F N K 4", sizes)
+    checks.array(op, "in_deriv", in_deriv, "F N K 4 3", sizes)
+    checks.array(op, "nlist", nlist, "F N K", sizes, integer=True)
+    checks.index_range(op, "nlist", nlist, sizes["N"])
+    return sizes
+
+
+def partners(nlist: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The atom behind each slot, and a weight: 1, or 0 in an empty slot, which gets its centre.
+
+    Weighing rather than selecting lets NaN through, from an invalid frame or an invalid ``nlist``.
+    """
+    natoms = nlist.shape[0]
+    filled = (nlist >= 0) & (nlist < natoms)
+    weight = jnp.where((filled | (nlist == -1)).all(), filled.astype(dtype), np.nan)
+    return jnp.where(filled, nlist, lax.broadcasted_iota(nlist.dtype, nlist.shape, 0)), weight
+
+
+def sum_onto_atoms(values: jax.Array, atom: jax.Array) -> jax.Array:
+    """Add each slot's values (N, K, ...) to those of its ``atom``."""
+    zeros = jnp.zeros_like(values, shape=(values.shape[0], *values.shape[2:]))
+    return zeros.at[atom].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def pair_vectors(net_deriv: jax.Array, in_deriv: jax.Array) -> jax.Array:
+    """p[i, k, a] = Σ_c net_deriv[i, k, c]·in_deriv[i, k, c, a]."""
+    return contract(net_deriv[..., None], in_deriv, -2)
+
+
+def to_net_deriv(vectors: jax.Array, in_deriv: jax.Array) -> jax.Array:
+    """The transpose of `pair_vectors` in ``net_deriv``."""
+    return contract(in_deriv, vectors[..., None, :], -1)
+
+
+def to_in_deriv(vectors: jax.Array, net_deriv: jax.Array) -> jax.Array:
+    """The transpose of `pair_vectors` in ``in_deriv``."""
+    return net_deriv[..., None] * vectors[..., None, :]
+
+
+def contract(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
+    """Sum a product along a short axis. Unlike a batch of tiny dots, this fuses."""
+    first, *rest = jnp.unstack(x * y, axis=axis)
+    return sum(rest, first)
