@@ -1,1 +1,14 @@
-"""DeePMD se_a potentials: training, model files and inference."""
+"""DeePMD se_a potentials: training, model files and inference.
+
+This package needs the extra of the same name: ``pip install "jaxops[deepmd]"``.
+"""
+
+from jaxops.deepmd._errors import InputError
+
+try:
+    from jaxops.deepmd._deep_pot import DeepPot
+except ModuleNotFoundError as error:
+    error.add_note('jaxops.deepmd needs its extra: pip install "jaxops[deepmd]"')
+    raise
+
+__all__ = ["DeepPot", "InputError"]

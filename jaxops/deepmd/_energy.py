@@ -1,4 +1,4 @@
-"""Energies, forces and virials of a padded batch: the function that training and inference share."""
+"""Energies, forces and virials of a padded batch, for training and inference alike."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,12 +9,20 @@ import numpy as np
 from jax import lax
 
 from jaxops.deepmd._embedding import Embed, embed_directly
+from jaxops.deepmd._geometry import COINCIDENT
 from jaxops.deepmd._layout import Layout
 from jaxops.deepmd._model import Architecture, Params, Statistics
 from jaxops.deepmd._network import apply_net
 from jaxops.primitives.environment.bits import take
+from jaxops.primitives.environment.lattice import dot
 from jaxops.primitives.environment.matrix import environment_matrix
-from jaxops.primitives.environment.neighbors import Neighbors, Plan, find_neighbors, prepare
+from jaxops.primitives.environment.neighbors import (
+    Neighbors,
+    Plan,
+    Prepared,
+    find_neighbors,
+    prepare,
+)
 
 
 class Diagnostics(NamedTuple):
@@ -142,6 +150,13 @@ def atom_energies(
     return jnp.where(jnp.concatenate(blocks) >= 0, jnp.concatenate(energies), 0)
 
 
+def checked_neighbors(plan: Plan, prepared: Prepared, centres: jax.Array) -> Neighbors:
+    """`find_neighbors`, with atoms coinciding from the same distance as in the host's checks."""
+    found = find_neighbors(plan, prepared, centres)
+    too_close = (found.index >= 0) & (dot(found.rij, found.rij) < COINCIDENT**2)
+    return found._replace(valid=found.valid & ~too_close.any())
+
+
 def _fit(architecture: Architecture, params: Params, kind: int, contracted: jax.Array) -> jax.Array:
     axes = contracted[..., : architecture.axis_neuron]
     descriptor = jnp.einsum("icm,icp->imp", contracted, axes, precision="highest")
@@ -165,13 +180,13 @@ def _searcher(
         prepared = prepare(plan, coord[0], atype[0], None if box is None else box[0])
 
         def search(centres: jax.Array) -> Neighbors:
-            found = find_neighbors(plan, prepared, centres)
+            found = checked_neighbors(plan, prepared, centres)
             return found._replace(**{k: getattr(found, k)[None] for k in Diagnostics._fields})
 
         return search
 
     everyone = jnp.arange(natoms, dtype=np.int32)
-    found = jax.vmap(lambda *frame: find_neighbors(plan, prepare(plan, *frame), everyone))(
+    found = jax.vmap(lambda *frame: checked_neighbors(plan, prepare(plan, *frame), everyone))(
         coord, atype, box
     )
     first = natoms * np.arange(frames, dtype=np.int32)[:, None, None]

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops.primitives.tanh import tanh
+
 # One layer's "w" (n_in, n_out), "b" (n_out,) and, with a time step, "idt" (n_out,).
 Weights = dict[str, Any]
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "tanh": jnp.tanh,
+    "tanh": tanh,
     "relu": jax.nn.relu,
     "relu6": jax.nn.relu6,
     "softplus": jax.nn.softplus,
@@ -48,7 +50,7 @@ def allows_shortcut(n_in: int, n_out: int) -> bool:
 
 
 def apply_net(layers: Sequence[Layer], weights: Sequence[Weights], x: jax.Array) -> jax.Array:
-    """Run `x` of shape (..., n_in) through the layers."""
+    """Run `x` of shape (..., n_in) through the layers. Leading axes of weights broadcast."""
     for layer, weight in zip(layers, weights, strict=True):
         y = ACTIVATIONS[layer.activation](_times(x, weight["w"]) + weight["b"])
         if layer.timestep:
@@ -60,7 +62,7 @@ def apply_net(layers: Sequence[Layer], weights: Sequence[Weights], x: jax.Array)
 
 
 def _times(x: jax.Array, w: jax.Array) -> jax.Array:
-    if w.shape[0] == 1:  # An outer product fuses with the activation; a matmul does not.
-        return x * w[0]
+    if w.shape[-2] == 1:  # An outer product fuses with the activation; a matmul does not.
+        return x * w
     # Accelerators otherwise multiply float32 with 8 to 11 bits, too few for forces.
     return jnp.matmul(x, w, precision="highest")
