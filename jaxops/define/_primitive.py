@@ -67,9 +67,10 @@ def register(
 
     def jvp_rule(primals: Any, tangents: Any, **params: Any) -> Any:
         results = as_tuple(primitive.bind(*primals, **params))
+        operands = list(map(_as_array, primals))
         with _rule_settings():
             terms = [
-                as_tuple(rule(tangent, packed(results), *primals, **params))
+                as_tuple(rule(_as_array(tangent), packed(results), *operands, **params))
                 for rule, tangent in zip(jvp, tangents, strict=True)
                 if rule is not None and not _is_zero(tangent)
             ]
@@ -88,9 +89,9 @@ def register(
                 raise TypeError(f"{name}: cannot transpose, as it is not linear in {operand_name}")
         if all(map(_is_zero, cotangents)):
             return [None] * len(operands)
-        cotangent = packed([ad.instantiate_zeros(ct) for ct in cotangents])
+        cotangent = packed([_as_array(ad.instantiate_zeros(ct)) for ct in cotangents])
         known = [
-            jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if wanted else x
+            jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if wanted else _as_array(x)
             for x, wanted in zip(operands, linear, strict=True)
         ]
         with _rule_settings():
@@ -127,6 +128,12 @@ def _run_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     # Compiling even under disable_jit keeps the platform's lowering, and so the same bits.
     with jax.disable_jit(False):
         return _compiled(primitive, tuple(params.items()), *operands)
+
+
+def _as_array(x: Any) -> Any:
+    """JAX hands constants to rules as Python or NumPy values, which a tracer cannot index."""
+    keep = isinstance(x, jax.Array) or jax.typeof(x).dtype == jax.dtypes.float0
+    return x if keep else jnp.asarray(x)
 
 
 def _is_zero(tangent: Any) -> bool:
