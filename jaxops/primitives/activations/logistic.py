@@ -1,0 +1,144 @@
+"""The sigmoid, its integrals softplus and log_sigmoid, and the derivatives that relatives share.
+
+With e = exp(-|x|) and d = 1 + e, the sigmoid's derivative of order n is e·Nₙ/dⁿ⁺¹. As σ(x) is
+(1 + tanh(x/2))/2, tanh's factors give Nₙ = ∏(d² - 4cᵢe), times -sign(x)·(1 - e) if n is even.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxops import define
+from jaxops._lod import Tensor
+from jaxops.primitives.activations.parameters import number
+from jaxops.primitives.activations.underflow import split_decay
+from jaxops.primitives.exponential import decay, polynomial
+from jaxops.primitives.tanh import _factors
+
+# Terms of the series for artanh(s)/s that reach an ulp for s ≤ 1/3.
+_ARTANH_TERMS = {32: 7, 64: 16}
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """The logistic function, as ``paddle.nn.functional.sigmoid``, differentiable to any order.
+
+        σ(x) = 1 / (1 + e⁻ˣ)
+
+    -inf gives 0 and inf gives 1, with every derivative 0; NaN is kept. Derivatives stay accurate
+    for large x, where those of ``jax.nn.sigmoid`` are zero.
+
+    >>> print(f"{jax.grad(sigmoid)(20.0):.4e}", jax.grad(jax.nn.sigmoid)(20.0))
+    2.0612e-09 0.0
+    """
+    return _sigmoid(x)
+
+
+def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """A smooth relu, as ``paddle.nn.functional.softplus``, differentiable to any order.
+
+        softplus x = log(1 + exp(beta·x)) / beta,  or x where beta·x > threshold
+
+    Past the threshold the slope is exactly 1 and higher derivatives are 0; ``threshold=math.inf``
+    gives the exact function everywhere. ``beta`` must not be 0. If it is positive, -inf gives 0
+    and inf gives inf. NaN is kept.
+
+    >>> curvature = jax.grad(jax.grad(softplus))
+    >>> print(curvature(30.0), f"{curvature(30.0, threshold=np.inf):.4e}")
+    0.0 9.3576e-14
+    """
+    beta = number("softplus", "beta", beta)
+    if beta == 0:
+        raise ValueError(f"softplus: beta must not be zero, got {beta}")
+    threshold = number("softplus", "threshold", threshold, finite=False)
+    return _softplus(x, beta=beta, threshold=threshold)
+
+
+def log_sigmoid(x: Tensor) -> Tensor:
+    """The sigmoid's logarithm, as ``paddle.nn.functional.log_sigmoid``, to any order.
+
+        log σ(x) = -log(1 + e⁻ˣ)
+
+    -inf gives -inf and inf gives 0; NaN is kept. Neither tail overflows or rounds to zero early.
+
+    >>> print(log_sigmoid(-200.0), f"{log_sigmoid(50.0):.4e}")
+    -200.0 -1.9287e-22
+    """
+    return _log_sigmoid(x)
+
+
+def sigmoid_derivative(x: jax.Array, *, order: int, gain: float = 1.0) -> jax.Array:
+    """gain·σ⁽ⁿ⁾(x) for any order n from 1, for use in lowerings."""
+    if abs(gain) <= 1:
+        e, complement, _ = decay(jnp.abs(x))
+        top = gain * e * sigmoid_numerator(x, e, complement, order)
+    else:
+        split = split_decay(jnp.abs(x))
+        e = split.value
+        top = split.times(gain * sigmoid_numerator(x, e, split.complement, order))
+    return top / power(1 + e, order + 1)
+
+
+def sigmoid_numerator(x: jax.Array, e: jax.Array, complement: jax.Array, order: int) -> jax.Array:
+    """The Nₙ of the module's formula, given e and an accurate 1 - e."""
+    result = jnp.ones_like(x) if order % 2 else jnp.where(x > 0, -complement, complement)
+    square = power(1 + e, 2)
+    for factor in _factors(order):
+        result = result * (square - 4 * factor * e)
+    return result
+
+
+def power(x: jax.Array, exponent: int) -> jax.Array:
+    """A positive power by products, since JAX's ``**`` refuses some shardings."""
+    if exponent == 1:
+        return x
+    half = power(x * x, exponent // 2)
+    return half * x if exponent % 2 else half
+
+
+def _sigmoid_value(x: jax.Array) -> jax.Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
+def _softplus_value(x: jax.Array, *, beta: float, threshold: float) -> jax.Array:
+    u = beta * x
+    split = split_decay(jnp.abs(u))
+    # log(1 + e) = 2·artanh(e / (2 + e)), which needs no second range reduction.
+    inverse = 1 / (1 + 0.5 * split.value)
+    twice_s = split.value * inverse
+    series = [0.25**k / (2 * k + 1) for k in range(_ARTANH_TERMS[jnp.finfo(x.dtype).bits])]
+    excess = split.times(polynomial(series, twice_s * twice_s) * inverse * (1 / beta))
+    return _linear_past(threshold, u, x, jnp.where(u > 0, x + excess, excess))
+
+
+def _softplus_derivative(x: jax.Array, *, order: int, beta: float, threshold: float) -> jax.Array:
+    u = beta * x
+    if order == 1:
+        return _linear_past(threshold, u, 1, _sigmoid_value(u))
+    exact = sigmoid_derivative(u, order=order - 1, gain=beta ** (order - 1))
+    return _linear_past(threshold, u, 0, exact)
+
+
+def _linear_past(
+    threshold: float, u: jax.Array, linear: jax.Array | float, exact: jax.Array
+) -> jax.Array:
+    return exact if threshold == math.inf else jnp.where(u > threshold, linear, exact)
+
+
+_sigmoid = define.smooth(
+    "sigmoid",
+    _sigmoid_value,
+    derivative=lambda x, *, order: sigmoid_derivative(x, order=order),
+    dtypes="float",
+)
+_softplus = define.smooth(
+    "softplus", _softplus_value, derivative=_softplus_derivative, dtypes="float"
+)
+_log_sigmoid = define.smooth(
+    "log_sigmoid",
+    lambda x: _softplus_value(x, beta=-1.0, threshold=math.inf),
+    derivative=lambda x, *, order: _softplus_derivative(
+        x, order=order, beta=-1.0, threshold=math.inf
+    ),
+    dtypes="float",
+)
