@@ -1,0 +1,105 @@
+"""Checks that the sequence operators share."""
+
+import operator
+import reprlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
+from jaxops.define._operands import check_uncut, concrete
+
+
+def check_sequences(name: str, argument: str, x: Any) -> None:
+    if not isinstance(x, LoDTensor):
+        raise TypeError(
+            f"{name}: {argument} must be a LoDTensor, got {type(x).__name__}; "
+            "build one with LoDTensor.from_lengths"
+        )
+    if not x.lod:
+        raise ValueError(f"{name}: {argument} must have a level of offsets, got lod=[]")
+
+
+def array_of(name: str, argument: str, x: Any) -> Any:
+    """The data of a LoDTensor, an array, or a list of numbers, as something with a shape."""
+    x = rows_of(x)
+    if isinstance(x, list | tuple):
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+        try:
+            x = jnp.asarray(x) if traced else np.asarray(x)
+        except (TypeError, ValueError):
+            raise TypeError(f"{name}: {argument} must be an array, got {reprlib.repr(x)}") from None
+    x = check_uncut(name, argument, x)
+    return x if hasattr(x, "shape") else np.asarray(x)
+
+
+def output_size(name: str, argument: str, size: Any, least: int | None) -> int:
+    """A static size: the one given, or else the least that fits, which is ``None`` if traced."""
+    advice = f"pass {argument} as a Python int, which under jit is a static argument"
+    if size is None:
+        if least is None:
+            raise TypeError(f"{name}: the result's size depends on traced values; {advice}")
+        size = least
+    elif jax.export.is_symbolic_dim(size):
+        return size
+    elif isinstance(size, jax.core.Tracer):
+        raise TypeError(f"{name}: {argument} sets the result's size and cannot be traced; {advice}")
+    elif not is_integer(size):
+        raise TypeError(f"{name}: {argument} must be an integer, got {reprlib.repr(size)}")
+    if size < (least or 0):
+        raise ValueError(f"{name}: {argument} must be at least {least or 0}, got {size}")
+    if size > np.iinfo(np.int32).max:
+        raise ValueError(f"{name}: {argument} must fit in int32, got {size}")
+    return int(size)
+
+
+def is_integer(value: Any) -> bool:
+    try:
+        operator.index(value)
+    except TypeError:
+        return False
+    return not isinstance(value, bool)
+
+
+def checked_pad_value(name: str, pad_value: Any, row_shape: tuple[int, ...], dtype: Any) -> Any:
+    """One number or one whole row, in a form that casts to ``dtype`` without loss of meaning."""
+    pad = array_of(name, "pad_value", pad_value)
+    if pad.shape != row_shape and pad.size != 1:
+        raise ValueError(
+            f"{name}: pad_value must be one number or a row of shape {row_shape}, "
+            f"got shape {pad.shape}"
+        )
+    if jnp.iscomplexobj(pad) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"{name}: pad_value must be real, as x is, got dtype {pad.dtype}")
+    values = concrete(pad)
+    if values is None:
+        return pad.reshape(row_shape if pad.shape == row_shape else ())
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact) and (cast != values).any():
+        raise ValueError(f"{name}: pad_value must fit x's dtype {dtype}, got {values}")
+    return cast.reshape(row_shape if pad.shape == row_shape else ())
+
+
+def fill(x: jax.Array, where: jax.Array, pad: jax.Array) -> jax.Array:
+    """Put ``pad`` in the rows that ``where`` selects on the leading axes."""
+    where = jnp.expand_dims(where, range(where.ndim, x.ndim))
+    return jnp.where(where, jnp.expand_dims(pad.astype(x.dtype), range(x.ndim - pad.ndim)), x)
+
+
+def nan_unless(fits: jax.Array, x: jax.Array) -> jax.Array:
+    """Traced sizes cannot raise, so a result that lost rows is NaN, if its dtype has one."""
+    return jnp.where(fits, x, np.nan) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+
+def with_levels(data: jax.Array, lod: tuple[jax.Array, ...]) -> Any:
+    """A LoDTensor, or a plain array if there is no level."""
+    return unchecked_lod_tensor(data, lod) if lod else data
+
+
+def constant(values: np.ndarray, dtype: Any) -> jax.Array:
+    """An array that stays concrete under jit, so that later operators can infer sizes from it."""
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(values.astype(jax.dtypes.canonicalize_dtype(dtype)))

@@ -1,0 +1,126 @@
+"""Repeat sequences or rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops import define
+from jaxops._lod import LoDTensor, Tensor, unchecked_lod_tensor
+from jaxops.define._align import working_dtype
+from jaxops.define._operands import concrete
+from jaxops.primitives.sequence import arguments, segments
+
+
+def sequence_expand(
+    x: Tensor, y: LoDTensor, ref_level: int = -1, *, rows: int | None = None
+) -> Tensor:
+    """Repeat each sequence of ``x`` by a length of ``y``, as Paddle's ``sequence_expand``.
+
+        result = x₀ repeated n₀ times, x₁ repeated n₁ times, …, for the lengths nᵢ at ref_level
+
+    Each copy is a sequence of the result; with no copy at all, that is one empty sequence. ``x``
+    has one level or none. With none, its rows are repeated and the result is a plain array. Only
+    the LoD of ``y`` is read.
+
+    ``rows``, the result's row count, must be given if ``x`` has a LoD and either LoD is traced. Any
+    rows to spare are zero and belong to no sequence. Too few raise; with traced offsets they make
+    floating results NaN.
+
+    >>> x = LoDTensor.from_lengths(jnp.array([1, 2, 3]), [[2, 1]])
+    >>> y = LoDTensor.from_lengths(jnp.zeros(5), [[2, 3]])
+    >>> result = sequence_expand(x, y)
+    >>> result.data.tolist(), result.lod[0].tolist()
+    ([1, 2, 1, 2, 3, 3, 3], [0, 2, 4, 5, 6, 7])
+    """
+    data = arguments.array_of("sequence_expand", "x", x)
+    levels = x.lod if isinstance(x, LoDTensor) else ()
+    if len(levels) > 1:
+        raise ValueError(f"sequence_expand: x must have one level or none, got {len(levels)}")
+    if data.ndim == 0:
+        raise ValueError("sequence_expand: x must have an axis of rows, got a 0-d array")
+    repeats, copies = _reference(y, ref_level)
+    count, unit = (levels[0].size - 1, "sequences") if levels else (data.shape[0], "rows")
+    if count != repeats.size - 1:
+        raise ValueError(
+            f"sequence_expand: x has {count} {unit}, "
+            f"but y has {repeats.size - 1} lengths at ref_level {ref_level}"
+        )
+    if not levels:
+        if rows is None:
+            rows = copies
+        least = None if jax.export.is_symbolic_dim(copies) else copies
+        size = arguments.output_size("sequence_expand", "rows", rows, least)
+        return _repeat_rows(data, repeats, rows=size)
+
+    known = _concrete_offsets(levels[0], repeats, copies)
+    total = None if known is None else int(known[-1])
+    size = arguments.output_size("sequence_expand", "rows", rows, total)
+    expanded, offsets = _repeat_sequences(data, levels[0], repeats, copies=copies, rows=size)
+    if known is not None:
+        offsets = arguments.constant(known, np.int32)
+    return unchecked_lod_tensor(expanded, [offsets])
+
+
+def _reference(y: LoDTensor, ref_level: Any) -> tuple[jax.Array, int]:
+    """The offsets at ``ref_level``, and where they end, which the shapes alone tell."""
+    arguments.check_sequences("sequence_expand", "y", y)
+    depth = len(y.lod)
+    if not arguments.is_integer(ref_level) or not -depth <= ref_level < depth:
+        raise ValueError(
+            f"sequence_expand: ref_level must be a static integer from {-depth} to {depth - 1}, "
+            f"got {ref_level!r}"
+        )
+    ends = [level.size - 1 for level in y.lod[1:]] + [y.shape[0]]
+    return y.lod[ref_level], ends[ref_level]
+
+
+def _concrete_offsets(offsets: jax.Array, repeats: jax.Array, copies: int) -> np.ndarray | None:
+    known_offsets, known_repeats = concrete(offsets), concrete(repeats)
+    if known_offsets is None or known_repeats is None or jax.export.is_symbolic_dim(copies):
+        return None
+    lengths = np.repeat(np.diff(known_offsets), np.diff(known_repeats))[:copies]
+    lengths = np.pad(lengths, (0, max(copies, 1) - lengths.size))
+    return np.cumulative_sum(lengths, dtype=np.int64, include_initial=True)
+
+
+@define.composite
+def _repeat_rows(x: jax.Array, repeats: jax.Array, *, rows: int) -> jax.Array:
+    return _expand(x, segments.owners(repeats, rows))
+
+
+@define.composite
+def _repeat_sequences(
+    x: jax.Array, offsets: jax.Array, repeats: jax.Array, *, copies: int, rows: int
+) -> tuple[jax.Array, jax.Array]:
+    original = segments.owners(repeats, 1 if copies == 0 else copies)
+    expanded = segments.offsets_of(segments.take_rows(segments.lengths_of(offsets), original))
+    shift = segments.take_rows(offsets, original) - expanded[:-1]
+    row = segments.row_numbers(rows)
+    source = jnp.where(row < expanded[-1], row + segments.spread(shift, expanded, rows), -1)
+    # A total past int32 wraps round, and is then negative on its way.
+    fits = jnp.all((expanded >= 0) & (expanded <= rows))
+    return arguments.nan_unless(fits, _expand(x, source)), expanded
+
+
+def _sum_copies(ct: jax.Array, source: jax.Array, *, rows: int) -> jax.Array:
+    total = jnp.zeros((rows, *ct.shape[1:]), working_dtype(ct.dtype))
+    total = total.at[source].add(ct.astype(total.dtype), mode="drop", wrap_negative_indices=False)
+    return total.astype(ct.dtype)
+
+
+_expand: define.Operator = define.structured(
+    "sequence_expand",
+    segments.take_rows,
+    infer=lambda x, source: x.update(shape=(source.size, *x.shape[1:])),
+    jvp=(lambda dx, _, x, source: _expand(dx, source), None),
+    transpose=(lambda ct, x, source: _expand_grad(ct, source, rows=x.shape[0]), None),
+)
+_expand_grad: define.Operator = define.structured(
+    "sequence_expand_grad",
+    _sum_copies,
+    infer=lambda ct, source, *, rows: ct.update(shape=(rows, *ct.shape[1:])),
+    jvp=(lambda tangent, _, ct, source, *, rows: _expand_grad(tangent, source, rows=rows), None),
+    transpose=(lambda cotangent, ct, source, *, rows: _expand(cotangent, source), None),
+)

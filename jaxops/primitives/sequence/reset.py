@@ -1,0 +1,47 @@
+"""Give rows new offsets."""
+
+from collections.abc import Sequence
+
+from jax.typing import ArrayLike
+
+from jaxops import define
+from jaxops._lod import LoDTensor, Tensor
+from jaxops.primitives.sequence import arguments
+
+
+def lod_reset(
+    x: Tensor, y: Tensor | None = None, target_lod: ArrayLike | Sequence[int] | None = None
+) -> LoDTensor:
+    """Keep the data of ``x`` and replace its LoD, as Paddle's ``lod_reset``.
+
+        lod = the LoD of y, else [the values of y], else [target_lod]
+
+    The values of ``y`` and ``target_lod`` are offsets, not lengths. Concrete ones that do not fit
+    the rows of ``x`` raise; traced ones cannot be checked. The gradient passes through to ``x``.
+
+    >>> lod_reset(jnp.arange(5.0), target_lod=[0, 1, 5]).lod
+    (Array([0, 1, 5], dtype=int32),)
+    """
+    data = _identity(arguments.array_of("lod_reset", "x", x))
+    if y is None and target_lod is None:
+        raise ValueError("lod_reset: y or target_lod must give the new offsets, got neither")
+    argument, source = ("target_lod", target_lod) if y is None else ("y", y)
+    if isinstance(source, LoDTensor) and source.lod:
+        lod = source.lod
+    else:
+        offsets = arguments.array_of("lod_reset", argument, source)
+        lod = (offsets[:, 0] if offsets.shape[1:] == (1,) else offsets,)
+    try:
+        return LoDTensor(data, lod)
+    except ValueError as error:
+        cause = str(error).removeprefix("LoDTensor: ")
+        raise ValueError(f"lod_reset: {argument} gives no valid LoD for x: {cause}") from None
+
+
+_identity: define.Operator = define.structured(
+    "lod_reset",
+    lambda x: x,
+    infer=lambda x: x,
+    jvp=lambda dx, _, x: _identity(dx),
+    transpose=lambda ct, x: ct,
+)

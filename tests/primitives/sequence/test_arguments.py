@@ -1,0 +1,79 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxops import LoDTensor
+from jaxops.primitives import sequence
+from tests.primitives.sequence import loops
+
+X = loops.column()
+INTEGERS = LoDTensor(np.uint8([[1]]), [[0, 1]])
+COMPLEX = LoDTensor(np.complex64([1]), [[0, 1]])
+BATCH = np.zeros((2, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "error", "message"),
+    [
+        ("sequence_pool", (X.data, "sum"), TypeError, "x must be a LoDTensor"),
+        ("sequence_pool", (LoDTensor(X.data, []), "sum"), ValueError, "x must have a level"),
+        ("sequence_pool", (X, "min"), ValueError, "pool_type must be one of.*'min'"),
+        ("sequence_pool", (X, None), ValueError, "pool_type must be one of.*None"),
+        ("sequence_pool", (X, "sum", [1, 2]), ValueError, r"pad_value.*got shape \(2,\)"),
+        ("sequence_pool", (X, "sum", "0"), TypeError, "pad_value must be an array or a number"),
+        ("sequence_pool", (COMPLEX, "max"), TypeError, "x must be real"),
+        ("sequence_softmax", (LoDTensor(BATCH, [[0, 2]]),), ValueError, "x must hold one value"),
+        ("sequence_softmax", (COMPLEX,), TypeError, "x must be real"),
+        ("sequence_reverse", ([1, 2],), TypeError, "x must be a LoDTensor"),
+        ("sequence_pad", (X, 0, 2), ValueError, "maxlen must be at least 3, got 2"),
+        ("sequence_pad", (X, 0, 3.0), TypeError, "maxlen must be an integer, got 3.0"),
+        ("sequence_pad", (X, 0, 2**40), ValueError, "maxlen must fit in int32"),
+        ("sequence_pad", (X, 1j), TypeError, "pad_value must be real"),
+        ("sequence_pad", (INTEGERS, 0.5), ValueError, "pad_value must fit.*uint8, got 0.5"),
+        ("sequence_pad", (INTEGERS, -1), ValueError, "pad_value must fit.*uint8, got -1"),
+        ("sequence_pad", (COMPLEX, 0), ValueError, "x must have rank 2"),
+        ("sequence_unpad", (BATCH[0], [1]), ValueError, "padded must have shape"),
+        ("sequence_unpad", (BATCH, [1]), ValueError, r"lengths must have shape \(2,\)"),
+        ("sequence_unpad", (BATCH, [1.0, 2.0]), TypeError, "lengths must be integers"),
+        ("sequence_unpad", (BATCH, [1, [2]]), TypeError, "lengths must be an array"),
+        ("sequence_unpad", (BATCH, [1, 4]), ValueError, "lengths must be from 0.*got 4"),
+        ("sequence_unpad", (BATCH, [-1, 3]), ValueError, "lengths must be from 0.*got -1"),
+        ("sequence_expand", (BATCH, X), ValueError, "x has 2 rows, but y has 3 lengths"),
+        ("sequence_expand", (X, BATCH), TypeError, "y must be a LoDTensor"),
+        ("sequence_expand", (1.0, X), ValueError, "x must have an axis of rows"),
+        ("sequence_expand", (X, X, 1), ValueError, "ref_level must.*from -1 to 0, got 1"),
+        ("sequence_expand", (LoDTensor([1], [[0, 1]] * 2), X), ValueError, "x must have one level"),
+        ("sequence_mask", ([1], -2), ValueError, "maxlen must be at least 0, got -2"),
+        ("sequence_mask", ([np.nan],), ValueError, "x must be finite"),
+        ("sequence_mask", ([1j],), TypeError, "x must be real"),
+        ("sequence_mask", ([1], 2, "text"), TypeError, "dtype must be numeric or bool"),
+        ("lod_reset", (X,), ValueError, "y or target_lod must give"),
+        ("lod_reset", (X, None, [0, 1, 4]), ValueError, "target_lod.*end at the 5 rows, got 4"),
+        ("lod_reset", (X, [0.0, 5.0]), ValueError, "y gives no valid LoD.*integers"),
+    ],
+)
+def test_bad_input_is_refused_by_name(name, arguments, error, message):
+    with pytest.raises(error, match=f"^{name}: {message}"):
+        getattr(sequence, name)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "size"),
+    [
+        ("sequence_pad", (X, 0.0), "maxlen"),
+        ("sequence_pad", (X, 0.0, 3), "maxlen"),
+        ("sequence_unpad", (BATCH, np.int32([1, 2])), "rows"),
+        ("sequence_expand", (X, X), "rows"),
+        ("sequence_mask", (np.int32([1, 2]),), "maxlen"),
+    ],
+)
+def test_a_size_that_depends_on_traced_values_must_be_static(name, arguments, size):
+    with pytest.raises(TypeError, match=f"^{name}: .*pass {size} as a Python int.*static argument"):
+        jax.jit(getattr(sequence, name))(*arguments)
+
+
+def test_too_few_rows_are_refused():
+    with pytest.raises(ValueError, match="sequence_unpad: rows must be at least 3, got 2"):
+        sequence.sequence_unpad(BATCH, [1, 2], rows=2)
+    with pytest.raises(ValueError, match="sequence_expand: rows must be at least 13, got 12"):
+        sequence.sequence_expand(X, X, rows=12)
