@@ -1,0 +1,160 @@
+"""Checkpoints: everything that a run needs in order to go on exactly as it would have."""
+
+import io
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+import jax
+import numpy as np
+
+from jaxops.deepmd._atomic_write import write_atomically
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._model import Architecture, Model, Params, Statistics, trainable_mask
+from jaxops.deepmd._network import Layer
+from jaxops.deepmd._training.embedding import METHODS, Embedding, method_as_json
+
+FORMAT_KEY = "jaxops_checkpoint"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A run before its step number `step`. The batches and the rates follow from that number."""
+
+    step: int
+    model: Model
+    first_moment: Params
+    second_moment: Params
+    embedding: Embedding
+    settings: dict[str, Any]  # Those that decide the weights, to tell a restart what changed.
+    searches: dict[str, Any] = field(default_factory=dict)  # Neighbour capacities, by batch shape.
+    kept_steps: tuple[int, ...] = ()  # The numbered checkpoints that this run may delete.
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path, keep: int) -> tuple[int, ...]:
+    """Write `path` and a copy named by the step. Return the steps of the copies that stay."""
+    steps = tuple(sorted({*checkpoint.kept_steps, checkpoint.step} - {0}))
+    kept = steps[-keep:]
+    content = _as_hdf5(replace(checkpoint, kept_steps=kept))
+    if checkpoint.step:
+        write_atomically(_numbered(path, checkpoint.step), content)
+    write_atomically(path, content)
+    for step in set(steps) - set(kept):
+        _numbered(path, step).unlink(missing_ok=True)
+    return kept
+
+
+def is_checkpoint(path: Path) -> bool:
+    try:
+        with h5py.File(path, locking=False) as file:
+            return FORMAT_KEY in file.attrs
+    except (OSError, KeyError, RuntimeError):
+        return False
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """The checkpoint in a file, or in the ``model.ckpt`` of a folder."""
+    if path.is_dir():
+        path = path / "model.ckpt"
+    if not path.exists():
+        raise InputError(
+            f"there is no checkpoint {path}. To go on from a checkpoint of deepmd-kit, convert its "
+            "frozen model to .dp and give that to `train --init-model`"
+        )
+    content = path.read_bytes()
+    try:
+        with h5py.File(io.BytesIO(content)) as file:
+            _check_version(path, file.attrs.get(FORMAT_KEY))
+            return _from_hdf5(file)
+    except InputError:
+        raise
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, cut short or not a checkpoint of jaxops-dp: {error}. "
+            "Earlier checkpoints have their step at the end of their name"
+        ) from error
+
+
+def _numbered(path: Path, step: int) -> Path:
+    return path.with_name(f"{path.name}-{step}")
+
+
+def _check_version(path: Path, version: int | None) -> None:
+    if version is None:
+        raise InputError(
+            f"{path} is not a checkpoint. If it is a model, train from it with --init-model"
+        )
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this jaxops reads up to {FORMAT_VERSION}; "
+            "upgrade jaxops"
+        )
+
+
+def _dataset_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _as_hdf5(checkpoint: Checkpoint) -> bytes:
+    model = checkpoint.model
+    description = {
+        "step": checkpoint.step,
+        "architecture": asdict(model.architecture),
+        "model_def_script": model.model_def_script,
+        "min_nbor_dist": model.min_nbor_dist,
+        "embedding": method_as_json(checkpoint.embedding.method),
+        "settings": checkpoint.settings,
+        "searches": checkpoint.searches,
+        "kept_steps": checkpoint.kept_steps,
+    }
+    arrays = {
+        "json": np.frombuffer(json.dumps(description).encode(), np.uint8),
+        "params": model.params,
+        "first_moment": checkpoint.first_moment,
+        "second_moment": checkpoint.second_moment,
+        "statistics": model.statistics._asdict(),
+        "embedding": checkpoint.embedding.arrays,
+    }
+    buffer = io.BytesIO()
+    # This version of HDF5 has checksums on its structures, and fletcher32 adds them to the data.
+    with h5py.File(buffer, "w", libver=("v110", "v110")) as file:
+        file.attrs[FORMAT_KEY] = FORMAT_VERSION
+        for path, array in jax.tree.leaves_with_path(arrays):
+            file.create_dataset(_dataset_name(path), data=array, fletcher32=np.ndim(array) > 0)
+    return buffer.getvalue()
+
+
+def _from_hdf5(file: h5py.File) -> Checkpoint:
+    description = json.loads(file["json"][()].tobytes())
+    fields = {name: _with_tuples(value) for name, value in description["architecture"].items()}
+    for net in ("embedding", "fitting"):
+        fields[net] = tuple(Layer(**layer) for layer in fields[net])
+    architecture = Architecture(**fields)
+
+    def like_params(group: str) -> Params:
+        return jax.tree.map_with_path(
+            lambda path, _: file[group][_dataset_name(path)][()], trainable_mask(architecture)
+        )
+
+    statistics = Statistics(*(file["statistics"][name][()] for name in Statistics._fields))
+    script, distance = description["model_def_script"], description["min_nbor_dist"]
+    method = description["embedding"]
+    settings = {name: _with_tuples(value) for name, value in method["settings"].items()}
+    arrays = {name: np.asarray(stored) for name, stored in file.get("embedding", {}).items()}
+    return Checkpoint(
+        step=description["step"],
+        model=Model(architecture, like_params("params"), statistics, script, distance),
+        first_moment=like_params("first_moment"),
+        second_moment=like_params("second_moment"),
+        embedding=Embedding(METHODS[method["name"]](**settings), arrays),
+        settings=description["settings"],
+        searches=description["searches"],
+        kept_steps=tuple(description["kept_steps"]),
+    )
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,72 @@
+"""The devices and processes that share a training run."""
+
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxops.deepmd._errors import InputError
+
+AXIS = "devices"
+
+
+class Devices:
+    """A one-dimensional mesh over all devices, or over the first few of each process."""
+
+    def __init__(self, per_process: int | None = None) -> None:
+        if per_process is not None and per_process > jax.local_device_count():
+            raise InputError(
+                f"--devices is {per_process}, but JAX finds only {jax.local_device_count()} here"
+            )
+        chosen = [
+            device
+            for process in range(jax.process_count())
+            for device in [d for d in jax.devices() if d.process_index == process][:per_process]
+        ]
+        self.mesh = Mesh(np.array(chosen), (AXIS,))
+        self.count = len(chosen)
+        self.writes_files = jax.process_index() == 0
+
+    def __str__(self) -> str:
+        processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+        kind = self.mesh.devices[0].device_kind
+        return f"{self.count} {kind} device{'s' * (self.count > 1)}{processes}"
+
+    def replicate(self, tree: Any) -> Any:
+        """Give every device the whole of each array."""
+        return self._place(tree, PartitionSpec())
+
+    def split(self, tree: Any) -> Any:
+        """Give each device its own row of each array."""
+        return self._place(tree, PartitionSpec(AXIS))
+
+    def _place(self, tree: Any, spec: PartitionSpec) -> Any:
+        sharding = NamedSharding(self.mesh, spec)
+        if sharding.is_fully_addressable:
+            return jax.device_put(tree, sharding)
+        # Across processes, device_put would compare every array among them at every step.
+        return jax.tree.map(
+            lambda array: jax.make_array_from_callback(array.shape, sharding, array.__getitem__),
+            jax.tree.map(np.asarray, tree),
+        )
+
+
+def shared_random_seed() -> int:
+    """A fresh seed, the same in every process."""
+    seed = np.random.default_rng().integers(2**31, dtype=np.int32)
+    return int(multihost_utils.broadcast_one_to_all(seed) if jax.process_count() > 1 else seed)
+
+
+def check_processes_agree(description: str) -> None:
+    """Wait for all processes, and refuse to go on unless they have the same description."""
+    if jax.process_count() == 1:
+        return
+    checksums = multihost_utils.process_allgather(np.uint32(zlib.crc32(description.encode())))
+    if others := np.flatnonzero(checksums != checksums[0]).tolist():
+        raise InputError(
+            f"the processes {others} have another input, other data or another checkpoint than "
+            "process 0; all must read the same files"
+        )

@@ -1,0 +1,33 @@
+"""Ctrl-C and SIGTERM as a request to stop between two steps."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+
+@dataclass
+class StopRequest:
+    """The number of the signal that asked for a stop, or 0."""
+
+    signal: int = 0
+
+
+@contextlib.contextmanager
+def deferred_interrupts() -> Iterator[StopRequest]:
+    """Record the first SIGINT or SIGTERM instead of acting on it. A second Ctrl-C acts at once."""
+    request = StopRequest()
+
+    def record(number: int, _frame: FrameType | None) -> None:
+        # Schedulers and their wrappers often both send SIGTERM, so that one may repeat.
+        if request.signal and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.signal = int(number)
+
+    with contextlib.ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handlers.callback(signal.signal, number, signal.signal(number, record))
+        yield request

@@ -1,0 +1,159 @@
+"""Where a run starts: a new model, an existing one, or a checkpoint."""
+
+import json
+import math
+import warnings
+import zlib
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.deepmd._data import TrainingData
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._geometry import Survey
+from jaxops.deepmd._input import ModelInput, TrainingInput
+from jaxops.deepmd._model import Architecture, Model, embedding_layers, fitting_layers, new_model
+from jaxops.deepmd._model_file import read_model
+from jaxops.deepmd._training.checkpoint import Checkpoint, is_checkpoint, read_checkpoint
+from jaxops.deepmd._training.devices import shared_random_seed
+from jaxops.deepmd._training.embedding import choose_embedding
+from jaxops.deepmd._training.statistics import measure_statistics
+
+# Layers by their own fields, in the words of an input file.
+_LAYER_KEYS = {
+    "n_out": "neuron",
+    "activation": "activation_function",
+    "shortcut": "shortcuts",
+    "timestep": "resnet_dt",
+    "trainable": "trainable",
+}
+
+
+def read_model_or_checkpoint(path: Path) -> Model:
+    return read_checkpoint(path).model if is_checkpoint(path) else read_model(path)
+
+
+def precision(section: ModelInput) -> str:
+    """The one dtype that the whole model computes in: the wider of the two nets'."""
+    both = {section.descriptor.precision, section.fitting.precision}
+    return "float64" if "float64" in both else "float32"
+
+
+def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey) -> Model:
+    """An untrained model, with the types, ``sel`` and statistics that the data gives it."""
+    section = config.model.completed(data.type_map, survey.max_neighbors)
+    architecture = _architecture(section)
+    seed = shared_random_seed() if config.training.seed is None else config.training.seed
+    return new_model(
+        architecture,
+        measure_statistics(architecture, config, data.training),
+        descriptor_seed=seed if section.descriptor.seed is None else section.descriptor.seed,
+        fitting_seed=seed if section.fitting.seed is None else section.fitting.seed,
+        model_def_script=section.as_json(),
+    )
+
+
+def adopted_model(section: ModelInput, model: Model, source: Path, restart: bool) -> Model:
+    """`model`, which must be the one that the input describes.
+
+    Unless it is a restart, the input may choose another precision and other trainable layers.
+    """
+    stored = model.architecture
+    type_map = section.type_map or stored.type_map
+    _require_same([("type_map", type_map, stored.type_map)], source)
+    descriptor = replace(section.descriptor, sel=section.descriptor.sel or stored.sel)
+    section = replace(section, type_map=type_map, descriptor=descriptor)
+    wanted = _architecture(section)
+    ignored = () if restart else ("precision", "descriptor.trainable", "fitting_net.trainable")
+    ours, theirs = _by_input_key(wanted), _by_input_key(stored)
+    _require_same([(key, ours[key], theirs[key]) for key in ours if key not in ignored], source)
+    params = jax.tree.map(lambda array: np.asarray(array, wanted.dtype), model.params)
+    return replace(model, architecture=wanted, params=params, model_def_script=section.as_json())
+
+
+def starting_point(
+    config: TrainingInput,
+    data: TrainingData,
+    survey: Survey,
+    model: Model,
+    resumed: Checkpoint | None,
+    exact: bool,
+) -> Checkpoint:
+    """The checkpoint that the run goes on from. Without `resumed`, that of step 0."""
+    closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
+    model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
+    settings = _decisive_settings(config, data)
+    embedding = choose_embedding(model, exact, resumed.embedding if resumed else None)
+    if resumed is None:
+        zeros = jax.tree.map(np.zeros_like, model.params)
+        return Checkpoint(0, model, zeros, zeros, embedding, settings)
+    if changed := [key for key in settings if settings[key] != resumed.settings.get(key)]:
+        warnings.warn(
+            f"these differ from the run that wrote the checkpoint, and apply from step "
+            f"{resumed.step} on: {', '.join(changed)}",
+            stacklevel=1,
+        )
+    return replace(resumed, model=model, embedding=embedding, settings=settings)
+
+
+def _architecture(section: ModelInput) -> Architecture:
+    d, f = section.descriptor, section.fitting
+    assert section.type_map is not None and d.sel is not None
+    inputs = d.neuron[-1] * d.axis_neuron
+    return Architecture(
+        type_map=section.type_map,
+        sel=d.sel,
+        rcut=d.rcut,
+        rcut_smth=d.rcut_smth,
+        embedding=embedding_layers(d.neuron, d.activation_function, d.resnet_dt, d.trainable),
+        axis_neuron=d.axis_neuron,
+        fitting=fitting_layers(inputs, f.neuron, f.activation_function, f.resnet_dt, f.trainable),
+        type_one_side=d.type_one_side,
+        exclude_types=d.exclude_types,
+        atom_ener=f.atom_ener,
+        set_davg_zero=d.set_davg_zero,
+        dtype=precision(section),
+    )
+
+
+def _by_input_key(architecture: Architecture) -> dict[str, Any]:
+    """The architecture in a form in which equal models are equal."""
+    a = architecture
+    values = {field.name: getattr(a, field.name) for field in fields(a)}
+    values["precision"] = values.pop("dtype")
+    values["exclude_types"] = sorted({tuple(sorted(pair)) for pair in a.exclude_types})
+    values["atom_ener"] = [a.atom_ener[t] if a.is_pinned(t) else None for t in range(a.ntypes)]
+    synonyms = {"gelu_tf": "gelu", "linear": "none"}
+    for section, net in (("descriptor", "embedding"), ("fitting_net", "fitting")):
+        layers = values.pop(net)
+        for name, key in _LAYER_KEYS.items():
+            per_layer = [getattr(layer, name) for layer in layers]
+            values[f"{section}.{key}"] = [synonyms.get(value, value) for value in per_layer]
+    values["fitting_net.neuron"].pop()  # An input does not list the output layer.
+    return values
+
+
+def _require_same(comparisons: list[tuple[str, Any, Any]], source: Path) -> None:
+    for key, ours, theirs in comparisons:
+        if ours != theirs:
+            raise InputError(
+                f"the input describes another model than {source}: "
+                f"{key} is {json.dumps(ours)} in the input, but {json.dumps(theirs)} there"
+            )
+
+
+def _decisive_settings(config: TrainingInput, data: TrainingData) -> dict[str, Any]:
+    stream = data.training
+    sizes = [(s.natoms, [frame_set.nframes for frame_set in s.sets]) for s in stream.systems]
+    sampling = json.dumps([sizes, stream.batch_sizes, stream.probabilities.round(12).tolist()])
+    return {
+        "learning_rate": asdict(config.learning_rate),
+        "loss": asdict(config.loss),
+        "optimizer": asdict(config.optimizer),
+        "numb_steps": config.training.numb_steps,
+        "seed": config.training.seed,
+        "training_data": zlib.crc32(sampling.encode()),
+    }

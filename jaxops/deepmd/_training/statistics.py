@@ -1,0 +1,124 @@
+"""What a new model measures on the data: davg, dstd and the energy bias.
+
+It runs in NumPy, because compiling a search for each size of system would take longer.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from jaxops.deepmd._data import BatchStream, Frames
+from jaxops.deepmd._input import TrainingInput
+from jaxops.deepmd._layout import count_types
+from jaxops.deepmd._model import Architecture, Statistics
+from jaxops.primitives.environment.lattice import reduce_boxes_on_host
+
+_SMALLEST_DEVIATION = 0.01
+
+
+def measure_statistics(
+    architecture: Architecture, config: TrainingInput, stream: BatchStream
+) -> Statistics:
+    """The statistics of ``data_stat_nbatch`` batches from each system."""
+    moments = np.zeros((architecture.ntypes, 4))
+    equations = []
+    for system in range(len(stream.systems)):
+        known: dict[tuple[str, int], np.ndarray] = {}  # A small system repeats its frames.
+        rows = []
+        for frames in stream.sample(system, config.model.data_stat_nbatch):
+            assert frames.index is not None
+            for frame, position in enumerate(frames.index):
+                if (key := (frames.source, position)) not in known:
+                    known[key] = _moments(architecture, frames, frame)
+                moments += known[key]
+            rows += _energy_equations(frames, architecture.ntypes)
+        equations += [np.mean(rows, axis=0)] if rows and config.version == 1 else rows
+    bias = _energy_bias(architecture, equations, config.model.fitting.rcond)
+    return Statistics(*_normalisation(architecture, moments), bias)
+
+
+def _moments(architecture: Architecture, frames: Frames, frame: int) -> np.ndarray:
+    """For each centre type: its atoms, and the sums of R₀, of R₀² and of the vector columns."""
+    a = architecture
+    real = frames.atype[frame] >= 0
+    types = frames.atype[frame, real]
+    box = None if frames.box is None else frames.box[frame]
+    centre, neighbor, rij = _pairs(frames.coord[frame, real], box, a.rcut)
+    r = np.linalg.norm(rij, axis=1)
+    kept = _fits_in_slots(centre * a.ntypes + types[neighbor], r, np.tile(a.sel, len(types)))
+    centre, rij, r = centre[kept], rij[kept], r[kept]
+
+    u = np.clip((r - a.rcut_smth) / max(a.rcut - a.rcut_smth, 1e-300), 0, 1)
+    radial = (1 - u**3 * (10 - 15 * u + 6 * u**2)) / r
+    terms = (radial, radial**2, radial * rij.sum(axis=1) / r)
+    sums = [np.bincount(types[centre], term, a.ntypes) for term in terms]
+    return np.column_stack([count_types(types, a.ntypes), *sums])
+
+
+def _pairs(
+    coord: np.ndarray, box: np.ndarray | None, rcut: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The centre, the neighbour and the displacement of every pair within the cutoff."""
+    points, owner = coord, np.arange(len(coord))
+    if box is not None:
+        dual, spacing = (array[0] for array in reduce_boxes_on_host(box[None]))
+        basis, margin = np.linalg.inv(dual).T, rcut / spacing
+        fraction = (coord @ dual.T) % 1
+        reach = np.ceil(margin).astype(int)
+        images = fraction + np.indices(2 * reach + 1).reshape(3, -1, 1).transpose(1, 2, 0) - reach
+        near = (np.abs(images - 0.5) <= 0.5 + margin).all(axis=-1)
+        coord, points, owner = fraction @ basis, images[near] @ basis, np.nonzero(near)[1]
+    pairs = KDTree(coord).sparse_distance_matrix(KDTree(points), rcut, output_type="ndarray")
+    pairs = pairs[(pairs["v"] > 1e-8) & (pairs["v"] < rcut)]  # An atom is not its own neighbour.
+    return pairs["i"], owner[pairs["j"]], points[pairs["j"]] - coord[pairs["i"]]
+
+
+def _fits_in_slots(block: np.ndarray, r: np.ndarray, slots: np.ndarray) -> np.ndarray | slice:
+    """Which pairs are among the nearest ``slots[block]`` of their block."""
+    counts = np.bincount(block, minlength=len(slots))
+    if (counts <= slots).all():
+        return slice(None)
+    order = np.lexsort((r, block))
+    rank = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return order[rank < slots[block[order]]]
+
+
+def _normalisation(architecture: Architecture, moments: np.ndarray) -> tuple[np.ndarray, ...]:
+    slots = sum(architecture.sel)
+    atoms = moments[:, 0]
+    mean, square, vector = moments[:, 1:].T / np.maximum(atoms * slots, 1)
+    # The squares of the three vector columns add up to R₀².
+    variance = np.column_stack([square - mean**2, *[square / 3 - (vector / 3) ** 2] * 3])
+    dstd = np.sqrt(np.maximum(variance, _SMALLEST_DEVIATION**2))
+    dstd[atoms == 0] = 1 / architecture.rcut
+    davg = np.zeros_like(dstd)
+    if not architecture.set_davg_zero:
+        davg[:, 0] = mean
+    return tuple(np.repeat(values[:, None], slots, axis=1) for values in (davg, dstd))
+
+
+def _energy_equations(frames: Frames, ntypes: int) -> list[np.ndarray]:
+    """For each frame with an energy, the count of each type followed by that energy."""
+    energies = frames.energy
+    if energies is None and frames.atom_energy is not None:
+        energies = frames.atom_energy.sum(axis=1)
+    if energies is None:
+        return []
+    return [
+        np.append(count_types(atype, ntypes), energy)
+        for atype, energy in zip(frames.atype, energies, strict=True)
+    ]
+
+
+def _energy_bias(
+    architecture: Architecture, equations: Sequence[np.ndarray], rcond: float | None
+) -> np.ndarray:
+    pinned = np.array([architecture.is_pinned(kind) for kind in range(architecture.ntypes)])
+    bias = np.zeros(architecture.ntypes)
+    bias[pinned] = [energy for energy in architecture.atom_ener if energy is not None]
+    if equations and not pinned.all():
+        table = np.array(equations)
+        counts, energies = table[:, :-1], table[:, -1]
+        bias[~pinned] = np.linalg.lstsq(counts[:, ~pinned], energies - counts @ bias, rcond)[0]
+    return bias
