@@ -1,0 +1,32 @@
+"""The entry point of ``jaxops-dp``, which is installed even where its extra is not."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+_EXTRA_MODULES = {"optax", "h5py", "yaml", "ase", "tqdm", "matplotlib"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run ``jaxops-dp`` and return its exit status."""
+    try:
+        from jaxops.deepmd._commands import run
+
+        return run(arguments)
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _EXTRA_MODULES:
+            raise
+        print(
+            f"jaxops-dp: error: the module {package!r} is missing. Install the DeePMD extra with "
+            '`pip install "jaxops[deepmd]"`, or `pip install ".[deepmd]"` in a checkout.',
+            file=sys.stderr,
+        )
+        return 1
+    except KeyboardInterrupt:
+        print("jaxops-dp: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

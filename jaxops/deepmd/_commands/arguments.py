@@ -1,0 +1,156 @@
+"""The command line of ``jaxops-dp``. Options that deepmd-kit also has keep its spelling."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+_SYSTEM_HELP = "a system, an HDF5 file, or a folder to search for systems"
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="jaxops-dp", description="Train and test DeePMD se_a potentials.")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for name, module, add_arguments, summary in (
+        ("train", "train", _train, "train a model from a deepmd-kit input file"),
+        ("test", "accuracy", _test, "compare a model with labelled data"),
+        ("freeze", "freeze", _freeze, "turn a checkpoint into a model"),
+        ("neighbor-stat", "neighbor_stat", _neighbor_stat, "report the sel that data needs"),
+        ("plot", "plot", _plot, "draw a learning curve"),
+    ):
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command.set_defaults(module=module)
+        add_arguments(command)
+    return parser
+
+
+def _train(parser: ArgumentParser) -> None:
+    parser.add_argument("input", metavar="INPUT", type=Path, help="a JSON or YAML input, v1 or v2")
+    origin = parser.add_mutually_exclusive_group()
+    origin.add_argument(
+        "-r", "--restart", metavar="CKPT", type=Path, help="continue from this checkpoint"
+    )
+    origin.add_argument(
+        "-i",
+        "--init-model",
+        metavar="MODEL",
+        type=Path,
+        help="start at step 0 with the weights and statistics of this model or checkpoint",
+    )
+    _add_output(parser, "model.dp")
+    _add_exact(parser)
+    devices = parser.add_argument_group("devices and clusters")
+    devices.add_argument(
+        "--devices",
+        metavar="N",
+        type=_integer_from(1),
+        help="use N devices of each process (default: all)",
+    )
+    devices.add_argument(
+        "--distributed",
+        action="store_true",
+        help="join the other processes of a Slurm, Open MPI or Cloud TPU job",
+    )
+    devices.add_argument(
+        "--coordinator", metavar="HOST:PORT", help="where process 0 listens, for a launch by hand"
+    )
+    devices.add_argument(
+        "--processes", metavar="N", type=_integer_from(1), help="the number of processes"
+    )
+    devices.add_argument(
+        "--process-id", metavar="I", type=_integer_from(0), help="this process, counted from 0"
+    )
+
+
+def _test(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", "--model", type=Path, default="model.dp", help="the model (default: %(default)s)"
+    )
+    parser.add_argument("-s", "--system", nargs="+", required=True, help=_SYSTEM_HELP)
+    parser.add_argument(
+        "-n",
+        "--numb-test",
+        metavar="N",
+        type=_integer_from(0),
+        default=0,
+        help="test the first N frames of each system (default: 0, which means all)",
+    )
+    parser.add_argument(
+        "-d",
+        "--detail-file",
+        metavar="PREFIX",
+        help="write labels and predictions to PREFIX.e.out, PREFIX.f.out and so on",
+    )
+    parser.add_argument("--plot", metavar="FILE", type=Path, help="draw parity plots")
+    _add_exact(parser)
+
+
+def _freeze(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-c",
+        "--checkpoint",
+        metavar="CKPT",
+        type=Path,
+        default="model.ckpt",
+        help="a checkpoint, or the folder that holds model.ckpt (default: %(default)s)",
+    )
+    _add_output(parser, "model.dp")
+
+
+def _neighbor_stat(parser: ArgumentParser) -> None:
+    parser.add_argument("-s", "--system", nargs="+", required=True, help=_SYSTEM_HELP)
+    parser.add_argument("-r", "--rcut", type=_cutoff, required=True, help="the cutoff in Å")
+    parser.add_argument(
+        "-t",
+        "--type-map",
+        metavar="NAME",
+        nargs="+",
+        help="the types, in the model's order (default: those of the data)",
+    )
+
+
+def _plot(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "curve",
+        metavar="LCURVE",
+        nargs="?",
+        type=Path,
+        default="lcurve.out",
+        help="the learning curve (default: %(default)s)",
+    )
+    _add_output(parser, "lcurve.png")
+
+
+def _add_output(parser: ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        default=default,
+        help="the file to write (default: %(default)s)",
+    )
+
+
+def _add_exact(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--exact", action="store_true", help="run the embedding net on every neighbour"
+    )
+
+
+def _integer_from(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def _cutoff(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"must be a positive length in Å, not {text}")

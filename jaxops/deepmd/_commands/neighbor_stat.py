@@ -1,0 +1,24 @@
+"""``jaxops-dp neighbor-stat``: report the ``sel`` that some data needs."""
+
+import math
+from argparse import Namespace
+
+from jaxops.deepmd._data import find_systems
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._input import DescriptorInput
+from jaxops.deepmd._training.survey import combined, survey_each
+
+
+def run(options: Namespace) -> int:
+    if options.type_map and len(set(options.type_map)) < len(options.type_map):
+        raise InputError(f"--type-map is {options.type_map}, but its names must all differ")
+    systems = find_systems(options.system, options.type_map, labels=())
+    survey = combined(survey_each(systems, options.rcut))
+    closest = survey.min_distance
+    print(f"type_map: {list(systems[0].type_map)}")
+    print("min_nbor_dist:", f"{closest:f}" if math.isfinite(closest) else "beyond the cutoff")
+    print(f"max_nbor_size: {list(survey.max_neighbors)}")
+    print(
+        f'sel with the margin of "auto": {list(DescriptorInput().auto_sel(survey.max_neighbors))}'
+    )
+    return 0
