@@ -34,7 +34,7 @@ class LoDTensor:
     def __init__(self, data: ArrayLike, lod: Levels) -> None:
         if not isinstance(data, jax.Array | np.ndarray | np.generic | int | float | list | tuple):
             raise TypeError(f"LoDTensor: data must be an array, got {reprlib.repr(data)}")
-        rows = jnp.asarray(data)
+        rows = jnp.asarray(_uncut(data))
         levels = _as_levels("lod", lod)
         if levels and rows.ndim == 0:
             raise ValueError("LoDTensor: data must have an axis of rows, got a 0-d array")
@@ -105,6 +105,18 @@ def unchecked_lod_tensor(data: Any, lod: Sequence[Any]) -> LoDTensor:
 def rows_of(x: Any) -> Any:
     """The data of a LoDTensor; anything else as it is."""
     return x.data if isinstance(x, LoDTensor) else x
+
+
+def _uncut(data: Any) -> Any:
+    """Refuse 64-bit integers, such as token ids, that JAX would silently cut to 32 bits."""
+    if isinstance(data, np.ndarray) and data.dtype.kind in "iu":
+        kept = data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)
+        if kept is not data and (lost := data[kept != data]).size:
+            raise ValueError(
+                f"LoDTensor: data holds {lost[0]}, which does not fit {kept.dtype}; "
+                "turn on jax_enable_x64 for 64 bits"
+            )
+    return data
 
 
 def _widen(level: Any) -> Any:

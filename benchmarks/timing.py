@@ -1,0 +1,66 @@
+"""Time competitors fairly and print the results."""
+
+import importlib.util
+import os
+import platform
+import statistics
+import time
+from pathlib import Path
+
+ROUNDS = 9
+SECONDS_PER_ROUND = 0.04
+
+
+def seconds_per_call(calls):
+    """The median time of each named call. They take turns, so that drift hits all alike."""
+    repeats = {}
+    for name, call in calls.items():
+        call()  # Compiles.
+        repeats[name] = max(1, round(SECONDS_PER_ROUND / _time(call, 1)))
+    samples = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            time.sleep(0.005)  # Lets the previous library's threads stop spinning.
+            samples[name].append(_time(call, repeats[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _time(call, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def installed(name):
+    """The peer's module, or None."""
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def describe_machine(*modules):
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    versions = ", ".join(f"{m.__name__} {m.__version__}" for m in modules if m)
+    return f"{(names or [platform.processor()])[0]}, {os.cpu_count()} cores; {versions}"
+
+
+def print_header(*columns):
+    print_row(*columns)
+    print_row("---", *["--:"] * (len(columns) - 1))
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def ratio(seconds, peer):
+    """How many times as fast as the peer jaxops is."""
+    if peer not in seconds:
+        return "–"
+    value = seconds[peer] / seconds["jaxops"]
+    return f"{value:.0f}" if value >= 20 else f"{value:.1f}" if value >= 2 else f"{value:.2f}"
+
+
+def duration(seconds):
+    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"

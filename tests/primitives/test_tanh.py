@@ -1,0 +1,129 @@
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+from absl.testing import parameterized
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.experimental.jet import jet
+
+from jaxops import tanh
+from tests.calculus import derivatives, nested_grad
+
+
+@functools.cache
+def polynomial_in_tanh(order):
+    """Exact coefficients from t′ = 1 - t², highest power first: not the library's form."""
+    if order == 0:
+        return np.array([1, 0], object)
+    return np.convolve(np.polyder(polynomial_in_tanh(order - 1)), np.array([-1, 0, 1], object))
+
+
+def exact(points, orders):
+    """One row per order. 400 digits survive the cancellation at x = 300."""
+    with mpmath.workdps(400):
+        t = np.array([mpmath.tanh(x) for x in points.tolist()])
+        rows = [np.polyval(polynomial_in_tanh(order), t) for order in orders]
+        return np.array(rows, complex if np.iscomplexobj(points) else float)
+
+
+def scan_points(dtype, largest):
+    rng = np.random.default_rng(0)
+    sizes = [np.geomspace(1e-30, largest, 300), rng.uniform(0, 3, 500), rng.uniform(0, 40, 400)]
+    sizes = np.concatenate(sizes)
+    return (sizes * rng.choice([-1, 1], sizes.size)).astype(dtype)
+
+
+class Accuracy(parameterized.TestCase):
+    @parameterized.parameters((np.float32, 40), (np.float64, 300))
+    def test_orders_0_to_8_against_mpmath(self, dtype, largest):
+        x = scan_points(dtype, largest)
+        with jax.enable_x64(dtype == np.float64):
+            got = np.array(derivatives(tanh, np.r_[x, dtype([np.inf, -np.inf])], range(9)))
+        self.assertEqual(got.dtype, dtype)
+        true = exact(x, range(10))
+        error = np.abs(got[:, :-2] - true[:9])
+        ulp = np.spacing(np.abs(true[:3]).astype(dtype)).astype(float)
+        np.testing.assert_array_less(error[:3], 8 * ulp)
+        scale = np.abs(true[:9]) + np.abs(x * true[1:])
+        np.testing.assert_array_less(error, 256 * float(np.finfo(dtype).eps) * scale)
+        np.testing.assert_array_equal(got[:, -2:], [[1, -1]] + [[0, 0]] * 8)
+
+    @parameterized.parameters(np.complex64, np.complex128)
+    def test_complex_against_mpmath(self, dtype):
+        rng = np.random.default_rng(1)
+        real = np.r_[rng.normal(size=60), 30, -30, 1e-20, 0, 1e-3]
+        z = (real + 1j * np.r_[rng.normal(size=60) * 3, 1, 2, 1e-20, 1, np.pi / 2]).astype(dtype)
+        functions = [tanh]
+        for _ in range(4):
+            functions.append(jax.grad(functions[-1], holomorphic=True))
+        with jax.enable_x64(dtype == np.complex128):
+            got = np.array(jax.jit(jax.vmap(lambda z: [f(z) for f in functions]))(z))
+        true = exact(z, range(6))
+        scale = np.abs(true[:5]) + np.abs(z * true[1:])
+        np.testing.assert_array_less(np.abs(got - true[:5]), 16 * np.finfo(dtype).eps * scale)
+
+    @parameterized.parameters(jnp.float16, jnp.bfloat16)
+    def test_half_precision_is_within_an_ulp(self, dtype):
+        x = np.linspace(-4, 4, 65).astype(dtype)
+        got = np.array(derivatives(tanh, x, range(3)))
+        self.assertEqual(got.dtype, dtype)
+        true = exact(x.astype(float), range(3))
+        np.testing.assert_allclose(got.astype(float), true, rtol=float(jnp.finfo(dtype).eps))
+
+
+def test_taylor_mode_to_order_20(x64):
+    x = np.array([-3.0, 1e-3, 0.1, 0.7, 25.0])
+    series = [np.ones_like(x)] + [np.zeros_like(x)] * 19
+    got = np.array(jax.jit(lambda x: jet(tanh, (x,), (series,))[1])(x))
+    true = exact(x, range(1, 22))
+    scale = np.abs(true[:-1]) + np.abs(x * true[1:])
+    np.testing.assert_array_less(np.abs(got - true[:-1]), 256 * np.finfo(float).eps * scale)
+
+
+def test_derivative_survives_where_the_output_saturates():
+    assert jax.grad(tanh)(np.float32(-9)) == pytest.approx(6.0919917e-8, rel=2e-7, abs=0)
+
+
+def test_second_derivative_does_not_cancel_near_zero(x64):
+    assert nested_grad(tanh, 2)(1e-300) == pytest.approx(-2e-300, rel=1e-15, abs=0)
+
+
+def test_derivative_underflows_to_zero_not_nan():
+    assert jax.grad(tanh)(np.float32(200)) == 0
+
+
+def test_high_order_is_right_where_the_first_has_underflowed():
+    got = derivatives(tanh, np.float32([45]), [6])[0]
+    np.testing.assert_allclose(got, -(2.0**7) * math.exp(-90), rtol=1e-6)
+
+
+def test_special_values():
+    got = np.array(derivatives(tanh, np.float32([-0.0, np.nan]), range(4)))
+    assert np.signbit(got[0, 0])
+    assert np.isnan(got[:, 1]).all()
+    np.testing.assert_array_equal(got[:, 0], [0, 1, 0, -2])
+
+
+def test_integers_become_floats():
+    np.testing.assert_allclose(tanh(np.arange(3)), np.tanh([0, 1, 2]), rtol=1e-6)
+
+
+def test_each_derivative_is_one_primitive():
+    names = [e.primitive.name for e in jax.make_jaxpr(jax.grad(tanh))(1.0).eqns]
+    assert names == ["tanh", "tanh_derivative", "mul"]
+
+
+low_orders = jax.jit(lambda x: [nested_grad(tanh, n)(x) for n in range(3)])
+
+
+@given(st.floats(allow_nan=False, width=32))
+def test_parity_and_range(x):
+    value, slope, curvature = low_orders(np.float32(x))
+    assert low_orders(np.float32(-x)) == [-value, slope, -curvature]
+    assert abs(value) <= 1
+    assert 0 <= slope <= 1
