@@ -16,8 +16,22 @@ from jaxops.primitives.activations.underflow import split_decay
 from jaxops.primitives.exponential import decay, polynomial
 from jaxops.primitives.tanh import _factors
 
-# Terms of the series for artanh(s)/s that reach an ulp for s ≤ 1/3.
-_ARTANH_TERMS = {32: 7, 64: 16}
+# log(1 + e)/e for 0 ≤ e ≤ 1: an exact 1, then mpmath.chebyfit of the rest. It needs neither a
+# second range reduction nor a division, at which XLA would split the loop in two.
+_LOG1P = {
+    32: (
+        1.0, -0.49999997, 0.333328419, -0.249865262, 0.198541062, -0.158475657, 0.115618454,
+        -0.0667577251, 0.0252240543, -0.0044662116,
+    ),
+    64: (
+        1.0, -0.49999999999999994, 0.33333333333328546, -0.2499999999935962, 0.19999999965822401,
+        -0.1666666569676973, 0.14285697368176903, -0.12499802193640867, 0.11109469727104494,
+        -0.09989940978337618, 0.09044038405818781, -0.0816358369873179, 0.07206052783890503,
+        -0.06024571849605114, 0.045718328874219644, -0.030006248922024147, 0.016177448292083774,
+        -0.006761419498849802, 0.002030846248409763, -0.00038701111085803037,
+        3.496499999517753e-05,
+    ),
+}  # fmt: skip
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -103,11 +117,7 @@ def _sigmoid_value(x: jax.Array) -> jax.Array:
 def _softplus_value(x: jax.Array, *, beta: float, threshold: float) -> jax.Array:
     u = beta * x
     split = split_decay(jnp.abs(u))
-    # log(1 + e) = 2·artanh(e / (2 + e)), which needs no second range reduction.
-    inverse = 1 / (1 + 0.5 * split.value)
-    twice_s = split.value * inverse
-    series = [0.25**k / (2 * k + 1) for k in range(_ARTANH_TERMS[jnp.finfo(x.dtype).bits])]
-    excess = split.times(polynomial(series, twice_s * twice_s) * inverse * (1 / beta))
+    excess = split.times(polynomial(_LOG1P[jnp.finfo(x.dtype).bits], split.value) * (1 / beta))
     return _linear_past(threshold, u, x, jnp.where(u > 0, x + excess, excess))
 
 

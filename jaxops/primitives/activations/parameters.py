@@ -13,7 +13,7 @@ def number(operator: str, argument: str, value: Any, *, finite: bool = True) -> 
     """The value as a Python float, refusing what is traced, not one real number, or NaN."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
-            f"{operator}: {argument} must be a concrete number, got the traced {jax.typeof(value)}; "
+            f"{operator}: {argument} must be a concrete number, got traced {jax.typeof(value)}; "
             "close over it or make it a static argument of jit"
         )
     if type(value) not in (float, int) and not _is_real_scalar(value):

@@ -1,8 +1,8 @@
 """mish, whose gate is a rational function of one exponential.
 
-With E = eˣ and D = E² + 2E + 2, the gate tanh(softplus x) is (E² + 2E)/D, so the derivative of order
-n is (x·Aₙ(E) + Bₙ(E))/Dⁿ⁺¹ for polynomials A and B. For x > 0 all three are reversed, which puts
-e⁻ˣ in the place of E.
+With E = eˣ and D = E² + 2E + 2, the gate tanh(softplus x) is (E² + 2E)/D, so the derivative of
+order n is (x·Aₙ(E) + Bₙ(E))/Dⁿ⁺¹ for polynomials A and B. For x > 0 all three are reversed, which
+puts e⁻ˣ in the place of E.
 """
 
 import functools

@@ -20,7 +20,7 @@ class SplitDecay(NamedTuple):
     complement: jax.Array
     """1 - exp(-y), accurate for small y."""
 
-    def times(self, factor: jax.Array) -> jax.Array:
+    def times(self, factor: jax.Array | float) -> jax.Array:
         """factor·exp(-y), accurate even where exp(-y) has underflowed."""
         return factor * self.root * self.root
 
