@@ -1,0 +1,87 @@
+"""The piecewise activations, and the side that every activation takes at a kink."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import references
+from jaxops.primitives import activations
+from tests.primitives.activations.cases import case, orders
+
+INF, NAN = math.inf, math.nan
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        *map(case, references.PIECEWISE),
+        case("leaky_relu", negative_slope=-2.0),
+        case("hardsigmoid", slope=-0.25, offset=0.75),
+        case("hardtanh", min=-3.0, max=INF),
+        case("softshrink", threshold=3.0),
+        case("hardshrink", threshold=3.0),
+        case("thresholded_relu", threshold=-3.0, value=7.0),
+    ],
+)
+def test_orders_0_to_3_on_and_beside_every_kink(name, params):
+    kinks = np.array([-3, -1, -0.5, 0, 0.5, 1, 3, 6])
+    points = np.float32([*kinks, *(kinks - 0.01), *(kinks + 0.01), -3e38, 1e-30, 3e38])
+    computed = orders(name, points, 3, **params)
+    assert references.scaled_errors(name, points, computed, **params).max() <= 4
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "slopes"),
+    [
+        ("relu", {}, {0: 0}),
+        ("relu6", {}, {0: 0, 6: 0}),
+        ("leaky_relu", {}, {0: 1}),
+        ("hardswish", {}, {-3: 0, 3: 1}),
+        ("hardsigmoid", {}, {-3: 0, 3: 0}),
+        ("hardtanh", {}, {-1: 0, 1: 0}),
+        ("softshrink", {}, {-0.5: 0, 0.5: 0}),
+        ("hardshrink", {}, {-0.5: 1, 0.5: 1}),
+        ("thresholded_relu", {}, {1: 0}),
+        ("elu", {"alpha": 0.25}, {0: 0.25}),
+        ("celu", {"alpha": 0.3}, {0: 1}),
+        ("selu", {"scale": 1.5, "alpha": 2.0}, {0: 3}),
+        ("softsign", {}, {0: 1}),
+    ],
+)
+def test_slopes_at_kinks_are_paddles(name, params, slopes):
+    assert orders(name, np.float32([*slopes]), 1, **params)[1].tolist() == [*slopes.values()]
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "limits"),
+    [
+        ("relu", {}, [0, INF]),
+        ("relu6", {}, [0, 6]),
+        ("leaky_relu", {}, [-INF, INF]),
+        ("leaky_relu", {"negative_slope": 0}, [0, INF]),
+        ("hardswish", {}, [0, INF]),
+        ("hardsigmoid", {}, [0, 1]),
+        ("hardtanh", {}, [-1, 1]),
+        ("softshrink", {}, [-INF, INF]),
+        ("hardshrink", {}, [-INF, INF]),
+        ("thresholded_relu", {}, [0, INF]),
+        ("celu", {"alpha": 2}, [-2, INF]),
+        ("celu", {"alpha": -2}, [-INF, INF]),
+    ],
+)
+def test_limits_at_infinity_and_nan(name, params, limits):
+    result = getattr(activations, name)(np.float32([-INF, INF, NAN]), **params)
+    np.testing.assert_array_equal(result, [*limits, NAN])
+
+
+def test_a_flat_piece_stops_an_infinite_gradient():
+    assert jax.jit(jax.grad(lambda x: jnp.sqrt(activations.relu(x))))(-1.0) == 0
+
+
+def test_value_and_slope_pick_the_same_piece_in_half_precision():
+    just_above = jnp.bfloat16(0.1)  # 0.10009765625
+    function = jax.value_and_grad(lambda x: activations.thresholded_relu(x, threshold=0.1))
+    assert jax.jit(function)(just_above) == (just_above, 1)
