@@ -19,6 +19,11 @@ def working_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if narrow else dtype)
 
 
+def broadcasts_to(shape: Sequence[Any], target: Sequence[Any]) -> bool:
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(have in (1, wanted) for have, wanted in sizes)
+
+
 def check_dtypes(name: str, names: Sequence[str], operands: Sequence[Any], dtypes: Dtypes) -> None:
     for argument, x in zip(names, operands, strict=True):
         dtype = jax.typeof(x).dtype

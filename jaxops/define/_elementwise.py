@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
 from jaxops.define._align import Dtypes, align, with_mesh, working_dtype
@@ -87,10 +88,10 @@ def smooth(
     if not callable(derivative) or "order" not in inspect.signature(derivative).parameters:
         raise TypeError(f"{name}: derivative must take the keyword order, got {derivative!r}")
 
-    def jvp(dx: jax.Array, x: jax.Array, *, order: int = 0, **params: Any) -> jax.Array:
+    def jvp(dx: jax.Array, x: jax.Array, /, *, order: int = 0, **params: Any) -> jax.Array:
         return dx * higher(x, order=order + 1, **params)
 
-    def taylor(primals: Any, series: Any, *, order: int = 0, **params: Any) -> Any:
+    def taylor(primals: Any, series: Any, /, *, order: int = 0, **params: Any) -> Any:
         (x,), (inner,) = primals, series
         derivatives = [
             higher.primitive.bind(x, order=order + k, **params) for k in range(1, len(inner) + 1)
@@ -103,6 +104,13 @@ def smooth(
 
     value = _Elementwise(name, formula, jvp, None, dtypes, taylor=taylor)
     higher = _Elementwise(f"{name}_derivative", derivative, jvp, None, dtypes, taylor=taylor)
+    if len(value._operand_names) != 1:
+        raise TypeError(f"{name}: formula must take one operand, got {value._operand_names}")
+    if higher._defaults.keys() != {*value._defaults, "order"} or "order" in value._defaults:
+        raise TypeError(
+            f"{name}: derivative must take the keywords of the formula, {list(value._defaults)}, "
+            f"and order besides, got {list(higher._defaults)}"
+        )
     return value
 
 
@@ -121,6 +129,7 @@ class _Elementwise(Operator):
         taylor: Function | None = None,
     ) -> None:
         super().__init__(name, formula)
+        self._check_formulas(formula, cpu_formula)
         if dtypes not in get_args(Dtypes):
             raise ValueError(f"{name}: dtypes must be one of {get_args(Dtypes)}, got {dtypes!r}")
         self._dtypes, self._outputs = dtypes, outputs
@@ -166,16 +175,16 @@ class _Elementwise(Operator):
         def lowering(*operands: jax.Array, **params: Any) -> list[jax.Array]:
             dtype = operands[0].dtype
             widened = [x.astype(working_dtype(dtype)) for x in operands]
-            results = [result.astype(dtype) for result in as_tuple(formula(*widened, **params))]
+            results = [jnp.asarray(y).astype(dtype) for y in as_tuple(formula(*widened, **params))]
             self._check_results(results, [operands[0]] * self._outputs)
             return results
 
         return lowering
 
 
-def _batch(to_front: Function, operands: Sequence[Any], dims: Any, **params: Any) -> Any:
+def _batch(to_front: Function, operands: Sequence[Any], dims: Any, /, **params: Any) -> Any:
     return list(map(to_front, operands, dims)), params
 
 
 def _ignoring_result(rule: Function) -> Function:
-    return lambda tangent, _, *operands, **params: rule(tangent, *operands, **params)
+    return lambda tangent, _, /, *operands, **params: rule(tangent, *operands, **params)

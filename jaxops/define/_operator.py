@@ -89,6 +89,17 @@ class Operator(abc.ABC):
     def __repr__(self) -> str:
         return f"<{self.kind} operator {self.name}>"
 
+    def _check_formulas(self, formula: Function, cpu_formula: Function | None) -> None:
+        if not self._operand_names:
+            raise TypeError(
+                f"{self.name}: formula must name each operand as a positional parameter, "
+                f"got the signature {inspect.signature(formula)}"
+            )
+        if cpu_formula is not None and not callable(cpu_formula):
+            raise TypeError(
+                f"{self.name}: cpu_formula must be callable, got {reprlib.repr(cpu_formula)}"
+            )
+
     def _run(self, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
         if not params:
             return self._staged(*operands)

@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._grad_mode import enable_grad
+from jaxops.define._align import broadcasts_to
 from jaxops.define._taylor import series_by_nested_jvp
 
 Function = Callable[..., Any]
@@ -42,6 +44,8 @@ def register(
     being mapped along axis 0. Rules are per operand: ``jvp(tangent, result, *operands, **params)``
     and ``transpose(cotangent, *operands, **params)``.
     """
+    if type(outputs) is not int or outputs < 1:
+        raise ValueError(f"{name}: outputs must be an integer from 1, got {outputs!r}")
     primitive = Primitive(name)
     primitive.multiple_results = outputs > 1
 
@@ -53,9 +57,10 @@ def register(
             with _rule_settings():
                 return packed(function(*operands, **params))
 
-        return mlir.lower_fun(traced, multiple_results=outputs > 1)
+        lower = mlir.lower_fun(traced, multiple_results=outputs > 1)
+        return lambda context, /, *values, **params: lower(_unvarying(context), *values, **params)
 
-    def batching_rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    def batching_rule(axis: Any, operands: Any, dims: Any, /, **params: Any) -> Any:
         if all(dim is None for dim in dims):
             return primitive.bind(*operands, **params), packed([None] * outputs)
 
@@ -65,7 +70,7 @@ def register(
         operands, params = batch(to_front, operands, dims, **params)
         return primitive.bind(*operands, **params), packed([0] * outputs)
 
-    def jvp_rule(primals: Any, tangents: Any, **params: Any) -> Any:
+    def jvp_rule(primals: Any, tangents: Any, /, **params: Any) -> Any:
         results = as_tuple(primitive.bind(*primals, **params))
         operands = list(map(_as_array, primals))
         with _rule_settings():
@@ -78,10 +83,10 @@ def register(
                 raise TypeError(
                     f"{name}: a jvp rule must return {outputs} tangents, got {wrong[0]}"
                 )
-            sums = [_sum(result, [term[i] for term in terms]) for i, result in enumerate(results)]
+            sums = [_sum(name, y, [term[i] for term in terms]) for i, y in enumerate(results)]
         return packed(results), packed(sums)
 
-    def transpose_rule(cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
+    def transpose_rule(cotangents: Any, /, *operands: Any, **params: Any) -> list[Any]:
         cotangents = as_tuple(cotangents)
         linear = [ad.is_undefined_primal(x) for x in operands]
         for operand_name, rule, wanted in zip(operand_names, transpose, linear, strict=True):
@@ -112,6 +117,17 @@ def register(
     return primitive
 
 
+def _unvarying(context: Any) -> Any:
+    """Inside ``shard_map``, a formula's loops would otherwise have to mark their carry as varying."""
+
+    def plain(avals: Sequence[Any]) -> list[Any]:
+        return [
+            a.update(manual_axis_type=a.manual_axis_type.update(varying=frozenset())) for a in avals
+        ]
+
+    return context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
+
+
 @contextlib.contextmanager
 def _rule_settings() -> Iterator[None]:
     """A rule can run long after its call, so the settings of that moment must not reach it."""
@@ -124,10 +140,17 @@ def _compiled(primitive: Primitive, params: tuple[tuple[str, Any], ...], *operan
     return primitive.bind(*operands, **dict(params))
 
 
-def _run_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+def _run_eagerly(primitive: Primitive, /, *operands: Any, **params: Any) -> Any:
     # Compiling even under disable_jit keeps the platform's lowering, and so the same bits.
-    with jax.disable_jit(False):
-        return _compiled(primitive, tuple(params.items()), *operands)
+    # To find a NaN, jit would call this function again, without end; so the search is done here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _compiled(primitive, tuple(params.items()), *operands)
+    searches = [("nan", jax.debug_nans, np.isnan), ("inf", jax.debug_infs, np.isinf)]
+    for invalid, setting, is_invalid in searches:
+        inexact = (y for y in as_tuple(results) if jnp.issubdtype(y.dtype, jnp.inexact))
+        if setting.value and any(is_invalid(np.asarray(y)).any() for y in inexact):
+            raise FloatingPointError(f"invalid value ({invalid}) encountered in {primitive.name}")
+    return results
 
 
 def _as_array(x: Any) -> Any:
@@ -140,7 +163,7 @@ def _is_zero(tangent: Any) -> bool:
     return type(tangent) is ad.Zero or jax.typeof(tangent).dtype == jax.dtypes.float0
 
 
-def _sum(result: jax.Array, terms: Sequence[Any]) -> Any:
+def _sum(name: str, result: jax.Array, terms: Sequence[Any]) -> Any:
     """The tangent of ``result`` from each operand's term, where ``None`` is zero."""
     aval = jax.typeof(result).to_tangent_aval()
     terms = [term for term in terms if term is not None]
@@ -150,6 +173,8 @@ def _sum(result: jax.Array, terms: Sequence[Any]) -> Any:
     if total.dtype != aval.dtype:
         total = total.astype(aval.dtype)
     if total.shape != aval.shape:
+        if not broadcasts_to(total.shape, aval.shape):
+            raise TypeError(f"{name}: a jvp rule must return shape {aval.shape}, got {total.shape}")
         sharding = None if aval.sharding.mesh.empty else aval.sharding
         total = jnp.broadcast_to(total, aval.shape, out_sharding=sharding)
     return total

@@ -70,6 +70,11 @@ class _Structured(Operator):
         cpu_formula: Function | None,
     ) -> None:
         super().__init__(name, formula)
+        self._check_formulas(formula, cpu_formula)
+        if not callable(infer):
+            raise TypeError(f"{name}: infer must be callable, got {infer!r}")
+        if "mapped" in self._defaults:
+            raise TypeError(f"{name}: formula must not have a parameter mapped, which vmap uses")
         self._infer, self._outputs = infer, outputs
         jvp, transpose = (
             self._one_per_operand("jvp", jvp),
@@ -98,31 +103,28 @@ class _Structured(Operator):
         return tuple(result) if self._outputs > 1 else result
 
     def _abstract_eval(self, *avals: Any, mapped: Mapped = (), **params: Any) -> list[Any]:
-        depths = [0] * len(avals)
-        sizes, spec = [], []
-        for flags in mapped:
-            first = flags.index(True)
-            sizes.append(avals[first].shape[depths[first]])
-            spec.append(avals[first].sharding.spec.partitions[depths[first]])
-            depths = [depth + flag for depth, flag in zip(depths, flags, strict=True)]
-        examples = [
-            jax.ShapeDtypeStruct(aval.shape[depth:], aval.dtype)
-            for aval, depth in zip(avals, depths, strict=True)
-        ]
+        sizes, spec = _leading_axes(mapped, avals)
+        examples = [_one_example(mapped, i, aval) for i, aval in enumerate(avals)]
+        results = as_tuple(self._infer(*examples, **params))
+        typed = all(hasattr(result, "shape") and hasattr(result, "dtype") for result in results)
+        if not typed or len(results) != self._outputs:
+            raise TypeError(
+                f"{self.name}: infer must return {self._outputs} jax.ShapeDtypeStruct, got {results}"
+            )
         like = with_mesh(avals)
         return [
             like.update(
                 shape=(*sizes, *result.shape),
-                dtype=result.dtype,
+                dtype=jax.dtypes.canonicalize_dtype(result.dtype, allow_extended_dtype=True),
                 weak_type=False,
-                sharding=like.sharding.update(spec=PartitionSpec(*spec)),
+                sharding=like.sharding.update(spec=spec),
             )
-            for result in as_tuple(self._infer(*examples, **params))
+            for result in results
         ]
 
     def _lowering(self, formula: Function) -> Function:
         def lowering(*operands: jax.Array, mapped: Mapped = (), **params: Any) -> Any:
-            results = _over(mapped, lambda *xs: as_tuple(formula(*xs, **params)))(*operands)
+            results = _over(mapped, lambda *xs: as_tuple(formula(*xs, **params)), *operands)
             expected = self._abstract_eval(*map(jax.typeof, operands), mapped=mapped, **params)
             self._check_results(results, expected)
             return results
@@ -137,29 +139,61 @@ def _gather(x: jax.Array) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
-def _over(mapped: Sequence[Sequence[bool]], function: Function) -> Function:
+def _one_example(mapped: Mapped, index: int, x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape[sum(flags[index] for flags in mapped) :], x.dtype)
+
+
+def _leading_axes(mapped: Mapped, avals: Sequence[Any]) -> tuple[list[int], PartitionSpec]:
+    """The size of each mapped axis, and how they are sharded."""
+    sizes, spec = [], []
+    for level, flags in enumerate(mapped):
+        axes = [
+            (aval, sum(outer[i] for outer in mapped[:level]))
+            for i, aval in enumerate(avals)
+            if flags[i]
+        ]
+        sizes.append(axes[0][0].shape[axes[0][1]])
+        names = (aval.sharding.spec.partitions[axis] for aval, axis in axes)
+        spec.append(next((name for name in names if name is not None), None))
+    return sizes, PartitionSpec(*spec)
+
+
+def _over(mapped: Mapped, function: Function, *arguments: Any) -> Any:
+    """Apply a function of one example. An argument may be a tuple of arrays, or None."""
     for flags in reversed(mapped):
         function = jax.vmap(function, in_axes=tuple(0 if flag else None for flag in flags))
-    return function
+    present = [i for i, x in enumerate(arguments) if x is not None]
+    avals = [jax.typeof(as_tuple(arguments[i])[0]) for i in present]
+    _, spec = _leading_axes(tuple(tuple(flags[i] for i in present) for flags in mapped), avals)
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = with_mesh(avals).sharding.mesh if mesh.empty else mesh
+    if not mesh.explicit_axes:
+        return function(*arguments)
+    # On explicit axes, indexing and the like would each have to be told their result's sharding.
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=spec)
+        return automatic(*arguments)
 
 
-def _batch(to_front: Function, operands: Any, dims: Any, mapped: Mapped = (), **params: Any) -> Any:
+def _batch(
+    to_front: Function, operands: Any, dims: Any, /, mapped: Mapped = (), **params: Any
+) -> Any:
     moved = [x if dim is None else to_front(x, dim) for x, dim in zip(operands, dims, strict=True)]
     return moved, {**params, "mapped": (tuple(dim is not None for dim in dims), *mapped)}
 
 
 def _mapped_jvp(rule: Function, index: int) -> Function:
     def mapped_rule(*arrays: Any, mapped: Mapped = (), **params: Any) -> Any:
-        axes = [(flags[index], True, *flags) for flags in mapped]
-        return _over(axes, lambda *example: rule(*example, **params))(*arrays)
+        axes = tuple((flags[index], True, *flags) for flags in mapped)
+        return _over(axes, lambda *example: rule(*example, **params), *arrays)
 
     return mapped_rule
 
 
 def _mapped_transpose(rule: Function, index: int) -> Function:
-    def mapped_rule(cotangent: Any, *operands: Any, mapped: Mapped = (), **params: Any) -> Any:
+    def mapped_rule(cotangent: Any, /, *operands: Any, mapped: Mapped = (), **params: Any) -> Any:
         unknown = {
-            i: jax.ShapeDtypeStruct(x.shape[sum(flags[i] for flags in mapped) :], x.dtype)
+            i: _one_example(mapped, i, x)
             for i, x in enumerate(operands)
             if isinstance(x, jax.ShapeDtypeStruct)
         }
@@ -168,7 +202,7 @@ def _mapped_transpose(rule: Function, index: int) -> Function:
             return rule(ct, *(unknown.get(i, x) for i, x in enumerate(known)), **params)
 
         known = [None if i in unknown else x for i, x in enumerate(operands)]
-        result = _over([(True, *flags) for flags in mapped], example)(cotangent, *known)
+        result = _over(tuple((True, *flags) for flags in mapped), example, cotangent, *known)
         shared_axes = [axis for axis, flags in enumerate(mapped) if not flags[index]]
         return jnp.sum(result, shared_axes) if shared_axes and result is not None else result
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 
-def series_by_nested_jvp(primitive: Primitive, primals: Any, series: Any, **params: Any) -> Any:
+def series_by_nested_jvp(primitive: Primitive, primals: Any, series: Any, /, **params: Any) -> Any:
     """Differentiate along the polynomial path. Always right, but exponential in the order."""
     moving = [i for i, x in enumerate(primals) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)]
 
