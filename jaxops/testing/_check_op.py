@@ -1,6 +1,5 @@
 """The public entry: its arguments, and the examples made from them."""
 
-import inspect
 import math
 import reprlib
 import warnings
@@ -8,17 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops.testing._checks import CHECKS, run_checks
-from jaxops.testing._random import Random, takes_shape
-from jaxops.testing._subject import Elementwise, Subject, convert, is_float
+from jaxops.testing._examples import main_dtype_first, subject_for
+from jaxops.testing._subject import Subject
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-# Both signs, and clear of the round numbers at which functions have kinks.
-_POINTS = (0.83, -1.37, 2.21, -0.29, 3.43, -2.63, 0.11, 1.69, -0.71, 6.47, -3.79, 0.41)
 
 
 def check_op(
@@ -95,15 +90,11 @@ def check_op(
     selected = _selected(kind, only, skip, has_reference=reference is not None)
     if not {"grad", "jacobians", "jet"} & set(selected):
         order = 1
-    listed = _main_dtype_first(dtypes)
+    listed = main_dtype_first(dtypes)
     needs_x64 = jax.dtypes.canonicalize_dtype(listed[0]) != listed[0]
     with jax.enable_x64(needs_x64 or jax.config.jax_enable_x64), jax.disable_jit(False):
-        make, operands = _operands(kind, op, reference, examples, listed[0])
-        if not all(i in range(len(operands)) for i in linear) or (linear and kind == "random"):
-            raise ValueError(f"check_op: linear must list positions of operands, got {linear!r}")
-        subject = make(
-            op, reference, operands, dtypes=listed, order=order, linear=linear, tolerance=tolerance
-        )
+        options = {"dtypes": listed, "order": order, "linear": linear, "tolerance": tolerance}
+        subject = subject_for(op, reference, examples, kind=kind, **options)
         if kind != "random":
             _try_reference(name, subject)
         unavailable = run_checks(name, subject, selected)
@@ -132,59 +123,6 @@ def _selected(kind: str, only: Any, skip: Any, *, has_reference: bool) -> list[s
     if not selected:
         raise ValueError(f"check_op: only={only!r} and skip={skip!r} leave no check to run")
     return selected
-
-
-def _main_dtype_first(dtypes: Any) -> list[np.dtype]:
-    if not isinstance(dtypes, list | tuple) or not dtypes:
-        raise TypeError(f"check_op: dtypes must be a list of at least one dtype, got {dtypes!r}")
-    default = jax.dtypes.canonicalize_dtype(float)
-    return sorted(dict.fromkeys(map(jnp.dtype, dtypes)), key=lambda dtype: dtype != default)
-
-
-def _operands(
-    kind: str, op: Any, reference: Any, examples: Sequence[Any], dtype: np.dtype
-) -> tuple[type[Subject], list[Any]]:
-    if kind == "elementwise":
-        vectors = [_array(x) for x in examples] or _default_examples(reference)
-        try:
-            vectors = np.broadcast_arrays(*vectors)
-        except ValueError:
-            shapes = [x.shape for x in vectors]
-            raise ValueError(f"check_op: examples must broadcast, got shapes {shapes}") from None
-        if not vectors[0].size:
-            raise ValueError(f"check_op: examples must not be empty, got shape {vectors[0].shape}")
-        length = -(-vectors[0].size // 4) * 4  # So that they can be reshaped and sharded.
-        return Elementwise, [convert(np.resize(x, length), dtype) for x in vectors]
-    if not examples and (kind == "structured" or not takes_shape(op)):
-        raise TypeError(f"check_op: this {kind} operator needs an example of each operand")
-    if kind == "random":
-        numbers = [_array(x) for x in examples]
-        if shaped := [x.shape for x in numbers if x.ndim]:
-            raise ValueError(f"check_op: examples must be numbers, got shape {shaped[0]}")
-        return Random, [x.astype(jnp.finfo(dtype).dtype) for x in numbers]
-
-    def leaf(value: Any) -> np.ndarray:
-        x = _array(value)
-        return convert(x, dtype) if is_float(x) else np.asarray(jnp.asarray(x))
-
-    return Subject, jax.tree.map(leaf, list(examples))
-
-
-def _array(example: Any) -> np.ndarray:
-    x = np.asarray(example)
-    if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == np.bool_):
-        raise TypeError(f"check_op: an example must hold numbers, got {reprlib.repr(example)}")
-    return x
-
-
-def _default_examples(reference: Any) -> list[np.ndarray]:
-    count = getattr(reference, "nin", None) or sum(
-        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        for p in inspect.signature(reference).parameters.values()
-    )
-    if not count:
-        raise TypeError("check_op: pass an example of each operand; the reference names none")
-    return [np.roll(_POINTS, 3 * i) * 0.9**i for i in range(count)]
 
 
 def _try_reference(name: str, subject: Subject) -> None:
