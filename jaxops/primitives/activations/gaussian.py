@@ -44,6 +44,7 @@ def gelu(x: Tensor, approximate: bool | str = False) -> Tensor:
 
     The default is the exact form, whereas that of ``jax.nn.gelu`` is the tanh form. -inf gives the
     limit 0, not NaN, and inf gives inf; NaN is kept. Both forms stay accurate in the tails.
+    Past order 8 the tanh form loses about one digit in every three orders.
 
     >>> print(f"{gelu(-6.0):.3e} {gelu(-6.0, approximate=True):.3e}")
     -5.920e-09 -8.440e-11
