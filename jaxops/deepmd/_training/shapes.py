@@ -47,7 +47,8 @@ def choose_shapes(
     demands: Sequence[Demand], architecture: Architecture, devices: int, ordered: bool
 ) -> tuple[list[Shape], dict[Shape, Plan]]:
     """A shape for each demand, at most `MAX_SHAPES` in all, and a first search plan for each."""
-    shape_of, members = {}, defaultdict(list)
+    shape_of: dict[Demand, Shape] = {}
+    members: dict[Shape, list[Demand]] = defaultdict(list)
     for similar in _classes(demands):
         shape = _covering_shape(similar, devices)
         members[shape] += similar

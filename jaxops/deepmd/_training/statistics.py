@@ -22,7 +22,7 @@ def measure_statistics(
 ) -> Statistics:
     """The statistics of ``data_stat_nbatch`` batches from each system."""
     moments = np.zeros((architecture.ntypes, 4))
-    equations = []
+    equations: list[np.ndarray] = []
     for system in range(len(stream.systems)):
         known: dict[tuple[str, int], np.ndarray] = {}  # A small system repeats its frames.
         rows = []
@@ -84,7 +84,9 @@ def _fits_in_slots(block: np.ndarray, r: np.ndarray, slots: np.ndarray) -> np.nd
     return order[rank < slots[block[order]]]
 
 
-def _normalisation(architecture: Architecture, moments: np.ndarray) -> tuple[np.ndarray, ...]:
+def _normalisation(
+    architecture: Architecture, moments: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     slots = sum(architecture.sel)
     atoms = moments[:, 0]
     mean, square, vector = moments[:, 1:].T / np.maximum(atoms * slots, 1)
@@ -95,7 +97,7 @@ def _normalisation(architecture: Architecture, moments: np.ndarray) -> tuple[np.
     davg = np.zeros_like(dstd)
     if not architecture.set_davg_zero:
         davg[:, 0] = mean
-    return tuple(np.repeat(values[:, None], slots, axis=1) for values in (davg, dstd))
+    return np.repeat(davg[:, None], slots, axis=1), np.repeat(dstd[:, None], slots, axis=1)
 
 
 def _energy_equations(frames: Frames, ntypes: int) -> list[np.ndarray]:

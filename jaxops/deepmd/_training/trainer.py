@@ -105,14 +105,14 @@ class Trainer:
 
     def checkpoint(self) -> Checkpoint:
         """The present state. All steps must be finished."""
-        model, moments = self.model(), _on_host((self._state.adam.mu, self._state.adam.nu))
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, moments))):
+        model, (_, mu, nu) = self.model(), _on_host(self._state.adam)
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, mu, nu))):
             raise Diverged(f"the weights or their moments are not finite at step {self.step}")
         searches = {
             _search_key(shape): [plan.images, plan.bin_capacity, plan.room]
             for shape, plan in self._plans.items()
         }
-        return Checkpoint(self.step, model, *moments, self._embedding, self._settings, searches)
+        return Checkpoint(self.step, model, mu, nu, self._embedding, self._settings, searches)
 
     def _launch(self, work: Work, step: int, signal: int = 0) -> Report:
         config, shape, devices = self._config, work.shape, self._devices

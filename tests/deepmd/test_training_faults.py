@@ -1,0 +1,203 @@
+"""Runs that are stopped, diverge, run out of disk or get bad input."""
+
+import errno
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from jaxops.deepmd._training.checkpoint import FORMAT_KEY, read_checkpoint
+from jaxops.deepmd._training.feed import Feed
+from jaxops.deepmd._training.interrupts import deferred_interrupts
+from tests.deepmd.training_runs import (
+    command,
+    finish,
+    flat,
+    start_process,
+    train,
+    uninterrupted,
+    weights,
+    write_input,
+    write_job,
+)
+
+
+def before_batch(monkeypatch, when, action):
+    """Call ``action(work)`` whenever the batch of one step is drawn."""
+    draw = Feed.training
+
+    def training(self, step):
+        work = draw(self, step)
+        if step == when:
+            action(work)
+        return work
+
+    monkeypatch.setattr(Feed, "training", training)
+
+
+def assert_restart_matches(folder):
+    assert train(folder, "--restart", "model.ckpt") == 0
+    np.testing.assert_array_equal(
+        weights(folder / "model.dp"), weights(uninterrupted() / "model.dp")
+    )
+    assert (folder / "lcurve.out").read_text() == (uninterrupted() / "lcurve.out").read_text()
+
+
+@pytest.fixture
+def finished(tmp_path):
+    return shutil.copytree(uninterrupted(), tmp_path / "job")
+
+
+@pytest.mark.parametrize(("number", "when"), [(signal.SIGINT, 1), (signal.SIGTERM, 5)])
+def test_a_signal_saves_and_the_restart_is_exact(tmp_path, monkeypatch, capsys, number, when):
+    handler = signal.getsignal(number)
+    with monkeypatch.context() as patch:
+        before_batch(patch, when, lambda _: signal.raise_signal(number))
+        assert train(write_job(tmp_path)) == 128 + number
+    step = read_checkpoint(tmp_path / "model.ckpt").step
+    assert when < step <= when + 2 and not (tmp_path / "model.dp").exists()
+    assert f"stopped at step {step}; go on with --restart model.ckpt" in capsys.readouterr().err
+    assert signal.getsignal(number) is handler
+    assert_restart_matches(tmp_path)
+
+
+def test_the_restart_of_a_killed_process_is_exact(tmp_path):
+    statuses, _ = finish(start_process(write_job(tmp_path), signal=signal.SIGKILL, at_step=7))
+    assert statuses == [-signal.SIGKILL]
+    assert read_checkpoint(tmp_path / "model.ckpt").step == 4
+    curve = tmp_path / "lcurve.out"
+    assert curve.read_text().splitlines()[-1].split()[0] == "6"
+    curve.write_text(curve.read_text() + "      9      1.2")  # As if cut off in mid-row.
+    assert_restart_matches(tmp_path)
+
+
+def test_a_second_ctrl_c_acts_at_once_and_a_second_sigterm_does_not():
+    with deferred_interrupts() as request:
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        assert request.signal == signal.SIGTERM
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_only_the_runs_own_old_checkpoints_are_deleted(tmp_path):
+    (tmp_path / "model.ckpt-2").write_text("of another run")
+    assert train(write_job(tmp_path)) == 0
+    names = {path.name for path in tmp_path.glob("*model.ckpt*")}
+    assert names == {"model.ckpt", "model.ckpt-2", "model.ckpt-8", "model.ckpt-12"}
+
+
+def test_a_longer_run_goes_on_and_says_what_changed(finished, capsys):
+    write_input(finished, training__numb_steps=15)
+    assert train(finished, "--restart", ".") == 0
+    assert "apply from step 12 on: numb_steps\n" in capsys.readouterr().err
+    assert np.loadtxt(finished / "lcurve.out")[:, 0].tolist() == [0, 3, 6, 9, 12, 15]
+
+
+@pytest.mark.parametrize(("when", "saved"), [(5, 4), (8, 4)])
+def test_a_non_finite_loss_leaves_the_last_good_files(finished, monkeypatch, capsys, when, saved):
+    before_batch(monkeypatch, when, lambda work: work.frames.force.fill(1e200))
+    assert train(finished) == 1
+    message = capsys.readouterr().err
+    assert f"error: the loss is inf at step {when}, on the batch that starts with donn" in message
+    assert f"model.ckpt holds step {saved}" in message
+    assert (finished / "model.dp").read_bytes() == (uninterrupted() / "model.dp").read_bytes()
+    monkeypatch.undo()
+    assert read_checkpoint(finished / "model.ckpt").step == saved
+    assert_restart_matches(finished)
+
+
+def test_a_diverging_run_saves_no_ruined_weights(tmp_path, capsys):
+    write_job(tmp_path, learning_rate={"start_lr": 1e200}, training__save_freq=1)
+    assert train(tmp_path) == 1
+    assert "model.ckpt holds step 0" in capsys.readouterr().err
+    assert np.abs(flat(read_checkpoint(tmp_path / "model.ckpt").model.params)).max() < 10
+
+
+@pytest.mark.parametrize(("mode", "file"), [("xb", "model.ckpt-8"), ("a", "lcurve.out")])
+def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, capsys, mode, file):
+    real_open = Path.open
+
+    def no_space(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def open_on_full_disk(path, how="r", *arguments, **keywords):
+        opened = real_open(path, how, *arguments, **keywords)
+        if how == mode:
+            opened.write = no_space
+        return opened
+
+    with monkeypatch.context() as patch:
+        before_batch(patch, 6, lambda _: patch.setattr(Path, "open", open_on_full_disk))
+        assert train(write_job(tmp_path)) == 1
+    assert f"error: cannot write {file}: No space left on device" in capsys.readouterr().err
+    assert not list(tmp_path.glob("*.partial"))
+    assert_restart_matches(tmp_path)
+
+
+def test_a_damaged_checkpoint_is_refused_and_never_misread(finished, capsys):
+    path = finished / "model.ckpt"
+    content, stored = path.read_bytes(), read_checkpoint(path)
+    damaged = [content[:size] for size in (0, 5, 1000, len(content) - 1)]
+    for needle in (b'"step": 12', stored.first_moment["fitting"][1][0]["w"].tobytes()):
+        at = content.index(needle) + 9
+        damaged.append(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+    for variant in damaged:
+        path.write_bytes(variant)
+        assert train(finished, "--restart", "model.ckpt") == 1
+        assert "error: model.ckpt is damaged, cut short or not a" in capsys.readouterr().err
+    assert train(finished, "--restart", "model.ckpt-8") == 0
+    np.testing.assert_array_equal(weights(finished / "model.dp"), flat(stored.model.params))
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(finished, capsys):
+    with h5py.File(finished / "model.ckpt", "a") as file:
+        file.attrs[FORMAT_KEY] = 2
+    assert command(finished, "freeze") == 1
+    assert "model.ckpt has format version 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "message"),
+    [
+        ({"training__disp_frq": 1}, [], "disp_freq"),
+        ({}, ["--restart", "absent"], "there is no checkpoint absent"),
+        ({}, ["--restart", "model.dp"], "train from it with --init-model"),
+        ({"training__numb_steps": 5}, ["-r", "model.ckpt"], "at step 12, past"),
+        ({"model__descriptor__rcut": 4}, ["-r", "model.ckpt"], "rcut is 4.0 in the input, but 3.0"),
+        ({"model__fitting_net__neuron": [5]}, ["-i", "model.dp"], "fitting_net.neuron is [5] in"),
+        ({"model__type_map": ["H", "O"]}, ["-i", "model.ckpt"], 'type_map is ["H", "O"] in'),
+        ({}, ["--output", "model.pb"], "must end in .dp"),
+        ({}, ["--output", "absent/model.dp"], "there is no folder absent"),
+        ({"training__save_ckpt": "model.dp"}, [], "--output and training.save_ckpt are both"),
+        ({"training__disp_file": "held out"}, [], "cannot write held out: it is a folder"),
+        ({}, ["--devices", "99"], "--devices is 99, but JAX finds only"),
+        ({}, ["--processes", "2"], "give all of --coordinator"),
+        ({}, ["--coordinator", "x", "--processes", "2", "--process-id", "0"], "HOST:PORT"),
+        ({}, ["--coordinator", "x", "--processes", "2", "--process-id", "2"], "count from 0"),
+    ],
+)
+def test_bad_input_is_one_line_and_touches_no_file(finished, capsys, changes, arguments, message):
+    write_input(finished, **changes)
+    capsys.readouterr()
+    assert train(finished, *arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("jaxops-dp: error: ") and message in line
+    for name in ("model.dp", "model.ckpt", "lcurve.out"):
+        assert (finished / name).read_bytes() == (uninterrupted() / name).read_bytes()
+
+
+@pytest.mark.parametrize("arguments", [("train", "input.json"), ("test", "-s", "held out")])
+def test_coincident_atoms_are_named_before_any_result(finished, capsys, arguments):
+    path = finished / "held out/set.000/coord.npy"
+    coord = np.load(path)
+    coord[2, 9:12] = coord[2, 3:6]
+    np.save(path, coord)
+    assert command(finished, *arguments) == 1
+    output = capsys.readouterr()
+    assert "held out/set.000, frame 2: atoms 1 and 3 coincide" in output.err and not output.out
+    assert read_checkpoint(finished / "model.ckpt").step == 12

@@ -1,0 +1,145 @@
+"""A tiny training job, shared by the tests so that they also share its compilation."""
+
+import contextlib
+import copy
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxops._launcher import main
+from jaxops.deepmd._model_file import read_model
+from tests.deepmd.data_files import random_arrays, write_npy
+
+TYPES = (1, 0, 1, 1, 0)
+STEPS = 12
+INPUT = {
+    "model": {
+        "type_map": ["O", "H"],
+        "descriptor": {
+            "type": "se_e2_a",
+            "sel": [8, 8],
+            "rcut": 3.0,
+            "neuron": [3],
+            "axis_neuron": 2,
+            "type_one_side": True,
+        },
+        "fitting_net": {"neuron": [4]},
+    },
+    "learning_rate": {"start_lr": 0.01, "stop_lr": 0.001, "decay_steps": 2},
+    "loss": {"start_pref_v": 2, "limit_pref_v": 3, "start_pref_ae": 4, "limit_pref_ae": 5},
+    "training": {
+        "training_data": {"systems": ["données d'eau"], "batch_size": 2},
+        "validation_data": {"systems": ["held out"], "batch_size": 3},
+        "numb_steps": STEPS,
+        "disp_freq": 3,
+        "save_freq": 4,
+        "max_ckpt_keep": 2,
+        "seed": 7,
+    },
+}
+
+# Runs the command, and sends itself a signal when a given step's batch is drawn.
+_SIGNALLED_COMMAND = """
+import os, sys
+from jaxops._launcher import main
+from jaxops.deepmd._training.feed import Feed
+number, when, draw = int(sys.argv[1]), int(sys.argv[2]), Feed.training
+def training(self, step):
+    if number and step == when:
+        os.kill(os.getpid(), number)
+    return draw(self, step)
+Feed.training = training
+sys.exit(main(sys.argv[3:]))
+"""
+
+
+def labelled_arrays(nframes, seed=0, natoms=5):
+    arrays, random = random_arrays(nframes, natoms, seed), np.random.default_rng(seed + 100)
+    arrays["energy"] = random.normal(-500, 1, nframes)
+    arrays["virial"] = random.normal(size=(nframes, 9))
+    arrays["atom_ener"] = random.normal(-100, 1, (nframes, natoms))
+    return arrays
+
+
+def write_input(folder, **changes):
+    """Write input.json. In the name of a change, "__" separates the keys; None removes one."""
+    document = copy.deepcopy(INPUT)
+    for path, value in changes.items():
+        *parents, key = path.split("__")
+        section = functools.reduce(dict.__getitem__, parents, document)
+        section[key] = value
+        if value is None:
+            del section[key]
+    (folder / "input.json").write_text(json.dumps(document))
+
+
+def write_job(folder, **changes):
+    write_npy(folder / "données d'eau", labelled_arrays(5), labelled_arrays(4, 1), types=TYPES)
+    write_npy(folder / "held out", labelled_arrays(3, 2), types=TYPES)
+    write_input(folder, **changes)
+    return folder
+
+
+def command(folder, *arguments):
+    with contextlib.chdir(folder):
+        return main([str(argument) for argument in arguments])
+
+
+def train(folder, *arguments, devices=1):
+    return command(folder, "train", "input.json", "--devices", devices, *arguments)
+
+
+def start_process(folder, *arguments, devices=1, signal=0, at_step=0):
+    """Train in a real process."""
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environment.update(
+        PYTHONPATH=str(Path(__file__).parents[2]),
+        JAX_PLATFORMS="cpu",
+        JAX_NUM_CPU_DEVICES=str(devices),
+    )
+    words = [int(signal), at_step, "train", "input.json", *arguments]
+    return subprocess.Popen(
+        [sys.executable, "-c", _SIGNALLED_COMMAND, *map(str, words)],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+    )
+
+
+def finish(*processes):
+    """The exit status and the messages of each process."""
+    try:
+        messages = [process.communicate(timeout=600)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], messages
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(array) for array in jax.tree.leaves(tree)])
+
+
+def weights(path):
+    return flat(read_model(path).params)
+
+
+@functools.cache
+def _finished_job():
+    folder = tempfile.TemporaryDirectory()
+    assert train(write_job(Path(folder.name))) == 0
+    return folder
+
+
+def uninterrupted():
+    """The folder of the job, run from start to end on one device. Tests only read it."""
+    return Path(_finished_job().name)
