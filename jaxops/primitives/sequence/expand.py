@@ -1,5 +1,6 @@
 """Repeat sequences or rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -52,13 +53,16 @@ def sequence_expand(
             rows = copies
         least = None if jax.export.is_symbolic_dim(copies) else copies
         size = arguments.output_size("sequence_expand", "rows", rows, least)
-        return _repeat_rows(data, repeats, rows=size)
+        return _expand(data, repeats, repeats, copies=None, rows=size)
 
+    copies = 1 if copies == 0 else copies  # A LoD cannot have no sequence.
     known = _concrete_offsets(levels[0], repeats, copies)
     total = None if known is None else int(known[-1])
     size = arguments.output_size("sequence_expand", "rows", rows, total)
-    expanded, offsets = _repeat_sequences(data, levels[0], repeats, copies=copies, rows=size)
-    if known is not None:
+    expanded = _expand(data, levels[0], repeats, copies=copies, rows=size)
+    if known is None:
+        offsets = _expand_offsets(levels[0], repeats, copies=copies)
+    else:
         offsets = arguments.constant(known, np.int32)
     return unchecked_lod_tensor(expanded, [offsets])
 
@@ -81,46 +85,71 @@ def _concrete_offsets(offsets: jax.Array, repeats: jax.Array, copies: int) -> np
     if known_offsets is None or known_repeats is None or jax.export.is_symbolic_dim(copies):
         return None
     lengths = np.repeat(np.diff(known_offsets), np.diff(known_repeats))[:copies]
-    lengths = np.pad(lengths, (0, max(copies, 1) - lengths.size))
+    lengths = np.pad(lengths, (0, copies - lengths.size))
     return np.cumulative_sum(lengths, dtype=np.int64, include_initial=True)
 
 
-@define.composite
-def _repeat_rows(x: jax.Array, repeats: jax.Array, *, rows: int) -> jax.Array:
-    return _expand(x, segments.owners(repeats, rows))
+def _offsets_formula(offsets: jax.Array, repeats: jax.Array, *, copies: int) -> jax.Array:
+    original = segments.owners(repeats, copies)
+    return segments.offsets_of(segments.take_rows(segments.lengths_of(offsets), original))
 
 
-@define.composite
-def _repeat_sequences(
-    x: jax.Array, offsets: jax.Array, repeats: jax.Array, *, copies: int, rows: int
+def _sources(
+    offsets: jax.Array, repeats: jax.Array, copies: int, rows: int
 ) -> tuple[jax.Array, jax.Array]:
-    original = segments.owners(repeats, 1 if copies == 0 else copies)
-    expanded = segments.offsets_of(segments.take_rows(segments.lengths_of(offsets), original))
-    shift = segments.take_rows(offsets, original) - expanded[:-1]
+    """The row of x behind each row of the result or else -1, and whether all copies fit."""
+    expanded = _offsets_formula(offsets, repeats, copies=copies)
+    shift = segments.take_rows(offsets, segments.owners(repeats, copies)) - expanded[:-1]
     row = segments.row_numbers(rows)
     source = jnp.where(row < expanded[-1], row + segments.spread(shift, expanded, rows), -1)
-    # A total past int32 wraps round, and is then negative on its way.
-    fits = jnp.all((expanded >= 0) & (expanded <= rows))
-    return arguments.nan_unless(fits, _expand(x, source)), expanded
+    # A total past int32 wraps round, and is negative on its way.
+    return source, jnp.all((expanded >= 0) & (expanded <= rows))
 
 
-def _sum_copies(ct: jax.Array, source: jax.Array, *, rows: int) -> jax.Array:
-    total = jnp.zeros((rows, *ct.shape[1:]), working_dtype(ct.dtype))
-    total = total.at[source].add(ct.astype(total.dtype), mode="drop", wrap_negative_indices=False)
-    return total.astype(ct.dtype)
+def _formula(
+    x: jax.Array, offsets: jax.Array, repeats: jax.Array, *, copies: int | None, rows: int
+) -> jax.Array:
+    """With ``copies=None``, each row of x stands alone and ``offsets`` is not read."""
+    if copies is None:
+        return segments.spread(x, repeats, rows)
+    source, fits = _sources(offsets, repeats, copies, rows)
+    return arguments.nan_unless(fits, segments.take_rows(x, source))
 
 
-_expand: define.Operator = define.structured(
-    "sequence_expand",
-    segments.take_rows,
-    infer=lambda x, source: x.update(shape=(source.size, *x.shape[1:])),
-    jvp=(lambda dx, _, x, source: _expand(dx, source), None),
-    transpose=(lambda ct, x, source: _expand_grad(ct, source, rows=x.shape[0]), None),
-)
-_expand_grad: define.Operator = define.structured(
-    "sequence_expand_grad",
-    _sum_copies,
-    infer=lambda ct, source, *, rows: ct.update(shape=(rows, *ct.shape[1:])),
-    jvp=(lambda tangent, _, ct, source, *, rows: _expand_grad(tangent, source, rows=rows), None),
-    transpose=(lambda cotangent, ct, source, *, rows: _expand(cotangent, source), None),
+def _grad_formula(
+    ct: jax.Array, offsets: jax.Array, repeats: jax.Array, *, copies: int | None, rows: int
+) -> jax.Array:
+    wide = ct.astype(working_dtype(ct.dtype))
+    if copies is None:
+        return segments.reduce_rows(wide, repeats, "add").astype(ct.dtype)
+    source, fits = _sources(offsets, repeats, copies, ct.shape[0])
+    total = jnp.zeros((rows, *ct.shape[1:]), wide.dtype)
+    total = total.at[source].add(wide, mode="drop", wrap_negative_indices=False)
+    return arguments.nan_unless(fits, total.astype(ct.dtype))
+
+
+def _declare(name: str, formula: Any, transposed: Callable[[], define.Operator]) -> define.Operator:
+    def jvp(dx: jax.Array, result: Any, x: Any, *lod: jax.Array, **sizes: Any) -> jax.Array:
+        return operator(dx, *lod, **sizes)
+
+    def transpose(ct: jax.Array, x: Any, *lod: jax.Array, copies: Any, rows: int) -> jax.Array:
+        return transposed()(ct, *lod, copies=copies, rows=x.shape[0])
+
+    operator = define.structured(
+        name,
+        formula,
+        infer=lambda x, *lod, copies, rows: x.update(shape=(rows, *x.shape[1:])),
+        jvp=(jvp, None, None),
+        transpose=(transpose, None, None),
+    )
+    return operator
+
+
+_expand: define.Operator = _declare("sequence_expand", _formula, lambda: _expand_grad)
+_expand_grad: define.Operator = _declare("sequence_expand_grad", _grad_formula, lambda: _expand)
+_expand_offsets = define.structured(
+    "sequence_expand_offsets",
+    _offsets_formula,
+    infer=lambda offsets, repeats, *, copies: offsets.update(shape=(copies + 1,)),
+    jvp=None,
 )

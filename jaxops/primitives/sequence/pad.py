@@ -22,7 +22,7 @@ def sequence_pad(
 
     Returns ``(padded, lengths)``. ``x`` has rank 2 or more, and ``pad_value`` is a number or a
     whole row. ``maxlen`` defaults to the longest length, and must be given if the offsets are
-    traced. One that is too small raises; with traced offsets it makes floating results NaN and
+    traced. One that is too small raises; with traced offsets it makes floating rows NaN and
     cuts others, while ``lengths`` stays true.
 
     >>> x = LoDTensor.from_lengths(jnp.array([[1], [2], [3], [4], [5]]), [[2, 0, 3]])
@@ -81,7 +81,7 @@ def sequence_unpad(
         _check_lengths(known, batch.shape[1])
     total = None if known is None else int(known.sum())
     rows = arguments.output_size("sequence_unpad", "rows", rows, total)
-    data, offsets = _checked_unpad(batch, counts, rows=rows)
+    data, offsets = _unpad_by_lengths(batch, counts, rows=rows)
     if known is not None:
         offsets = arguments.constant(np.cumulative_sum(known, include_initial=True), np.int32)
     return unchecked_lod_tensor(data, [offsets])
@@ -99,19 +99,20 @@ def _check_lengths(lengths: np.ndarray, maxlen: int) -> None:
 @define.composite
 def _pad_and_fill(x: jax.Array, offsets: jax.Array, pad: jax.Array, *, maxlen: int) -> jax.Array:
     # Filling outside the primitive keeps that linear.
-    padded = arguments.fill(_pad(x, offsets, maxlen=maxlen), ~_in_use(offsets, maxlen), pad)
-    return arguments.nan_unless(jnp.all(segments.lengths_of(offsets) <= maxlen), padded)
+    return arguments.fill(_pad(x, offsets, maxlen=maxlen), ~_in_use(offsets, maxlen), pad)
 
 
 @define.composite
-def _checked_unpad(
+def _unpad_by_lengths(
     padded: jax.Array, lengths: jax.Array, *, rows: int
 ) -> tuple[jax.Array, jax.Array]:
-    usable = jnp.clip(lengths.astype(np.int32), 0, padded.shape[1])
-    offsets = segments.offsets_of(usable)
-    data = _unpad(padded[..., None] if padded.ndim == 2 else padded, offsets, rows=rows)
-    fits = jnp.all(usable.astype(lengths.dtype) == lengths) & (offsets[-1] <= rows)
-    return arguments.nan_unless(fits, data), offsets
+    offsets = segments.offsets_of(lengths.astype(np.int32))
+    return _unpad(padded[..., None] if padded.ndim == 2 else padded, offsets, rows=rows), offsets
+
+
+def _fits(offsets: jax.Array, rows: int, maxlen: int) -> jax.Array:
+    lengths = segments.lengths_of(offsets)
+    return jnp.all((lengths >= 0) & (lengths <= maxlen)) & (offsets[-1] <= rows)
 
 
 def _in_use(offsets: jax.Array, maxlen: int) -> jax.Array:
@@ -120,15 +121,18 @@ def _in_use(offsets: jax.Array, maxlen: int) -> jax.Array:
 
 def _pad_formula(x: jax.Array, offsets: jax.Array, *, maxlen: int) -> jax.Array:
     source = offsets[:-1, None] + segments.row_numbers(maxlen)
-    return segments.take_rows(x, jnp.where(_in_use(offsets, maxlen), source, -1))
+    padded = segments.take_rows(x, jnp.where(_in_use(offsets, maxlen), source, -1))
+    return arguments.nan_unless(_fits(offsets, x.shape[0], maxlen), padded)
 
 
 def _unpad_formula(padded: jax.Array, offsets: jax.Array, *, rows: int) -> jax.Array:
     if padded.shape[1] == 0:
-        return jnp.zeros((rows, *padded.shape[2:]), padded.dtype)
-    owner = segments.owners(offsets, rows)
-    position = segments.row_numbers(rows) - segments.take_rows(offsets, owner)
-    return padded.at[owner, position].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        x = jnp.zeros((rows, *padded.shape[2:]), padded.dtype)
+    else:
+        owner = segments.owners(offsets, rows)
+        position = segments.row_numbers(rows) - segments.take_rows(offsets, owner)
+        x = padded.at[owner, position].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return arguments.nan_unless(_fits(offsets, rows, padded.shape[1]), x)
 
 
 _pad: define.Operator = define.structured(

@@ -108,7 +108,7 @@ def test_traced_sizes_that_do_not_fit_give_nan():
     def results(x, lengths):
         batch = jnp.ones((3, 3))
         return (
-            sequence_pad(x, 0, maxlen=2)[0],
+            sequence_pad(x, 0, maxlen=2)[0][::2],
             sequence_expand(x, x, rows=12).data,
             sequence_unpad(batch, lengths, rows=4).data,
             sequence_unpad(batch, lengths + 1, rows=9).data,
