@@ -1,0 +1,123 @@
+"""Models written here, converted and evaluated by a real deepmd-kit.
+
+JAXOPS_DEEPMD_KIT names the Python of an environment with deepmd-kit and TensorFlow.
+JAXOPS_DEEPMD_MODEL may name a model of O and H to check as well, such as a fully trained one.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxops.deepmd import DeepPot
+from jaxops.deepmd._model_file import read_model, write_model
+from tests.deepmd.inference import assert_close
+from tests.deepmd.model_by_hand import random_frame, random_model
+
+PEER = os.environ.get("JAXOPS_DEEPMD_KIT", "")
+MODEL = os.environ.get("JAXOPS_DEEPMD_MODEL", "")
+OUTPUTS = ["energy", "force", "virial", "atom_energy", "atom_virial"]
+
+pytestmark = pytest.mark.skipif(
+    not PEER, reason="set JAXOPS_DEEPMD_KIT to the Python of an environment with deepmd-kit"
+)
+
+EVALUATE = """
+import sys, numpy, deepmd.infer
+frames = numpy.load("frames.npz")
+results = deepmd.infer.DeepPot(sys.argv[1]).eval(*frames.values(), atomic=True)
+numpy.savez("results.npz", *results)
+"""
+
+
+def run(folder, python, *arguments, **variables):
+    # Not resolved: a virtual environment's Python is a link that must not be followed.
+    command = [Path(python).absolute(), *arguments]
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def convert(folder, source, target):
+    run(folder, PEER, "-m", "deepmd", "convert-backend", source, target)
+
+
+def evaluate_there(folder, name, coord, box, atype):
+    np.savez(folder / "frames.npz", coord.reshape(-1, len(atype), 3), box.reshape(-1, 9), atype)
+    run(folder, PEER, "-c", EVALUATE, name)
+    return list(np.load(folder / "results.npz").values())
+
+
+def assert_same_there(path, folder, frames):
+    convert(folder, path, "model.pb")
+    architecture = read_model(path).architecture
+    cutoffs = architecture.rcut, architecture.rcut_smth
+    # deepmd-kit rounds the cutoffs to float32.
+    is_exact = architecture.dtype == "float64" and all(float(np.float32(r)) == r for r in cutoffs)
+    here = DeepPot(path, exact=True).eval(*frames, atomic=True)
+    there = evaluate_there(folder, "model.pb", *frames)
+    for name, ours, theirs in zip(OUTPUTS, here, there, strict=True):
+        print(f"{name}: largest difference {abs(ours - theirs).max():.1e}")
+        assert_close(ours, theirs, 1e-9 if is_exact else 1e-4)
+
+
+@pytest.fixture
+def water(shared):
+    reference = np.load(shared / "deepmd/models/water_full_eval.npz")
+    return reference["coord"], reference["box"], reference["atype"]
+
+
+def test_a_model_trained_here(shared, water, tmp_path):
+    settings = json.loads((shared / "deepmd/configs/water_3000.json").read_text())
+    settings["training"] = {
+        "training_data": {"systems": [str(shared / "deepmd/water/data_0")]},
+        "numb_steps": 20,
+    }
+    (tmp_path / "input.json").write_text(json.dumps(settings))
+    train = "-m", "jaxops._launcher", "train", "input.json"
+    run(tmp_path, sys.executable, *train, PYTHONPATH=str(Path(__file__).parents[3]))
+    assert_same_there(tmp_path / "model.dp", tmp_path, water)
+
+
+@pytest.mark.skipif(not MODEL, reason="set JAXOPS_DEEPMD_MODEL to a model of O and H")
+def test_the_named_model(water, tmp_path):
+    coord, box, atype = water
+    indices = [read_model(MODEL).architecture.type_map.index(name) for name in ("O", "H")]
+    assert_same_there(Path(MODEL).absolute(), tmp_path, (coord, box, np.array(indices)[atype]))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("model.dp", {"exclude_types": ((0, 2),), "atom_ener": (-1.5,), "activation": "gelu"}),
+        ("model.yaml", {"type_one_side": True, "exclude_types": ((1, 1),), "activation": "silu"}),
+        ("model.dp", {"dtype": "float32", "resnet_dt": False, "activation": "softplus"}),
+        ("model.dp", {"type_map": (), "neuron": (1, 3, 3), "fitting": (5, 7, 7)}),
+    ],
+)
+def test_each_kind_of_model(tmp_path, name, settings):
+    write_model(random_model(**settings), tmp_path / name)
+    assert_same_there(tmp_path / name, tmp_path, random_frame())
+
+
+def test_a_model_comes_back_from_deepmd_kit_unchanged(tmp_path):
+    write_model(random_model(exclude_types=((0, 1),)), tmp_path / "model.dp")
+    convert(tmp_path, "model.dp", "model.pb")
+    convert(tmp_path, "model.pb", "back.yaml")
+    before, after = (DeepPot(tmp_path / n).eval(*random_frame()) for n in ("model.dp", "back.yaml"))
+    for one, other in zip(before, after, strict=True):
+        assert_close(one, other)
+
+
+def test_the_widths_that_warn_do_convert_wrongly(tmp_path):
+    with pytest.warns(UserWarning, match="wrong energies"):
+        write_model(random_model(fitting=(5, 10)), tmp_path / "model.dp")
+    energy = DeepPot(tmp_path / "model.dp", exact=True).eval(*random_frame())[0]
+    convert(tmp_path, "model.dp", "model.pb")
+    assert abs(evaluate_there(tmp_path, "model.pb", *random_frame())[0] - energy) > 1e-2
+    assert_close(evaluate_there(tmp_path, "model.dp", *random_frame())[0], energy)

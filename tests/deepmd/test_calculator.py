@@ -1,0 +1,102 @@
+"""The ASE calculator, and dynamics with it."""
+
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.calculators.calculator import PropertyNotImplementedError
+
+from jaxops.deepmd import InputError
+from jaxops.deepmd._model_file import write_model
+from jaxops.deepmd.calculator import DP
+from tests.deepmd.inference import assert_close, compilations
+from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
+
+COORD, BOX, ATYPE = random_frame()
+EXAMPLE = Path(__file__).parents[2] / "examples/nve_dynamics.py"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model()
+
+
+@pytest.fixture(scope="module")
+def path(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "model.dp"
+    write_model(model, path)
+    return path
+
+
+@pytest.fixture
+def atoms(path):
+    return Atoms(["CHO"[kind] for kind in ATYPE], COORD, cell=BOX, pbc=True, calculator=DP(path))
+
+
+@pytest.mark.parametrize("pbc", [True, [True, False, False]])
+def test_every_property(model, atoms, pbc):
+    atoms.pbc = pbc
+    energies, force, virial = by_hand(model, COORD, BOX, ATYPE, reach=1)
+    assert_close(atoms.get_potential_energy(), energies.sum())
+    assert_close(atoms.get_potential_energy(force_consistent=True), energies.sum())
+    assert_close(atoms.get_forces(), force)
+    assert_close(atoms.calc.get_property("virial", atoms), virial.reshape(3, 3))
+    assert_close(atoms.get_stress(), -virial[[0, 4, 8, 5, 2, 1]] / np.linalg.det(BOX))
+
+
+def test_open_boundaries_ignore_the_cell_and_have_no_stress(model, atoms):
+    atoms.get_stress()
+    atoms.pbc = False
+    energies = atom_energies_by_hand(model, COORD, None, ATYPE).real
+    assert_close(atoms.get_potential_energy(), energies.sum())
+    with pytest.raises(PropertyNotImplementedError, match="periodic"):
+        atoms.get_stress()
+
+
+def test_type_dict_renames_the_types(path, atoms):
+    renamed = Atoms(np.array([14, 1, 16])[ATYPE], COORD, cell=BOX, pbc=True)
+    renamed.calc = DP(model=path)
+    with pytest.raises(InputError, match=r"is S, which is not among .*\['C', 'H', 'O'\]"):
+        renamed.get_forces()
+    renamed.calc = DP(model=path, type_dict={"Si": 0, "H": 1, "S": 2})
+    assert_close(renamed.get_forces(), atoms.get_forces())
+
+
+def test_refused_atoms_leave_no_stale_result(atoms):
+    atoms.get_forces()
+    atoms.positions[3] = atoms.positions[2]
+    for _ in range(2):
+        with pytest.raises(InputError, match="atoms 2 and 3 coincide"):
+            atoms.get_forces()
+
+
+def test_moving_the_atoms_and_the_cell_compiles_nothing(atoms):
+    energies = {atoms.get_potential_energy()}
+    with compilations() as compiled:
+        for seed in range(10):
+            atoms.rattle(0.02, seed=seed)
+            atoms.set_cell(atoms.cell @ [[1.01, 0.01, 0], [0, 0.995, 0], [0, 0, 1.005]], True)
+            energies.add(atoms.get_potential_energy())
+    assert len(energies) == 11
+    assert not compiled
+    with compilations() as compiled:
+        jax.jit(lambda: 0)()
+    assert compiled  # The counter does count.
+
+
+def test_the_example_conserves_energy(shared, capsys):
+    """Verlet's error is of second order in the step, but only if the forces are the gradient."""
+    main = runpy.run_path(str(EXAMPLE))["main"]
+    model = str(shared / "deepmd/models/water_full.dp")
+    drifts = []
+    for timestep, steps, interval in [("0.25", "60", "2"), ("0.125", "120", "4")]:
+        options = ["--timestep", timestep, "--steps", steps, "--interval", interval]
+        main([model, "--per-side", "2", *options])
+        _, potential, _, total = np.loadtxt(capsys.readouterr().out.splitlines(), unpack=True)
+        assert np.ptp(potential) > 0.1
+        assert np.ptp(total) < 0.01 * np.ptp(potential)
+        drifts.append(np.ptp(total))
+    assert drifts[0] / drifts[1] == pytest.approx(4, rel=0.05)
