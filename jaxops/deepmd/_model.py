@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._network import Layer, Weights, allows_shortcut
+from jaxops.primitives.gaussian import gaussian_random
 
 # params["embedding"][layer][name] stacks all embedding nets on a leading axis, in the order of
 # `Architecture.embedding_index`. params["fitting"][type][layer][name] keeps the fitting nets
@@ -184,4 +185,4 @@ def _standard_normals(seed: tuple[int, int], size: int) -> np.ndarray:
 @jax.jit
 def _draw(key_data: jax.Array) -> jax.Array:
     key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-    return jax.random.normal(key, (_DRAW_SIZE,), dtype="float32")
+    return gaussian_random(key, (_DRAW_SIZE,), dtype=np.float32)

@@ -1,5 +1,6 @@
 """The dense layers that the embedding and fitting nets are made of."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops.primitives.activations.gated import silu
+from jaxops.primitives.activations.gaussian import gelu
+from jaxops.primitives.activations.logistic import sigmoid, softplus
+from jaxops.primitives.activations.piecewise import relu, relu6
 from jaxops.primitives.tanh import tanh
 
 # One layer's "w" (n_in, n_out), "b" (n_out,) and, with a time step, "idt" (n_out,).
@@ -14,13 +19,13 @@ Weights = dict[str, Any]
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": tanh,
-    "relu": jax.nn.relu,
-    "relu6": jax.nn.relu6,
-    "softplus": jax.nn.softplus,
-    "sigmoid": jax.nn.sigmoid,
-    "silu": jax.nn.silu,
-    "gelu": jax.nn.gelu,
-    "gelu_tf": jax.nn.gelu,
+    "relu": relu,
+    "relu6": relu6,
+    "softplus": lambda x: softplus(x, threshold=math.inf),
+    "sigmoid": sigmoid,
+    "silu": silu,
+    "gelu": lambda x: gelu(x, approximate=True),
+    "gelu_tf": lambda x: gelu(x, approximate=True),
     "none": lambda x: x,
     "linear": lambda x: x,
 }

@@ -25,6 +25,17 @@ def supercell(coord, box, atype, times):
 
 
 @contextlib.contextmanager
+def quick_compilation():
+    """Skip XLA's optimisation, which is most of the cost of a test on a few atoms."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+@contextlib.contextmanager
 def compilations():
     """A list that gains an entry whenever XLA compiles."""
     events = []

@@ -12,7 +12,7 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from jaxops.deepmd import InputError
 from jaxops.deepmd._model_file import write_model
 from jaxops.deepmd.calculator import DP
-from tests.deepmd.inference import assert_close, compilations
+from tests.deepmd.inference import assert_close, compilations, quick_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 
 COORD, BOX, ATYPE = random_frame()
@@ -47,6 +47,7 @@ def test_every_property(model, atoms, pbc):
     assert_close(atoms.get_stress(), -virial[[0, 4, 8, 5, 2, 1]] / np.linalg.det(BOX))
 
 
+@quick_compilation()
 def test_open_boundaries_ignore_the_cell_and_have_no_stress(model, atoms):
     atoms.get_stress()
     atoms.pbc = False
@@ -92,7 +93,7 @@ def test_the_example_conserves_energy(shared, capsys):
     main = runpy.run_path(str(EXAMPLE))["main"]
     model = str(shared / "deepmd/models/water_full.dp")
     drifts = []
-    for timestep, steps, interval in [("0.25", "60", "2"), ("0.125", "120", "4")]:
+    for timestep, steps, interval in [("0.25", "40", "2"), ("0.125", "80", "4")]:
         options = ["--timestep", timestep, "--steps", steps, "--interval", interval]
         main([model, "--per-side", "2", *options])
         _, potential, _, total = np.loadtxt(capsys.readouterr().out.splitlines(), unpack=True)

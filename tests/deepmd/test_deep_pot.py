@@ -1,11 +1,13 @@
 """DeepPot against deepmd-kit's outputs and against the energy worked out by hand."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
 
-from jaxops.deepmd import DeepPot, InputError
-from tests.deepmd.inference import assert_close, compilations, load, supercell
+from jaxops.deepmd import DeepPot, InputError, _evaluator
+from tests.deepmd.inference import assert_close, compilations, load, quick_compilation, supercell
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -44,7 +46,9 @@ def test_deepmd_kits_models_give_its_results(shared, name, prefix):
     coord, box, atype = (reference.get(prefix + key) for key in ("coord", "box", "atype"))
     # deepmd-kit rounds its cutoffs to float32, which shows with rcut_smth = 5.8.
     tolerance = 1e-4 if name == "seed_smth58" else 1e-9
-    for key, result in zip(OUTPUTS, pot.eval(coord, box, atype, atomic=True), strict=True):
+    with contextlib.nullcontext() if name == "water_full" else quick_compilation():
+        results = pot.eval(coord, box, atype, atomic=True)
+    for key, result in zip(OUTPUTS, results, strict=True):
         assert_close(result, reference[prefix + key], tolerance)
 
 
@@ -86,6 +90,7 @@ def test_any_description_of_the_same_crystal(pot, expected, coord, box):
     assert_matches(pot.eval(coord, box, ATYPE), expected)
 
 
+@quick_compilation()
 def test_mixed_types_padding_and_a_remainder_of_frames(model, pot):
     coord = np.stack([random_frame(seed=seed)[0] for seed in range(3)])
     atype = np.stack([ATYPE, np.where(ATYPE == 1, -1, ATYPE), np.roll(ATYPE, 1)])
@@ -118,6 +123,7 @@ def test_other_sizes_and_compositions_share_a_compilation(model, pot):
     assert_close(energies, [atom_energies_by_hand(model, *frame).real.sum() for frame in frames])
 
 
+@quick_compilation()
 def test_too_small_a_sel_warns_and_keeps_the_nearest(model, tmp_path):
     """The cell is also far smaller than the cutoff, so two capacities grow in mid-run."""
     pot = load(model, tmp_path)
@@ -135,6 +141,7 @@ def test_too_small_a_sel_warns_and_keeps_the_nearest(model, tmp_path):
     assert_close(energy.item(), wanted)
 
 
+@quick_compilation()
 def test_exclusions_pinned_energies_and_statistics_that_vary_by_slot(tmp_path):
     model = random_model(
         type_one_side=True, exclude_types=((2, 0),), atom_ener=(None, 1.5), activation="silu"
@@ -164,6 +171,22 @@ def test_a_supercell_repeats_deepmd_kits_results(shared):
     results = dict(zip(OUTPUTS, pot.eval(*supercell(*frame, 2), atomic=True), strict=True))
     for key in ("force", "atom_energy", "atom_virial"):
         assert_close(results[key][0], np.tile(reference[key][0], (8, 1)))
+
+
+@quick_compilation()
+def test_98304_atoms_need_little_memory(shared, monkeypatch):
+    """XLA's own account of the program that `eval` would run, which is compiled but not run."""
+    reference = np.load(shared / "deepmd/models/water_full_eval.npz")
+    frame = reference["coord"][0], reference["box"][0].reshape(3, 3), reference["atype"]
+    jitted = _evaluator._predict
+
+    def measure(*arguments, **keywords):
+        raise StopIteration(jitted.lower(*arguments, **keywords).compile().memory_analysis())
+
+    monkeypatch.setattr(_evaluator, "_predict", measure)
+    with pytest.raises(StopIteration) as stopped:
+        DeepPot(shared / "deepmd/models/water_full.dp", exact=True).eval(*supercell(*frame, 8))
+    assert 0 < stopped.value.value.temp_size_in_bytes < 2**29
 
 
 def changed(array, index, value):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import InputError
-from tests.deepmd.inference import assert_close, load, supercell
+from tests.deepmd.inference import assert_close, load, quick_compilation, supercell
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -36,6 +36,7 @@ def derivatives(pot):
 
     compiled = jax.jit(jax.jacfwd(gradients, argnums=1, has_aux=True))
 
+    @quick_compilation()
     def evaluate(coord, box):
         hessian, (value, gradient) = compiled(pot.params, coord, box)
         return value, gradient, hessian

@@ -108,8 +108,8 @@ def test_each_kind_of_model(tmp_path, name, settings):
 def test_a_model_comes_back_from_deepmd_kit_unchanged(tmp_path):
     write_model(random_model(exclude_types=((0, 1),)), tmp_path / "model.dp")
     convert(tmp_path, "model.dp", "model.pb")
-    convert(tmp_path, "model.pb", "back.yaml")
-    before, after = (DeepPot(tmp_path / n).eval(*random_frame()) for n in ("model.dp", "back.yaml"))
+    convert(tmp_path, "model.pb", "back.dp")
+    before, after = (DeepPot(tmp_path / n).eval(*random_frame()) for n in ("model.dp", "back.dp"))
     for one, other in zip(before, after, strict=True):
         assert_close(one, other)
 
