@@ -118,7 +118,7 @@ def register(
 
 
 def _unvarying(context: Any) -> Any:
-    """Inside ``shard_map``, a formula's loops would otherwise have to mark their carry as varying."""
+    """Spare a formula's loops from marking their carry as varying inside ``shard_map``."""
 
     def plain(avals: Sequence[Any]) -> list[Any]:
         return [

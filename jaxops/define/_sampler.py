@@ -1,5 +1,6 @@
 """Random operators: an elementwise function of random bits and of the distribution's parameters."""
 
+import inspect
 import reprlib
 import warnings
 from collections.abc import Sequence
@@ -9,10 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxops.define._align import check_dtypes, vary_together, with_mesh, working_dtype
-from jaxops.define._operands import check_numbers, static_shape
+from jaxops.define._align import (
+    broadcasts_to,
+    check_dtypes,
+    vary_together,
+    with_mesh,
+    working_dtype,
+)
+from jaxops.define._operands import as_float, check_count, check_numbers, static_shape
 from jaxops.define._operator import Operator
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 from jaxops.define._threefry import random_words
@@ -38,6 +45,7 @@ def sampler(
             keyword-only. ``bits()`` returns two uint32 arrays of the result's shape, and
             ``bits(1)`` to ``bits(255)`` independent further pairs. Operands arrive in float32 or
             float64 with the result's rank, not yet broadcast. The draw is cast to ``dtype``.
+            Multiply by an operand's reciprocal, as XLA rounds a division by it in varying ways.
         jvp: Per operand, the pathwise derivative ``rule(tangent, result, *operands, **params)``,
             or ``None``.
         outputs: With more than one, the formula returns the draw followed by arrays that the rules
@@ -46,7 +54,7 @@ def sampler(
 
     >>> def formula(bits, rate, *, dtype):
     ...     uniform = ((bits()[0] >> 9) + 0.5) * 2.0**-23
-    ...     return -jnp.log(uniform) / rate
+    ...     return -jnp.log(uniform) * (1 / rate)
     >>> exponential = sampler(
     ...     "exponential", formula, jvp=lambda d_rate, draw, rate: -d_rate * (draw / rate)
     ... )
@@ -68,6 +76,13 @@ class _Sampler(Operator):
         allow_complex: bool,
     ) -> None:
         super().__init__(name, formula, supplied=("dtype",))
+        parameters = inspect.signature(formula).parameters
+        takes_dtype = "dtype" in parameters and "dtype" not in self._operand_names
+        if not (self._operand_names and takes_dtype) or {"shape", "out_sharding"} & {*parameters}:
+            raise TypeError(
+                f"{name}: formula must take (bits, *operands, dtype, **params), with no shape or "
+                f"out_sharding, got the signature {inspect.signature(formula)}"
+            )
         self._operand_names = self._operand_names[1:]
         self._defaults.update(shape=(), dtype=None, out_sharding=None)
         self._formula, self._outputs, self._allow_complex = formula, outputs, allow_complex
@@ -90,9 +105,17 @@ class _Sampler(Operator):
         key, shape, *operands = arguments
         if not isinstance(key, jax.Array | np.ndarray):
             raise self._bad_key(reprlib.repr(key))
-        operands = [float(x) if type(x) is int else x for x in operands]
+        check_count(self.name, self._operand_names, operands)
+        operands = [
+            as_float(self.name, argument, x) if type(x) is int else x
+            for argument, x in zip(self._operand_names, operands, strict=True)
+        ]
         operands = check_numbers(self.name, self._operand_names, operands)
         params.update(shape=static_shape(self.name, shape), dtype=self._checked_dtype(dtype))
+        mesh = getattr(params.get("out_sharding"), "mesh", None)
+        if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty:
+            # Outside set_mesh, only an operand can tell the compiled call which devices to use.
+            key = jax.device_put(key, NamedSharding(mesh, PartitionSpec()))
         return self._run((key, *operands), params)
 
     def _checked_dtype(self, dtype: Any) -> np.dtype | None:
@@ -138,18 +161,23 @@ class _Sampler(Operator):
                 params["dtype"] = jnp.result_type(float, *operands)
         if isinstance(spec := params["out_sharding"], PartitionSpec | NamedSharding):
             params["out_sharding"] = self._on_abstract_mesh(spec)
+            if len(params["out_sharding"].spec) > len(params["shape"]):
+                raise ValueError(
+                    f"{self.name}: out_sharding has more axes than shape {params['shape']}, "
+                    f"got {params['out_sharding'].spec}"
+                )
         elif spec is not None:
             raise TypeError(f"{self.name}: out_sharding must be a PartitionSpec, got {spec!r}")
         shape, working = params["shape"], _real_working_dtype(params["dtype"])
         expanded = []
         for argument, operand in zip(self._operand_names, operands, strict=True):
             x = jnp.asarray(operand).astype(working)
-            sizes = zip(reversed(x.shape), reversed(shape), strict=False)
-            if x.ndim > len(shape) or any(have not in (1, wanted) for have, wanted in sizes):
+            if not broadcasts_to(x.shape, shape):
                 raise ValueError(
                     f"{self.name}: {argument} must broadcast to shape {shape}, got shape {x.shape}"
                 )
-            expanded.append(lax.expand_dims(x, range(len(shape) - x.ndim)))
+            x = lax.expand_dims(x, range(len(shape) - x.ndim))
+            expanded.append(x if spec is None else _placed(x, params["out_sharding"]))
         results = self.primitive.bind(*vary_together([self._typed_key(key), *expanded]), **params)
         return as_tuple(results)[0]
 
@@ -198,22 +226,32 @@ class _Sampler(Operator):
             )
 
         def bits(stream: int = 0) -> tuple[jax.Array, jax.Array]:
+            if type(stream) is not int or not 0 <= stream <= 255:
+                raise ValueError(f"{self.name}: bits takes a stream from 0 to 255, got {stream!r}")
             placed = sharding.update(spec=trailing) if on_mesh else None
             high, low = random_words(key, shape, placed, stream)
             return full(high), full(low)
 
         # XLA rewrites arithmetic on constants, which would make draws under jit differ from eager.
         results = as_tuple(self._formula(bits, *lax.optimization_barrier(operands), **params))
-        results = tuple(x.astype(aval.dtype) for x, aval in zip(results, expected, strict=True))
+        if len(results) == len(expected):
+            results = tuple(x.astype(y.dtype) for x, y in zip(results, expected, strict=True))
         self._check_results(results, expected)
         return list(results)
+
+
+def _placed(operand: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Shard an operand as the draws are, except along the axes over which it is broadcast."""
+    axes = zip(sharding.spec.partitions, operand.shape, strict=False)
+    spec = PartitionSpec(*(None if size == 1 else name for name, size in axes))
+    return jax.reshard(operand, sharding.update(spec=spec))
 
 
 def _real_working_dtype(dtype: Any) -> np.dtype:
     return working_dtype(jnp.finfo(dtype).dtype)
 
 
-def _batch(to_front: Function, operands: Sequence[Any], dims: Any, **params: Any) -> Any:
+def _batch(to_front: Function, operands: Sequence[Any], dims: Any, /, **params: Any) -> Any:
     return [
         lax.expand_dims(x, [0]) if dim is None else to_front(x, dim)
         for x, dim in zip(operands, dims, strict=True)
@@ -221,7 +259,7 @@ def _batch(to_front: Function, operands: Sequence[Any], dims: Any, **params: Any
 
 
 def _ignoring_key(rule: Function) -> Function:
-    def without_key(tangent: Any, result: Any, key: Any, *operands: Any, **params: Any) -> Any:
+    def without_key(tangent: Any, result: Any, key: Any, /, *operands: Any, **params: Any) -> Any:
         own = {k: v for k, v in params.items() if k not in ("shape", "dtype", "out_sharding")}
         return rule(tangent, result, *operands, **own)
 

@@ -109,7 +109,7 @@ class _Structured(Operator):
         typed = all(hasattr(result, "shape") and hasattr(result, "dtype") for result in results)
         if not typed or len(results) != self._outputs:
             raise TypeError(
-                f"{self.name}: infer must return {self._outputs} jax.ShapeDtypeStruct, got {results}"
+                f"{self.name}: infer must return {self._outputs} ShapeDtypeStruct, got {results}"
             )
         like = with_mesh(avals)
         return [

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import jax
 from jax.typing import DTypeLike
 
+from jaxops._grad_mode import enable_grad
 from jaxops.testing._checks import CHECKS, run_checks
 from jaxops.testing._examples import main_dtype_first, subject_for
 from jaxops.testing._subject import Subject
@@ -42,7 +43,8 @@ def check_op(
     - Random: ``keys``, ``key_reuse``, ``distribution``, ``shapes``.
 
     ``serialization`` needs flatbuffers, and the three sharding checks need several devices. A check
-    that cannot run gives a warning, or a ``RuntimeError`` if ``only`` names it.
+    that cannot run gives a warning, or a ``RuntimeError`` if ``only`` names it. Checks of
+    derivatives apply only if an operand and a result are floating or complex.
 
     Args:
         op: A function of its operands; bind static parameters with ``functools.partial``. A random
@@ -92,7 +94,8 @@ def check_op(
         order = 1
     listed = main_dtype_first(dtypes)
     needs_x64 = jax.dtypes.canonicalize_dtype(listed[0]) != listed[0]
-    with jax.enable_x64(needs_x64 or jax.config.jax_enable_x64), jax.disable_jit(False):
+    x64 = jax.enable_x64(needs_x64 or jax.config.jax_enable_x64)
+    with x64, jax.disable_jit(False), enable_grad():
         options = {"dtypes": listed, "order": order, "linear": linear, "tolerance": tolerance}
         subject = subject_for(op, reference, examples, kind=kind, **options)
         if kind != "random":

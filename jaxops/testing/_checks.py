@@ -25,7 +25,6 @@ _EVERY_KIND: list[Check] = [
     _batching.vmap,
     _export.serialization,
     _export.platforms,
-    _sharding.explicit_sharding,
     _sharding.shard_map,
     _settings.disable_jit,
     _settings.debug_nans,
@@ -40,6 +39,7 @@ _DETERMINISTIC: list[Check] = [
     _batching.control_flow,
     _export.symbolic_shapes,
     _sharding.auto_sharding,
+    _sharding.explicit_sharding,
 ]
 _ELEMENTWISE: list[Check] = [
     _inputs.scalars,
@@ -57,6 +57,7 @@ _RANDOM: list[Check] = [
     _random.grad,
     _random.symbolic_shapes,
     _random.auto_sharding,
+    _random.explicit_sharding,
 ]
 _NEED_DERIVATIVES = {*_DERIVATIVES, _derivatives.jet, _random.grad}
 

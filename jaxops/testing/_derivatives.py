@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import jet as taylor_mode
 
 from jaxops.testing._probe import Probe
-from jaxops.testing._subject import Arrays, Subject, dot, floats, is_float, pattern, replace
+from jaxops.testing._subject import Arrays, Subject, dot, floats, is_inexact, pattern, replace
 
 
 def jvp(s: Subject) -> Iterator[Probe]:
@@ -52,8 +52,10 @@ def jacobians(s: Subject) -> Iterator[Probe]:
         rows = jax.hessian(s.loss(leaves))(floats(leaves))
         return [sum(map(times, row, s.direction)) for row in rows]
 
-    yield Probe("jacfwd", jacfwd, s.leaves, s.truth.gradients[0], order=1)
     yield Probe("jacrev", jacrev, s.leaves, s.truth.gradients[0], order=1)
+    if any(map(jnp.iscomplexobj, s.leaves)):
+        return  # JAX has no jacfwd for a real function of complex numbers.
+    yield Probe("jacfwd", jacfwd, s.leaves, s.truth.gradients[0], order=1)
     if s.order > 1:
         yield Probe("hessian", hessian, s.leaves, s.truth.gradients[1], order=2)
 
@@ -102,15 +104,14 @@ def zeros(s: Subject) -> Iterator[Probe]:
 
     def with_float0(*leaves: Any) -> Any:
         directions = iter(pattern(floats(leaves), seed=1))
-        tangents = [next(directions) if is_float(x) else _no_tangent(x) for x in leaves]
+        tangents = [next(directions) if is_inexact(x) else _no_tangent(x) for x in leaves]
         return floats(jax.jvp(s.call, list(leaves), tangents)[1])
 
     def integer_operand(whole: Any, *others: Any) -> Any:
         tangents = pattern(others, seed=1)
         as_float = functools.partial(s.call, whole.astype(others[0].dtype))
-        return floats(
-            jax.jvp(s.call, [whole, *others], [_no_tangent(whole), *tangents])[1]
-        ), floats(jax.jvp(as_float, list(others), tangents)[1])
+        got = jax.jvp(s.call, [whole, *others], [_no_tangent(whole), *tangents])[1]
+        return floats(got), floats(jax.jvp(as_float, list(others), tangents)[1])
 
     gradient = s.truth.gradients[0]
     if len(s.moving) > 1:
@@ -125,7 +126,7 @@ def zeros(s: Subject) -> Iterator[Probe]:
 
 
 def _no_tangent(x: Any) -> np.ndarray:
-    return np.zeros(x.shape, x.dtype if jnp.iscomplexobj(x) else jax.dtypes.float0)
+    return np.zeros(x.shape, jax.dtypes.float0)
 
 
 def checkpoint(s: Subject) -> Iterator[Probe]:
@@ -157,10 +158,10 @@ def jet(s: Subject) -> Iterator[Probe]:
             return sum(y * w for y, w in zip(floats(s.call(*xs)), s.weights, strict=True))
 
         series = [[v, *[np.zeros_like(v)] * (order - 1)] for v in s.direction]
-        return taylor_mode.jet(weighted, leaves, series)[1]
+        return [term.real for term in taylor_mode.jet(weighted, leaves, series)[1]]
 
     expected = [
-        sum(g * v for g, v in zip(gradient, s.direction, strict=True))
+        sum(g * v for g, v in zip(gradient, s.direction, strict=True)).real
         for gradient in s.truth.gradients[:order]
     ]
     yield Probe(f"orders 1 to {order}", derivatives, s.leaves, expected, order)

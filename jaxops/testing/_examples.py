@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.testing._random import Random, takes_shape
+from jaxops.testing._random import Random, takes
 from jaxops.testing._subject import Elementwise, Subject, convert, is_float
 
 # Both signs, and clear of the round numbers at which functions have kinks.
@@ -48,7 +48,7 @@ def _operands(
             raise ValueError(f"check_op: examples must not be empty, got shape {vectors[0].shape}")
         length = -(-vectors[0].size // 4) * 4  # So that they can be reshaped and sharded.
         return Elementwise, [convert(np.resize(x, length), dtype) for x in vectors]
-    if not examples and (kind == "structured" or not takes_shape(op)):
+    if not examples and (kind == "structured" or not takes(op, "shape")):
         raise TypeError(f"check_op: this {kind} operator needs an example of each operand")
     if kind == "random":
         numbers = [_array(x) for x in examples]

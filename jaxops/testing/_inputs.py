@@ -42,9 +42,14 @@ def scalars(s: Subject) -> None:
         expected = jax.tree.leaves(s.types_for(*numbers))
         results = s.call(*numbers)
         same_types(results, expected)
-        for result, reference in zip(results, expected, strict=True):
+        traced = jax.eval_shape(s.call, *numbers)
+        for result, reference in zip([*results, *traced], expected * 2, strict=True):
             weak = jax.typeof(result).weak_type
             require(weak or not reference.weak_type, "got a strong type, expected a weak one")
+        if jax.typeof(numbers[0]).dtype == s.dtypes[0]:
+            # Among the other points, which set the scale of the tolerance.
+            whole = zip(results, s.truth.value, strict=True)
+            s.expect([np.concatenate([np.ravel(y), rest[1:]]) for y, rest in whole], s.truth.value)
     narrowest = s.in_dtype(min(s.dtypes, key=lambda dtype: dtype.itemsize))
     for i in range(len(numbers)) if len(numbers) > 1 else ():
         with step(f"a Python scalar as operand {i}"):
@@ -64,7 +69,6 @@ def dtypes(s: Subject) -> Iterator[Probe]:
         with step(dtype.name):
             probe = _in_dtype(s, dtype)
         yield probe
-    s.truth  # noqa: B018 (It must be cached under the caller's setting.)
     with jax.enable_x64(True):
         for dtype in s.dtypes:
             if dtype not in available:
@@ -84,19 +88,27 @@ def _in_dtype(s: Subject, dtype: np.dtype) -> Probe:
         return Probe(dtype.name, s.first_order(), leaves, s.truth_at(leaves).first_order, order=1)
     moving = [i for i, x in enumerate(leaves) if jnp.iscomplexobj(x)]
 
-    def with_tangent(call: Any) -> Any:
+    def with_derivatives(call: Any) -> Any:
         def function(*leaves: Any) -> Any:
             xs = [leaves[i] for i in moving]
-            pair = jax.jvp(lambda xs: call(*replace(leaves, moving, xs)), (xs,), (pattern(xs, 1),))
-            return [x for x in jax.tree.leaves(pair) if x.dtype != jax.dtypes.float0]
+            if not xs:
+                return jax.tree.leaves(call(*leaves))
+
+            def results(xs: Any) -> Any:
+                value = jax.tree.leaves(call(*replace(leaves, moving, xs)))
+                return floats(value), value
+
+            ys, linear, value = jax.linearize(results, xs, has_aux=True)
+            (gradient,) = jax.linear_transpose(linear, xs)(pattern(ys, seed=2))
+            return [*value, *linear(pattern(xs, seed=1)), *gradient]
 
         return function
 
-    reference = with_tangent(s.call_reference)
+    reference = with_derivatives(s.call_reference)
     types = jax.eval_shape(reference, *leaves)
     with jax.enable_x64(True):
         expected = cast_like(quick_jit(reference)(*map(widen, leaves)), types)
-    return Probe(dtype.name, with_tangent(s.call), leaves, expected, order=1)
+    return Probe(dtype.name, with_derivatives(s.call), leaves, expected, order=1)
 
 
 def shapes(s: Subject) -> Iterator[Probe]:

@@ -26,9 +26,9 @@ _SIGNIFICANCE = 1e-6
 _STEP, _DIFFERENCE_ERROR = 2.0**-20, 1e-6
 
 
-def takes_shape(op: Function) -> bool:
+def takes(op: Function, parameter: str) -> bool:
     declared = getattr(getattr(op, "func", op), "kind", None) == "random"
-    return declared or "shape" in inspect.signature(op).parameters
+    return declared or parameter in inspect.signature(op).parameters
 
 
 class Random(Subject):
@@ -37,7 +37,7 @@ class Random(Subject):
     kind = "random"
 
     def __init__(self, op: Function, reference: Any, operands: Arrays, **options: Any) -> None:
-        self._sampler, self._takes_shape = op, takes_shape(op)
+        self.sampler, self._takes_shape = op, takes(op, "shape")
         key = np.array([0, 2024], np.uint32)
         super().__init__(self._draw_from_data, reference, [key, *operands], **options)
         self.order = 1
@@ -45,9 +45,9 @@ class Random(Subject):
     def draw(self, key: Any, shape: Any, operands: Arrays, dtype: Any = None) -> Any:
         dtype = dtype or self.dtypes[0]
         if self._takes_shape:
-            return self._sampler(key, shape, *operands, dtype=dtype)
+            return self.sampler(key, shape, *operands, dtype=dtype)
         first = jnp.broadcast_to(jnp.asarray(operands[0]).astype(dtype), shape)
-        return self._sampler(key, first, *operands[1:])
+        return self.sampler(key, first, *operands[1:])
 
     def _draw_from_data(self, data: Any, *operands: Any) -> Any:
         return self.draw(_typed(data), SHAPE, operands)
@@ -224,5 +224,22 @@ def auto_sharding(s: Random) -> None:
     sharding = NamedSharding(_sharding.mesh_of(AxisType.Auto), P("x", "y"))
     with step("out_shardings"):
         compiled = jax.jit(s.call, out_shardings=sharding).lower(*s.leaves).compile()
+        s.expect(compiled(*s.leaves), s.truth.value)
+        _sharding.require_no_collective(compiled)
+
+
+def explicit_sharding(s: Random) -> None:
+    _sharding.explicit_sharding(s)
+    if not (takes(s.sampler, "shape") and takes(s.sampler, "out_sharding")):
+        return
+
+    def draw(data: Any, *operands: Any) -> Any:
+        options = {"dtype": s.dtypes[0], "out_sharding": P("x", "y")}
+        return [s.sampler(_typed(data), SHAPE, *operands, **options)]
+
+    with step("out_sharding"), jax.set_mesh(_sharding.mesh_of(AxisType.Explicit)):
+        traced = jax.jit(draw).trace(*s.leaves)
+        _sharding.require_spec(traced.out_info, "x", "y")
+        compiled = traced.lower().compile()
         s.expect(compiled(*s.leaves), s.truth.value)
         _sharding.require_no_collective(compiled)

@@ -1,5 +1,7 @@
 """Checks under JAX's debugging and strictness settings."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +31,6 @@ def debug_nans(s: Subject) -> None:
 
 
 def strict_promotion(s: Subject) -> None:
-    s.types  # noqa: B018 (The reference need not be strict.)
     with (
         step("strict dtype and rank promotion"),
         jax.numpy_dtype_promotion("strict"),
@@ -39,11 +40,14 @@ def strict_promotion(s: Subject) -> None:
 
 
 def enable_checks(s: Subject) -> None:
-    with step("tracing and lowering the gradient"), jax.enable_checks(True):
-        jax.jit(s.first_order()).lower(*s.leaves)
+    def both_modes(*leaves: Any) -> Any:
+        forward = jax.jvp(s.of_floats(leaves), (floats(leaves),), (s.direction,))
+        return forward, s.first_order()(*leaves)
+
+    with step("tracing and lowering the derivatives"), jax.enable_checks(True):
+        jax.jit(both_modes).lower(*s.leaves)
 
 
 def checking_leaks(s: Subject) -> None:
-    s.types  # noqa: B018 (The reference may leak.)
     with step("tracing the gradient"), jax.checking_leaks():
         jax.eval_shape(s.first_order(), *s.leaves)

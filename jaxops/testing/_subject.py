@@ -35,18 +35,28 @@ def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
 def floats(arrays: Arrays) -> list[Any]:
-    return [x for x in arrays if is_float(x)]
+    """The arrays that have derivatives: real floats and complex ones."""
+    return [x for x in arrays if is_inexact(x)]
 
 
 def pattern(arrays: Arrays, seed: int) -> list[np.ndarray]:
     """Arrays of the same types, with unequal entries near 1 that every float holds exactly."""
     generator = np.random.default_rng(seed)
-    return [np.asarray(generator.integers(32, 96, x.shape) / 64).astype(x.dtype) for x in arrays]
+
+    def like(x: Any) -> np.ndarray:
+        real, imaginary = generator.integers(32, 96, (2, *x.shape)) / 64
+        return np.asarray(real + 1j * imaginary if x.dtype.kind == "c" else real).astype(x.dtype)
+
+    return list(map(like, arrays))
 
 
 def dot(arrays: Arrays, weights: Arrays) -> jax.Array:
-    terms = [jnp.sum(x * w.astype(x.dtype)) for x, w in zip(arrays, weights, strict=True)]
+    terms = [jnp.sum(x * w.astype(x.dtype)).real for x, w in zip(arrays, weights, strict=True)]
     return sum((term.astype(terms[0].dtype) for term in terms[1:]), terms[0])
 
 
@@ -56,7 +66,7 @@ def replace(arrays: Arrays, positions: Sequence[int], values: Arrays) -> list[An
 
 
 def widen(x: np.ndarray) -> np.ndarray:
-    if jnp.issubdtype(x.dtype, jnp.inexact):
+    if is_inexact(x):
         return x.astype(np.float64 if is_float(x) else np.complex128)
     return x
 
@@ -95,7 +105,7 @@ class Subject:
         self.op, self.reference = op, reference
         self.dtypes, self.order, self.tolerance = dtypes, order, tolerance
         self.leaves, self._tree = jax.tree.flatten(tuple(operands))
-        self.moving = [i for i, x in enumerate(self.leaves) if is_float(x)]
+        self.moving = [i for i, x in enumerate(self.leaves) if is_inexact(x)]
         self.direction = pattern(floats(self.leaves), seed=1)
         positions = self.operands(range(len(self.leaves)))
         self.linear = {
@@ -112,7 +122,7 @@ class Subject:
     def call_reference(self, *leaves: Any) -> Any:
         """Integer leaves stay concrete, so that a reference may loop over offsets."""
         mixed = [
-            x if jnp.issubdtype(example.dtype, jnp.inexact) else example
+            x if is_inexact(example) else example
             for x, example in zip(leaves, self.leaves, strict=True)
         ]
         return self.reference(*self.operands(mixed))
