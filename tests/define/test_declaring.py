@@ -1,0 +1,127 @@
+"""A mistake in a declaration is reported under the operator's name."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import jet
+
+from jaxops import define
+
+KEY, X = jax.random.key(0), np.ones(3, np.float32)
+
+
+def same(x):
+    return x
+
+
+def elementwise(formula=same, **options):
+    return define.elementwise("mine", formula, **{"jvp": None, **options})
+
+
+def structured(formula=same, **options):
+    return define.structured("mine", formula, **{"infer": same, "jvp": None, **options})
+
+
+def sampler(formula):
+    return define.sampler("mine", formula, jvp=None)
+
+
+def smooth(formula, derivative):
+    return define.smooth("mine", formula, derivative=derivative)
+
+
+def tangent(op):
+    return jax.eval_shape(lambda x: jax.jvp(op, (x,), (x,)), X)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda: elementwise(3), TypeError, "formula must be callable, got 3"),
+        (lambda: elementwise(lambda *xs: xs), TypeError, "formula must name each operand"),
+        (lambda: elementwise(jvp=(same, same)), TypeError, r"jvp must hold .*\('x',\)"),
+        (lambda: elementwise(transpose="self"), TypeError, "transpose must hold .* 'self'"),
+        (lambda: elementwise(dtypes="int"), ValueError, "dtypes must be one of .* 'int'"),
+        (lambda: elementwise(outputs=0), ValueError, "outputs must be .* got 0"),
+        (lambda: elementwise(cpu_formula=1), TypeError, "cpu_formula must be callable"),
+        (lambda: smooth(same, same), TypeError, "derivative must take the keyword order"),
+        (lambda: smooth(lambda x, *, a: x, lambda x, *, order: x), TypeError, r"deriv.*\['a'\]"),
+        (lambda: structured(infer=None), TypeError, "infer must be callable"),
+        (lambda: structured(lambda x, *, mapped: x), TypeError, "formula must not have .* mapped"),
+        (lambda: sampler(lambda bits: bits), TypeError, r"formula must take \(bits"),
+        (lambda: sampler(lambda bits, *, dtype, shape: 0), TypeError, "formula .* no shape"),
+        # These show at the first call.
+        (lambda: elementwise(lambda x: x[:1])(X), TypeError, r"formula must return .*\(3,\)"),
+        (lambda: elementwise(outputs=2)(X), TypeError, "formula must return"),
+        (lambda: structured(lambda x: x > 0)(X), TypeError, "formula must return .*bool"),
+        (lambda: structured(infer=lambda x: x.shape)(X), TypeError, "infer must return 1"),
+        (lambda: sampler(lambda bits, *, dtype: bits())(KEY, [2]), TypeError, "formula must ret"),
+        (lambda: sampler(lambda bits, *, dtype: bits(256))(KEY, [2]), ValueError, "bits .* 256"),
+        (lambda: tangent(elementwise(jvp=lambda d, x: (d, d))), TypeError, "a jvp .* 1 tangents"),
+        (lambda: tangent(elementwise(jvp=lambda d, x: d[:2])), TypeError, r"a jvp .* \(2,\)"),
+        (lambda: jax.linear_transpose(elementwise(), X)(X), TypeError, "cannot .* linear in x"),
+    ],
+)
+def test_mistake(mistake, error, message):
+    with pytest.raises(error, match=f"^mine: {message}"):
+        mistake()
+
+
+def test_the_name_must_be_an_identifier():
+    with pytest.raises(ValueError, match="name must be an identifier, got 'a b'"):
+        define.elementwise("a b", same, jvp=None)
+
+
+def test_a_call_is_one_equation_named_after_the_operator():
+    (equation,) = jax.make_jaxpr(op := elementwise())(X).eqns
+    assert equation.primitive is op.primitive
+    assert (op.primitive.name, op.name, op.kind) == ("mine", "mine", "elementwise")
+
+
+def test_static_parameters_may_have_the_names_that_rules_use_inside():
+    def formula(x, *, axis, dims, operands, tangent, cotangent, series):
+        return x * (axis + dims + operands + tangent + cotangent + series)
+
+    params = dict.fromkeys(["axis", "dims", "operands", "tangent", "cotangent", "series"], 1)
+    ops = [
+        elementwise(
+            formula,
+            jvp=lambda dx, x, **params: ops[0](dx, **params),
+            transpose=lambda ct, x, **params: ops[0](ct, **params),
+        ),
+        structured(
+            formula,
+            infer=lambda x, **params: x,
+            jvp=lambda dx, y, x, **params: ops[1](dx, **params),
+            transpose=lambda ct, x, **params: ops[1](ct, **params),
+        ),
+    ]
+
+    def outcomes(op, x):
+        gradient = jax.grad(lambda x: jax.vmap(lambda x: op(x, **params))(x).sum())(x)
+        return gradient, jet.jet(lambda x: op(x, **params), (x,), ([x],))[1][0]
+
+    for op in ops:
+        np.testing.assert_array_equal(jax.jit(outcomes, static_argnums=0)(op, X), [6 * X] * 2)
+        with jax.disable_jit():
+            np.testing.assert_array_equal(op(X, **params), 6 * X)
+
+
+def test_the_cpu_formula_serves_the_cpu_alone():
+    op = elementwise(lambda x: jnp.sin(x), cpu_formula=lambda x: jnp.cos(x))
+    for platform, wanted in [("cpu", "cosine"), ("cuda", "sine"), ("tpu", "sine")]:
+        text = jax.export.export(jax.jit(op), platforms=[platform])(X).mlir_module()
+        assert f"stablehlo.{wanted} " in text
+    with jax.disable_jit():
+        assert op(0.0) == 1
+
+
+def test_half_precision_is_computed_in_float32():
+    op = elementwise(lambda x: x * x / 512)
+    assert op(np.float16(512)) == 512  # The square alone overflows float16.
+
+
+def test_infer_may_name_a_64_bit_dtype_while_x64_is_off():
+    op = structured(lambda x: x.argmax(), infer=lambda x: jax.ShapeDtypeStruct((), np.int64))
+    assert op(np.array([1.0, 3.0, 2.0])) == 1
