@@ -136,19 +136,23 @@ def test_invalid_concrete_bounds(bounds, message):
         truncated_gaussian_random(KEY, (2,), **bounds)
 
 
-def test_every_route_gives_the_same_bits():
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_route_gives_the_same_bits(dtype):
     """Concrete, traced scalar, array and mapped parameters each lower differently."""
-    cases = np.float32([(0.3, 0.7, -2, 2), (0.3, 0.7, 5, 6), (0.3, 0.7, -INF, -1)])
+    rng = np.random.default_rng(0)
+    bounds = np.sort(rng.normal(0, 3, (2, 40)), axis=0)
+    cases = np.array([rng.normal(size=40), rng.uniform(0.1, 3, 40), *bounds], dtype).T
 
     def draw(*parameters):
         return truncated_gaussian_random(KEY, (1001,), *parameters)
 
-    mapped = jax.jit(jax.vmap(draw))(*cases.T)
-    for case, expected in zip(cases, mapped, strict=True):
-        np.testing.assert_array_equal(draw(*case), expected)
-        np.testing.assert_array_equal(jax.jit(draw)(*case), expected)
-        np.testing.assert_array_equal(draw(*np.repeat(case[:, None], 1001, axis=1)), expected)
-    np.testing.assert_array_equal(jax.jit(lambda: draw(*cases[1].tolist()))(), mapped[1])
+    with jax.enable_x64(dtype == np.float64):
+        mapped, jitted = np.asarray(jax.jit(jax.vmap(draw))(*cases.T)), jax.jit(draw)
+        for case, expected in zip(cases, mapped, strict=True):
+            np.testing.assert_array_equal(draw(*case), expected)
+            np.testing.assert_array_equal(jitted(*case), expected)
+            np.testing.assert_array_equal(draw(*np.repeat(case[:, None], 1001, axis=1)), expected)
+        np.testing.assert_array_equal(jax.jit(lambda: draw(*cases[0].tolist()))(), mapped[0])
 
 
 def exact_partials(case, orders):

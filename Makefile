@@ -1,0 +1,67 @@
+# Every target makes the environment that it needs. Variables:
+#   PYTHON  the interpreter, 3.11 or newer        VENV  where the environment goes
+#   JAX     a requirement, such as jax==0.10.2    DATA  real systems for `make demo`
+#   ARGS    passed on to pytest or to a benchmark
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+
+# Paddle and deepmd-kit pin libraries of their own, so each lives apart.
+PADDLE_VENV ?= .venv-paddle
+DEEPMD_KIT_VENV ?= .venv-deepmd-kit
+DEEPMD_KIT = deepmd-kit==3.2.0 tensorflow-cpu==2.21.0 numpy==2.4.6 h5py==3.14.0 protobuf==7.37.1
+
+RUN = $(VENV)/bin/python
+PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
+
+.PHONY: demo test lint test-paddle test-deepmd-kit bench bench-activations bench-sequences \
+	bench-deepmd clean
+
+demo: $(VENV)/.has-deepmd
+	$(RUN) examples/force_matching.py
+	$(RUN) examples/deepmd_demo.py $(if $(value DATA),--data "$$DATA")
+
+test: $(VENV)/.has-deepmd $(VENV)/.has-test
+	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-deepmd $(VENV)/.has-lint
+	$(RUN) -m ruff check
+	$(RUN) -m ruff format --check
+	$(RUN) -m mypy
+
+test-paddle: $(PADDLE_VENV)/.has-paddle
+	JAXOPS_REQUIRE_PADDLE=1 $(PADDLE_VENV)/bin/python -m pytest tests/paddle $(ARGS)
+
+test-deepmd-kit: $(VENV)/.has-deepmd $(VENV)/.has-test $(DEEPMD_KIT_VENV)/.has-deepmd-kit
+	JAXOPS_DEEPMD_KIT="$(PEER)" $(RUN) -m pytest tests/deepmd/peer $(ARGS)
+
+bench: $(VENV)/.has-test
+	$(RUN) -m benchmarks.operators $(ARGS)
+
+bench-activations: $(PADDLE_VENV)/.has-paddle
+	$(PADDLE_VENV)/bin/python -m benchmarks.activations $(ARGS)
+
+bench-sequences: $(VENV)/.has-test
+	$(RUN) -m benchmarks.sequences $(ARGS)
+
+bench-deepmd: $(VENV)/.has-deepmd $(DEEPMD_KIT_VENV)/.has-deepmd-kit
+	$(RUN) -m benchmarks.deepmd --peer "$(PEER)" $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* build dist site
+
+.PRECIOUS: %/pyvenv.cfg
+%/pyvenv.cfg:
+	$(PYTHON) -m venv $*
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(RUN) -m pip install --quiet "$(JAX)" --editable ".[$*]"
+	touch $@
+
+$(PADDLE_VENV)/.has-paddle: pyproject.toml | $(PADDLE_VENV)/pyvenv.cfg
+	$(PADDLE_VENV)/bin/python -m pip install --quiet "$(JAX)" paddlepaddle==3.3.1 --editable ".[test]"
+	touch $@
+
+$(DEEPMD_KIT_VENV)/.has-deepmd-kit: | $(DEEPMD_KIT_VENV)/pyvenv.cfg
+	$(PEER) -m pip install --quiet $(DEEPMD_KIT)
+	touch $@
