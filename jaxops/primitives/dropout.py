@@ -91,7 +91,7 @@ def _prepared(x: jax.Array, p: jax.Array) -> tuple[np.dtype, jax.Array, jax.Arra
 
 
 @define.composite
-def _infer(x: jax.Array, p: jax.Array, *, upscale: bool) -> jax.Array:
+def _infer(x: jax.Array, p: Any, *, upscale: bool) -> jax.Array:
     dtype, x, p = _prepared(x, p)
     valid = is_probability(p).astype(p.dtype)
     # 0 / 0 marks an invalid p, where a literal NaN would trip jax_debug_nans on a valid one.
@@ -99,9 +99,7 @@ def _infer(x: jax.Array, p: jax.Array, *, upscale: bool) -> jax.Array:
 
 
 @define.composite
-def _train(
-    key: jax.Array, x: jax.Array, p: jax.Array, *, axes: tuple[bool, ...], upscale: bool
-) -> jax.Array:
+def _train(key: Any, x: jax.Array, p: Any, *, axes: tuple[bool, ...], upscale: bool) -> jax.Array:
     dtype, x, p = _prepared(x, p)
     shape = [size if varies else 1 for size, varies in zip(x.shape, axes, strict=True)]
     sharding = jax.typeof(x).sharding

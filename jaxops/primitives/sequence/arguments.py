@@ -35,7 +35,7 @@ def array_of(name: str, argument: str, x: Any) -> Any:
     return x if hasattr(x, "shape") else np.asarray(x)
 
 
-def output_size(name: str, argument: str, size: Any, least: int | None) -> int:
+def output_size(name: str, argument: str, size: Any, least: int | None) -> Any:
     """A static size: the one given, or else the least that fits, which is ``None`` if traced."""
     advice = f"pass {argument} as a Python int, which under jit is a static argument"
     if size is None:

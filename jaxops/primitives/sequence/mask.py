@@ -41,7 +41,9 @@ def sequence_mask(x: Tensor, maxlen: int | None = None, dtype: DTypeLike = "int6
 
 def _checked_dtype(dtype: Any) -> np.dtype:
     try:
-        if dtype is not None and (jnp.issubdtype(dtype, jnp.number) or jnp.dtype(dtype) == bool):
+        if dtype is not None and (
+            jnp.issubdtype(dtype, jnp.number) or jnp.dtype(dtype).kind == "b"
+        ):
             return jax.dtypes.canonicalize_dtype(dtype)
     except TypeError:
         pass
