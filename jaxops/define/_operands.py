@@ -89,7 +89,7 @@ def _integer_range(kinds: tuple[Any, ...], x64: bool) -> tuple[np.dtype, int, in
 def _fitted(operator: str, argument: str, value: Any, kinds: tuple[Any, ...]) -> Any:
     if isinstance(value, jax.core.Tracer):
         return value
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.enable_x64.value
     target = _integer_range(kinds, x64)
     if type(value) is int:
         if target is None:
@@ -142,6 +142,7 @@ def static_shape(operator: str, shape: Any) -> tuple[int, ...]:
             raise refuse(TypeError, "hold integers")
         return int(entry.item())
 
+    entries: list[Any]
     if isinstance(shape, jax.core.Tracer):
         entries = [shape]
     elif isinstance(shape, jax.Array | np.ndarray) and shape.ndim <= 1:

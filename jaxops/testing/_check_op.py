@@ -94,7 +94,7 @@ def check_op(
         order = 1
     listed = main_dtype_first(dtypes)
     needs_x64 = jax.dtypes.canonicalize_dtype(listed[0]) != listed[0]
-    x64 = jax.enable_x64(needs_x64 or jax.config.jax_enable_x64)
+    x64 = jax.enable_x64(needs_x64 or jax.enable_x64.value)
     with x64, jax.disable_jit(False), enable_grad():
         options = {"dtypes": listed, "order": order, "linear": linear, "tolerance": tolerance}
         subject = subject_for(op, reference, examples, kind=kind, **options)

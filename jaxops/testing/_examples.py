@@ -40,7 +40,7 @@ def _operands(
     if kind == "elementwise":
         vectors = [_array(x) for x in examples] or _default_examples(reference)
         try:
-            vectors = np.broadcast_arrays(*vectors)
+            vectors = list(np.broadcast_arrays(*vectors))
         except ValueError:
             shapes = [x.shape for x in vectors]
             raise ValueError(f"check_op: examples must broadcast, got shapes {shapes}") from None

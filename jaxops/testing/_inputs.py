@@ -17,7 +17,9 @@ def values(s: Subject) -> Iterator[Probe]:
     expected = s.types_for(*s.leaves)
     with step("eval_shape"):
         types = jax.eval_shape(lambda *leaves: s.op(*s.operands(leaves)), *s.leaves)
-        trees = [jax.tree.structure(_lists_as_tuples(tree)) for tree in (types, expected)]
+        trees: list[Any] = [
+            jax.tree.structure(_lists_as_tuples(tree)) for tree in (types, expected)
+        ]
         require(trees[0] == trees[1], "got the structure {}, expected {}".format(*trees))
         same_types(types, expected)
     on_device = s.operands(map(jnp.asarray, s.leaves))

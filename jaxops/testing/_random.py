@@ -127,7 +127,7 @@ def key_reuse(s: Random) -> None:
 
 def dtypes(s: Random) -> None:
     for dtype in s.dtypes[1:]:
-        with step(dtype.name), jax.enable_x64(jax.config.jax_enable_x64 or dtype.itemsize > 4):
+        with step(dtype.name), jax.enable_x64(jax.enable_x64.value or dtype.itemsize > 4):
             draws = _sample(s, dtype)
             same_types(draws, jax.ShapeDtypeStruct(draws.shape, dtype))
             require(not np.isnan(widen(draws)).any(), "a draw is NaN")
