@@ -71,4 +71,6 @@ def _counts_before(words: jax.Array, columns: int) -> tuple[jax.Array, jax.Array
 
 def take(table: jax.Array, index: jax.Array) -> jax.Array:
     """``table[index]`` with indices clamped, the one form that adds no work to XLA's gather."""
+    if table.shape[0] == 0 and index.size == 0:  # Here jnp.take gives the wrong shape.
+        return jnp.zeros_like(table, shape=index.shape + table.shape[1:])
     return jnp.take(table, index, axis=0, mode="clip")

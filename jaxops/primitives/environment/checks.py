@@ -118,7 +118,7 @@ def geometry(op: str, coord: Any, atype: Any, box: Any, rcut: float, dtype: Any)
     for frame in np.flatnonzero(~(images <= lattice.MAX_IMAGES))[:1]:
         raise ValueError(
             f"{op}: box[{frame}] is too small for rcut={rcut}: it is {spacing[frame].min():.3g} "
-            f"thick and needs {images[frame]:.0f} periodic images; the limit is {lattice.MAX_IMAGES}"
+            f"thick and needs {images[frame]:.0f} images; the limit is {lattice.MAX_IMAGES}"
         )
     positions = concrete(coord)
     if positions is not None and types is not None:

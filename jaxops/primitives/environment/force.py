@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from jaxops.define import composite, structured
+from jaxops.define import Operator, composite, structured
 from jaxops.primitives.environment import pairs
 from jaxops.primitives.environment.bits import take
 from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
@@ -57,7 +57,7 @@ def _pull(grad: jax.Array, nlist: jax.Array) -> jax.Array:
     return take(grad, atom) * weight[..., None] - grad[:, None]
 
 
-_force = structured(
+_force: Operator = structured(
     "prod_force_se_a",
     _spread,
     infer=lambda net, deriv, nlist: ShapeDtypeStruct((net.shape[0], 3), net.dtype),
@@ -73,7 +73,7 @@ _force = structured(
     ),
 )
 
-_force_grad = structured(
+_force_grad: Operator = structured(
     "prod_force_se_a_grad",
     lambda grad, in_deriv, nlist: pairs.to_net_deriv(_pull(grad, nlist), in_deriv),
     infer=lambda grad, deriv, nlist: ShapeDtypeStruct(deriv.shape[:-1], deriv.dtype),

@@ -29,7 +29,7 @@ class Frame(NamedTuple):
 class Slots(NamedTuple):
     """Neighbours of each centre atom, as images of the wrapped atoms."""
 
-    index: jax.Array  # (C, K) int32, -1 in an empty slot
+    index: jax.Array  # type: ignore[assignment]  # (C, K) int32, -1 in an empty slot
     image: jax.Array  # (C, K, 3) whole numbers, in the lattice's basis
 
 

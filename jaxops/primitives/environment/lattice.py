@@ -65,7 +65,7 @@ def max_wraps(dtype: Any) -> float:
 def reduce_box(box: jax.Array, rcut: float) -> Lattice:
     """Undo the shear of one traced box, which would otherwise multiply the images needed."""
 
-    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def step(state: Any) -> Any:
         rows, idle, steps = state
         rows, shortened = _shorten_last_and_rotate(jnp, rows)
         return rows, jnp.where(shortened, 0, idle + 1), steps + 1

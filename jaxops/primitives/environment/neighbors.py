@@ -1,8 +1,9 @@
 """The neighbour search with static capacities, for callers that can recompile when one is short.
 
 On the host, `plan_search` picks a `Plan`. Under ``jit`` and ``vmap``, `prepare` runs once for a
-frame and `find_neighbors` once for each chunk of its atoms. Back on the host, ``plan.grown(needed)``
-differs from the plan exactly if a capacity was exceeded, and the call is then repeated with it.
+frame and `find_neighbors` once for each chunk of its atoms. Back on the host,
+``plan.grown(needed)`` differs from the plan exactly if a capacity was exceeded, and the call is
+then repeated with it.
 
 >>> coord, atype = jnp.array([[0.5, 0, 0], [9.5, 0, 0], [5, 5, 5]]), jnp.array([0, 1, 1])
 >>> box = 10 * jnp.eye(3)
@@ -60,7 +61,7 @@ class Neighbors(NamedTuple):
         needed: (2 + T,) int32 for `Plan.grown`. Combine several by their maximum.
     """
 
-    index: jax.Array
+    index: jax.Array  # type: ignore[assignment]
     rij: jax.Array
     shift: jax.Array
     counts: jax.Array

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from jaxops.define import composite, structured
+from jaxops.define import Operator, composite, structured
 from jaxops.primitives.environment import checks, pairs
 from jaxops.primitives.environment.bits import take
 from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
@@ -77,7 +77,7 @@ def _to_rij(grad: jax.Array, net: jax.Array, deriv: jax.Array, nlist: jax.Array)
     return pairs.contract(_pull(grad, nlist), pairs.pair_vectors(net, deriv)[..., None], -2)
 
 
-_virial = structured(
+_virial: Operator = structured(
     "prod_virial_se_a",
     _spread,
     infer=lambda net, deriv, rij, nlist: ShapeDtypeStruct((net.shape[0], 3, 3), net.dtype),
@@ -95,7 +95,7 @@ _virial = structured(
     ),
 )
 
-_virial_grad = structured(
+_virial_grad: Operator = structured(
     "prod_virial_se_a_grad",
     lambda grad, in_deriv, rij, nlist: pairs.to_net_deriv(_to_vectors(grad, rij, nlist), in_deriv),
     infer=lambda grad, deriv, rij, nlist: ShapeDtypeStruct(deriv.shape[:-1], deriv.dtype),
