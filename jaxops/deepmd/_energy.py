@@ -109,7 +109,8 @@ def predict(
     if len(layout[0]) == 1:
         sums, report = add_chunk(sums, tuple(block[0] for block in layout))
     else:
-        sums, (counts, valid, complete, needed) = lax.scan(add_chunk, sums, tuple(layout))
+        sums, reports = lax.scan(add_chunk, sums, tuple(layout))
+        counts, valid, complete, needed = reports
         report = Diagnostics(counts.max(0), valid.all(0), complete.all(0), needed.max(0))
     energy, force, virial = (x.reshape(frames, natoms, *x.shape[1:]) for x in sums)
     return Prediction(

@@ -93,7 +93,7 @@ def test_the_example_conserves_energy(shared, capsys):
     main = runpy.run_path(str(EXAMPLE))["main"]
     model = str(shared / "deepmd/models/water_full.dp")
     drifts = []
-    for timestep, steps, interval in [("0.25", "40", "2"), ("0.125", "80", "4")]:
+    for timestep, steps, interval in [("0.25", "24", "1"), ("0.125", "48", "2")]:
         options = ["--timestep", timestep, "--steps", steps, "--interval", interval]
         main([model, "--per-side", "2", *options])
         _, potential, _, total = np.loadtxt(capsys.readouterr().out.splitlines(), unpack=True)

@@ -164,6 +164,7 @@ def test_a_large_float32_frame_keeps_its_accuracy_far_from_the_origin(tmp_path):
     assert_close(virial[0] / 125, wanted_virial, 1e-5)
 
 
+@quick_compilation()
 def test_a_supercell_repeats_deepmd_kits_results(shared):
     reference = np.load(shared / "deepmd/models/one_side_eval.npz")
     frame = reference["coord"][0], reference["box"][0].reshape(3, 3), reference["atype"]
