@@ -39,7 +39,13 @@ def assert_same_run(folder, tolerance):
     assert (folder / "lcurve.out").read_text() == (uninterrupted() / "lcurve.out").read_text()
 
 
-def test_four_devices_give_the_weights_of_one(tmp_path, capsys):
+def test_four_devices_with_padding_give_the_weights_of_one(tmp_path, monkeypatch, capsys):
+    covering = shapes._covering_shape
+
+    def roomier(demands, devices):
+        return replace(covering(demands, devices), frames=2, natoms=7, capacities=(1, 2))
+
+    monkeypatch.setattr(shapes, "_covering_shape", roomier)
     # The two frames of a batch go to two pairs of devices, and each pair divides its atoms.
     assert train(write_job(tmp_path), devices=4) == 0
     assert "on 4 cpu devices" in capsys.readouterr().err
@@ -127,13 +133,7 @@ def test_500_systems_train_with_one_compilation_for_each_shape(tmp_path, monkeyp
     assert errors[-5:].mean() < errors[0] / 5
 
 
-def test_padding_and_the_program_without_gradient_change_no_result(tmp_path, monkeypatch):
-    covering = shapes._covering_shape
-
-    def roomier(demands, devices):
-        return replace(covering(demands, devices), frames=3, natoms=7, capacities=(9, 8))
-
-    monkeypatch.setattr(shapes, "_covering_shape", roomier)
+def test_the_program_without_gradient_changes_no_result(tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "_BORROWED_RUNS", 4)
     assert train(write_job(tmp_path)) == 0
     assert_same_run(tmp_path, 1e-11)

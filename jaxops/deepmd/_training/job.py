@@ -89,14 +89,15 @@ def _prepare(
         model = origin.adopted_model(config.model, stored, init_model, restart=False)
 
     data = load_data(config, model.architecture.type_map if model else None)
-    rcut, quiet = config.model.descriptor.rcut, not devices.writes_files
-    training = survey_each(data.training.systems, rcut, quiet)
-    validation = survey_each(data.validation.systems, rcut, quiet) if data.validation else []
+    systems = [*data.training.systems, *(data.validation.systems if data.validation else ())]
+    surveys = survey_each(systems, config.model.descriptor.rcut, quiet=not devices.writes_files)
+    count = len(data.training.systems)
+    training, validation = surveys[:count], surveys[count:]
     model = model or origin.fresh_model(config, data, combined(training))
     start = origin.starting_point(config, data, combined(training), model, resumed, exact)
     feed = Feed(data, training, validation, model, devices.count)
 
-    _warn_about_sel(model.architecture, combined([*training, *validation]))
+    _warn_about_sel(model.architecture, combined(surveys))
     _warn_about_labels(config, data)
     warn_if_converted_wrongly(model.architecture)
     _describe(data, model.architecture, start.step, devices)

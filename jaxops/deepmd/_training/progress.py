@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 60
 
 class Progress:
     def __init__(self, step: int, total: int, timed: bool, quiet: bool) -> None:
-        self._total, self._timed = total, timed
+        self._first, self._total, self._timed = step, total, timed
         self._bar = tqdm(
             initial=step, total=total, unit="step", smoothing=0.05, disable=quiet or None
         )
@@ -30,7 +30,10 @@ class Progress:
         self._bar.close()
 
     def advance(self, step: int) -> None:
-        if not self._bar.disable:
+        if step == self._first:  # Compilation would spoil the first estimates.
+            self._bar.unpause()
+            self._last_line = (step, time.monotonic())
+        elif not self._bar.disable:
             self._bar.update(step - self._bar.n)
         elif time.monotonic() - self._last_line[1] > _SECONDS_BETWEEN_LINES:
             self.report(step, {})

@@ -20,11 +20,15 @@ class SystemSurvey:
 
 def survey_each(systems: Sequence[System], rcut: float, quiet: bool = False) -> list[SystemSurvey]:
     """Check every frame, holding only a chunk of them in memory."""
-    total = sum(system.nframes for system in systems)
+    # Systems that serve for both training and validation are read once.
+    keys = [tuple(frame_set.name for frame_set in system.sets) for system in systems]
+    distinct = dict(zip(keys, systems, strict=True))
+    total = sum(system.nframes for system in distinct.values())
     with tqdm(
         desc="checking data", total=total, unit="frame", delay=2, leave=False, disable=quiet or None
     ) as bar:
-        return [_survey(system, rcut, bar) for system in systems]
+        surveys = {key: _survey(system, rcut, bar) for key, system in distinct.items()}
+    return [surveys[key] for key in keys]
 
 
 def combined(surveys: Iterable[SystemSurvey]) -> Survey:
