@@ -1,15 +1,13 @@
 """Computations that wait to be compiled together, since compiling is most of a check's cost."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxops.testing._compare import same_values, step
-
-# These programs run a few times on a few elements, so fast code is not worth making.
-_QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +24,21 @@ class Probe:
     order: int = 0
 
 
+@functools.cache
+def _quick_options() -> dict[str, Any]:
+    """These programs run a few times on a few elements, so fast code is not worth making."""
+    unoptimised = {"xla_backend_optimization_level": 0}
+    # The older emitters compile in half the time, but newer XLA no longer has them.
+    quickest = {**unoptimised, "xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: None).lower().compile(quickest)
+    except jax.errors.JaxRuntimeError:
+        return unoptimised
+    return quickest
+
+
 def quick_jit(function: Callable[..., Any]) -> Any:
-    return jax.jit(function, compiler_options=_QUICK_COMPILE)
+    return jax.jit(function, compiler_options=_quick_options())
 
 
 def run_together(probes: Sequence[Probe], jit: Callable[..., Any] = quick_jit) -> list[Any]:
