@@ -29,7 +29,7 @@ def _quick_options() -> dict[str, Any]:
     """These programs run a few times on a few elements, so fast code is not worth making."""
     unoptimised = {"xla_backend_optimization_level": 0}
     # The older emitters compile in half the time, but newer XLA no longer has them.
-    quickest = {**unoptimised, "xla_cpu_use_fusion_emitters": False}
+    quickest: dict[str, Any] = {**unoptimised, "xla_cpu_use_fusion_emitters": False}
     try:
         jax.jit(lambda: None).lower().compile(quickest)
     except jax.errors.JaxRuntimeError:
