@@ -28,6 +28,8 @@ from jaxops.primitives.activations import (
     tanhshrink,
     thresholded_relu,
 )
+from jaxops.primitives.bernoulli import bernoulli
+from jaxops.primitives.dropout import dropout
 from jaxops.primitives.emptiness import has_data, is_empty
 from jaxops.primitives.environment import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
 from jaxops.primitives.gaussian import gaussian_random
@@ -45,11 +47,14 @@ from jaxops.primitives.sequence import (
 from jaxops.primitives.tanh import tanh
 from jaxops.primitives.tanh_grad import tanh_double_grad, tanh_grad, tanh_triple_grad
 from jaxops.primitives.truncated_gaussian import truncated_gaussian_random
+from jaxops.primitives.uniform import uniform_random
 
 __all__ = [
     "LoDTensor",
+    "bernoulli",
     "celu",
     "define",
+    "dropout",
     "elementwise_mod",
     "elu",
     "enable_grad",
@@ -101,4 +106,5 @@ __all__ = [
     "tanhshrink",
     "thresholded_relu",
     "truncated_gaussian_random",
+    "uniform_random",
 ]

@@ -71,14 +71,14 @@ def _decorate(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]
         return (yield from _resume_in_mode(function(*args, **kwargs), enabled, finish))
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await _resume_in_mode(function(*args, **kwargs), enabled, finish)  # type: ignore[misc]
+        return await cast(Any, _resume_in_mode(function(*args, **kwargs), enabled, finish))
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator:
         body = function(*args, **kwargs)
         step = body.asend(None)
         while True:
             try:
-                item = await _resume_in_mode(step, enabled, finish)  # type: ignore[misc]
+                item = await cast(Any, _resume_in_mode(step, enabled, finish))
             except StopAsyncIteration:
                 return
             try:

@@ -19,7 +19,7 @@ _AT_RISK = _SUB_BYTE | frozenset(map(np.dtype, ("int64", "uint64", "uint32")))
 
 def check_array(operator: str, argument: str, value: Any) -> Any:
     """Refuse whatever is not a JAX array, a numeric NumPy array or a Python number."""
-    if isinstance(value, jax.Array) or type(value) in _PYTHON_SCALARS:
+    if type(value) in _PYTHON_SCALARS or isinstance(value, jax.Array):
         return value
     if isinstance(value, np.ndarray | np.generic):
         if _is_numeric(value.dtype):

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import define
-from jaxops.primitives.normal_functions import quantile_ratio, two_sided_tail
+from jaxops.primitives.normal_functions import quantile_ratio, rounded, two_sided_tail
 from jaxops.primitives.sampler_parameters import require
 
 
@@ -57,19 +57,21 @@ def _formula(
     bits: Callable[..., Any], mean: jax.Array, std: jax.Array, *, dtype: Any
 ) -> tuple[jax.Array, ...]:
     """The draw, then the real and imaginary parts of the standard draw behind it."""
-    std = jnp.where(is_valid_std(std), std, jnp.nan)
+    mean = jnp.where(is_valid_std(std), mean, jnp.nan)
     if not jnp.issubdtype(dtype, jnp.complexfloating):
-        erf, ratio = _standard_factors(bits(), std.dtype)
-        # In this order the sum rounds alike whether or not XLA knows that std is 1.
-        return mean + (std * erf) * ratio, erf * ratio, jnp.zeros_like(erf)
-    factors = (_standard_factors(bits(stream), std.dtype) for stream in (0, 1))
-    real, imaginary = (erf * ratio * 0.5**0.5 for erf, ratio in factors)
-    return lax.complex(mean + std * real, std * imaginary), real, imaginary
+        standard = _standard(bits(), std.dtype)
+        return mean + rounded(std * standard), standard, jnp.zeros_like(standard)
+    real, imaginary = (_standard(bits(n), std.dtype) * 0.5**0.5 for n in (0, 1))
+    return (
+        lax.complex(mean + rounded(std * rounded(real)), std * rounded(imaginary)),
+        real,
+        imaginary,
+    )
 
 
-def _standard_factors(words: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
+def _standard(words: Any, dtype: Any) -> jax.Array:
     upper, tail = two_sided_tail(words, dtype)
-    return jnp.where(upper, 1 - tail, tail - 1), quantile_ratio(tail * (2 - tail))
+    return rounded(jnp.where(upper, 1 - tail, tail - 1) * quantile_ratio(tail * (2 - tail)))
 
 
 def _std_rule(d_std: jax.Array, result: Any, mean: jax.Array, std: jax.Array) -> Any:

@@ -14,6 +14,8 @@ from jaxops._lod import LoDTensor, Tensor, rows_of
 from jaxops.define._operands import check_array
 from jaxops.primitives.remainder_kernels import small_integer_divmod, wrapped_magnitude
 
+_LITERAL_INTEGERS = (int, np.integer)
+
 
 def mod(x: Tensor, y: Tensor) -> Tensor:
     """Elementwise remainder with the sign of the divisor, as ``paddle.mod``.
@@ -72,7 +74,7 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _refuse_literal_zero(name: str, x: Any, y: Any) -> None:
-    if isinstance(y, int | np.integer) and y == 0:
+    if isinstance(y, _LITERAL_INTEGERS) and y == 0:
         check_array(name, "x", x := rows_of(x))
         if not jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact):
             raise ValueError(f"{name}: y must not be {y!r} when x is an integer (division by zero)")

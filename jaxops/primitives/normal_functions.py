@@ -2,18 +2,20 @@
 
 A key must give the same bits whatever the shapes around it. XLA's logarithm and error functions
 round differently in scalar and vector code, so none is used. XLA also fuses a product into a sum
-where it can, so a product for which that could go either way is `_rounded` first.
+where it can, so a product for which that could go either way is `rounded` first. Nothing divides
+per element, because XLA would split the loop there and make the random bits twice.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.primitives.exponential import decay, polynomial
+from jaxops.primitives.exponential import decay, polynomial, reciprocal
 from jaxops.primitives.normal_tables import QUANTILE_RATIO, SCALED_MILLS_RATIO
 
 # Each of Halley's steps triples the digits of a start that is within 10%.
@@ -35,8 +37,8 @@ def two_sided_tail(words: tuple[jax.Array, jax.Array], dtype: np.dtype) -> tuple
 
 def quantile_ratio(tails: jax.Array) -> jax.Array:
     """z / erf(z/√2), given ``tails`` = 1 - erf² = 4·Φ(z)·Φ(-z), which must exceed e⁻⁴⁵."""
-    t = 5 / 3 - 40 / (15 - _LN2 * _log2(tails))
-    return polynomial(QUANTILE_RATIO[jnp.finfo(tails.dtype).bits], t)
+    t = 5 / 3 - 40 * reciprocal(15 - _LN2 * _log2(tails))
+    return _interleaved(QUANTILE_RATIO[jnp.finfo(tails.dtype).bits], t)
 
 
 def central_quantile(low: jax.Array, high: jax.Array, u: jax.Array, v: jax.Array) -> jax.Array:
@@ -45,7 +47,7 @@ def central_quantile(low: jax.Array, high: jax.Array, u: jax.Array, v: jax.Array
         _mass_within(jnp.zeros((), bound.dtype), bound) for bound in (-low, high)
     )
     mass = erf_low + erf_high
-    below, above = _rounded(u * mass), _rounded(v * mass)
+    below, above = rounded(u * mass), rounded(v * mass)
     erf = jnp.where(u < v, below - erf_low, erf_high - above)
     return erf * quantile_ratio((erfc_low + below) * (erfc_high + above))
 
@@ -57,16 +59,18 @@ def tail_quantile(start: jax.Array, width: jax.Array, u: jax.Array, v: jax.Array
     offset keeps its digits where start + offset would round them away.
     """
     within, beyond = _mass_within(start, width)
-    target = -_rounded(_LN2 * _log2(v + u * beyond, less_one=-u * within))
+    target = -rounded(_LN2 * _log2(v + u * beyond, less_one=-u * within))
     # H rises as 1/R, with a curvature between 0.64 and 1.
     slope = 1 / mills(start, jnp.zeros_like(start)).ratio
-    offset = 2 * target / (slope + jnp.sqrt(_rounded(slope * slope) + 1.6 * target))
+    root = _rough_sqrt(rounded(slope * slope) + 1.6 * target)
+    offset = rounded(2 * target * reciprocal(slope + root))
     for _ in range(_HALLEY_STEPS[jnp.finfo(start.dtype).bits]):
         ratio, growth = mills(start, offset)
         excess = offset * (start + 0.5 * offset) + (
             _LN2 * _log2(1 + growth, less_one=growth) - target
         )
-        offset = offset - excess * ratio / (1 - 0.5 * excess * (1 - (start + offset) * ratio))
+        bend = 1 - 0.5 * excess * (1 - (start + offset) * ratio)
+        offset = offset - excess * ratio * reciprocal(bend)
     return offset
 
 
@@ -79,17 +83,18 @@ class Mills(NamedTuple):
 
 def mills(start: jax.Array, offset: jax.Array) -> Mills:
     """Mills' ratio beyond ``start`` ≥ 0, and its change from there."""
-    near, far = 1 / (start + 4), 1 / ((start + offset) + 4)
-    y_start, y_change = 1 - 8 * near, _rounded(8 * near * (offset * far))
+    near, far = 1 / (start + 4), reciprocal((start + offset) + 4)
+    y_start, y_change = 1 - 8 * near, rounded(8 * near * (offset * far))
     coefficients = SCALED_MILLS_RATIO[jnp.finfo(start.dtype).bits]
     # Horner's partial sums at the start are the coefficients of the divided difference.
     partial_sums = [jnp.full_like(y_start, coefficients[-1])]
     for coefficient in reversed(coefficients[:-1]):
         partial_sums.append(partial_sums[-1] * y_start + coefficient)
     at_start = partial_sums.pop()
-    change = _rounded(y_change * polynomial(partial_sums[::-1], y_start + y_change))
+    change = rounded(y_change * _interleaved(partial_sums[::-1], y_start + y_change))
     at_end = at_start + change
-    return Mills(at_end * far, (offset * (near * at_start) - change) / at_end)
+    growth = (offset * (near * at_start) - change) * reciprocal(at_end)
+    return Mills(at_end * far, rounded(growth))
 
 
 def _mass_within(start: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -97,6 +102,12 @@ def _mass_within(start: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Arr
     growth = mills(start, width).growth
     density, complement, _ = decay(width * (start + 0.5 * width))
     return (growth + complement) / (1 + growth), density / (1 + growth)
+
+
+def _interleaved(coefficients: Sequence[Any], x: jax.Array) -> jax.Array:
+    """A polynomial as four independent chains, since a single one waits on every step."""
+    square = x * x
+    return polynomial([polynomial(coefficients[i::4], square * square) for i in range(4)], x)
 
 
 def _log2(x: jax.Array, less_one: jax.Array | None = None) -> jax.Array:
@@ -108,10 +119,19 @@ def _log2(x: jax.Array, less_one: jax.Array | None = None) -> jax.Array:
     excess = lax.bitcast_convert_type(bits - (k << info.nmant), x.dtype) - 1
     if less_one is not None:
         excess = jnp.where(k == 0, less_one, excess)
-    f = excess / (excess + 2)
+    f = excess * reciprocal(excess + 2)
     series = polynomial([2 / _LN2 / (2 * n + 1) for n in range(_ATANH_TERMS[info.bits])], f * f)
     return f * series + k.astype(np.int32).astype(x.dtype)
 
 
-def _rounded(product: jax.Array) -> jax.Array:
+def _rough_sqrt(x: jax.Array) -> jax.Array:
+    """The square root within 0.1%, by halving the bits and one step of Heron's method."""
+    info, integer = jnp.finfo(x.dtype), np.dtype(f"int{jnp.finfo(x.dtype).bits}")
+    offset = integer.type((info.maxexp - 1.07) * 2 ** (info.nmant - 1))
+    guess = lax.bitcast_convert_type((lax.bitcast_convert_type(x, integer) >> 1) + offset, x.dtype)
+    return 0.5 * (guess + x * reciprocal(guess))
+
+
+def rounded(product: jax.Array) -> jax.Array:
+    """The same number, but out of reach of XLA's fusing and reordering of arithmetic."""
     return jnp.where(product == product, product, 0)

@@ -7,6 +7,7 @@ polynomial in S it does not cancel near zero at high orders.
 
 import decimal
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jax import lax
 
 from jaxops import define
 from jaxops._lod import Tensor
-from jaxops.primitives.exponential import decay
+from jaxops.primitives.exponential import decay, power
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -35,21 +36,28 @@ def tanh(x: Tensor) -> Tensor:
 def tanh_derivative(x: jax.Array, *, order: int) -> jax.Array:
     """The formula for the derivative of any order from 1, for use in lowerings."""
     if jnp.iscomplexobj(x):
-        t, sech2, leading = _complex_parts(x, order)
-    else:
-        e, complement, scaled = decay(2 * jnp.abs(x), shift=order + 1)
-        inverse = 1 / (1 + e)
-        t = jnp.copysign(complement * inverse, x)
-        leading = scaled * (inverse * inverse)
-        sech2 = leading * 2.0 ** (1 - order)
-    result = leading if order % 2 else -t * leading
+        t, sech2 = _complex_parts(x)
+        factors = (1 - factor * sech2 for factor in _factors(order))
+        return math.prod(factors, start=2.0 ** (order - 1) * (sech2 if order % 2 else -t * sech2))
+    # With e = exp(-2|x|), S is 4e/(1 + e)². Dividing once, and last, keeps XLA to one loop.
+    e, complement, scaled = decay(2 * jnp.abs(x), shift=order + 1)
+    return scaled * sigmoid_numerator(x, e, complement, order) / power(1 + e, order + 1)
+
+
+def sigmoid_numerator(x: jax.Array, e: jax.Array, complement: jax.Array, order: int) -> jax.Array:
+    """The N in σ⁽ⁿ⁾(x) = e·N/(1 + e)ⁿ⁺¹, given e = exp(-|x|) and an accurate 1 - e.
+
+    tanh x is 2σ(2x) - 1, so this is the module's formula with its denominators cleared.
+    """
+    result = jnp.ones_like(x) if order % 2 else jnp.where(x > 0, -complement, complement)
+    square = power(1 + e, 2)
     for factor in _factors(order):
-        result = result * (1 - factor * sech2)
+        result = result * (square - 4 * factor * e)
     return result
 
 
-def _complex_parts(z: jax.Array, order: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """tanh z, sech²z and 2ⁿ⁻¹·sech²z, from sinh and cosh scaled by 2·exp(-|Re z|)."""
+def _complex_parts(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """tanh z and sech²z, from sinh and cosh scaled by 2·exp(-|Re z|)."""
     e, complement, _ = decay(2 * jnp.abs(z.real))
     complement = jnp.copysign(complement, z.real)
     sin, cos = jnp.sin(z.imag), jnp.cos(z.imag)
@@ -57,12 +65,11 @@ def _complex_parts(z: jax.Array, order: int) -> tuple[jax.Array, jax.Array, jax.
     norm = cosh_real * cosh_real + cosh_imag * cosh_imag
     t = lax.complex(complement * (1 + e) / norm, 4 * e * sin * cos / norm)
     inverse = lax.complex(cosh_real / norm, -cosh_imag / norm)
-    sech2 = 4 * e * (inverse * inverse)
-    return t, sech2, sech2 * 2.0 ** (order - 1)
+    return t, 4 * e * (inverse * inverse)
 
 
 def _value(x: jax.Array) -> jax.Array:
-    return _complex_parts(x, 1)[0] if jnp.iscomplexobj(x) else lax.tanh(x)
+    return _complex_parts(x)[0] if jnp.iscomplexobj(x) else lax.tanh(x)
 
 
 @functools.cache

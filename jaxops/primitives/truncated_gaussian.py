@@ -19,6 +19,7 @@ from jaxops.primitives.gaussian import is_valid_std
 from jaxops.primitives.normal_functions import (
     central_quantile,
     mills,
+    rounded,
     tail_quantile,
     two_sided_tail,
 )
@@ -110,7 +111,8 @@ def _formula(
         u, v = _swapped_if(upper, 0.5 * tail, 1 - 0.5 * tail)
         offset = jnp.clip(offset_at(u, v), s.low, s.high)
         valid = is_valid_std(std) & jnp.isfinite(mean) & (a <= b)
-        return jnp.clip(jnp.where(valid, s.anchor, jnp.nan) + std * offset, a, b), offset, u, v
+        draw = jnp.where(valid, s.anchor, jnp.nan) + rounded(std * offset)
+        return jnp.clip(draw, a, b), offset, u, v
 
     def around_mean(u: jax.Array, v: jax.Array) -> jax.Array:
         return central_quantile(s.low, s.high, u, v)
@@ -136,7 +138,7 @@ def _pathwise(index: int, tangent: jax.Array, result: Any, *parameters: Any, cen
     """Differentiate the draw's CDF implicitly, with u held fixed."""
     _, offset, u, v = result
     s, d = jax.jvp(
-        lambda x: _standardise(*parameters[:index], x, *parameters[index + 1 :]),
+        lambda x: _standardise(*(x if i == index else p for i, p in enumerate(parameters))),
         (parameters[index],),
         (tangent,),
     )

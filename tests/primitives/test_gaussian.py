@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import special, stats
 
 from jaxops import gaussian_random, truncated_gaussian_random
-from jaxops.primitives.gaussian import _standard_factors
+from jaxops.primitives.gaussian import _standard
 from tests.primitives.random_reference import uniforms
 
 KEY = jax.random.key(7)
@@ -30,9 +30,9 @@ def test_every_magnitude_of_the_bits_gives_the_right_quantile(dtype):
     counts = np.array([1] + [3 * 2**k + 1 for k in range(1, 61)] + [2**62 - 1], np.uint64)
     words = (counts >> 31).astype(np.uint32), (counts << 1).astype(np.uint32)
     with jax.enable_x64(dtype == np.float64):
-        erf, ratio = map(np.asarray, jax.jit(lambda w: _standard_factors(w, dtype))(words))
+        got = jax.jit(lambda words: _standard(words, dtype))(words)
     eps = np.finfo(dtype).eps
-    np.testing.assert_allclose(erf * ratio, special.ndtri(counts / 2.0**63), rtol=8 * eps, atol=eps)
+    np.testing.assert_allclose(got, special.ndtri(counts / 2.0**63), rtol=8 * eps, atol=eps)
 
 
 def test_distribution_and_independence():

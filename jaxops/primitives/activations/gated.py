@@ -13,9 +13,9 @@ from numpy.polynomial import Polynomial
 
 from jaxops import define
 from jaxops._lod import Tensor
-from jaxops.primitives.activations.logistic import power, sigmoid_numerator
 from jaxops.primitives.activations.underflow import split_decay, through_origin, vanishing_point
-from jaxops.primitives.exponential import polynomial
+from jaxops.primitives.exponential import polynomial, power
+from jaxops.primitives.tanh import sigmoid_numerator
 
 Coefficients = tuple[float, ...]
 

@@ -1,8 +1,4 @@
-"""The sigmoid, its integrals softplus and log_sigmoid, and the derivatives that relatives share.
-
-With e = exp(-|x|) and d = 1 + e, the sigmoid's derivative of order n is e·Nₙ/dⁿ⁺¹. As σ(x) is
-(1 + tanh(x/2))/2, tanh's factors give Nₙ = ∏(d² - 4cᵢe), times -sign(x)·(1 - e) if n is even.
-"""
+"""The sigmoid, its integrals softplus and log_sigmoid, and the derivatives that relatives share."""
 
 import math
 
@@ -13,8 +9,10 @@ from jaxops import define
 from jaxops._lod import Tensor
 from jaxops.primitives.activations.parameters import number
 from jaxops.primitives.activations.underflow import split_decay
-from jaxops.primitives.exponential import decay, polynomial
-from jaxops.primitives.tanh import _factors
+from jaxops.primitives.exponential import decay, polynomial, power
+from jaxops.primitives.tanh import sigmoid_numerator
+
+_LARGEST_SHIFT = 64
 
 # log(1 + e)/e for 0 ≤ e ≤ 1: an exact 1, then mpmath.chebyfit of the rest. It needs neither a
 # second range reduction nor a division, at which XLA would split the loop in two.
@@ -83,31 +81,15 @@ def log_sigmoid(x: Tensor) -> Tensor:
 
 def sigmoid_derivative(x: jax.Array, *, order: int, gain: float = 1.0) -> jax.Array:
     """gain·σ⁽ⁿ⁾(x) for any order n from 1, for use in lowerings."""
-    if abs(gain) <= 1:
-        e, complement, _ = decay(jnp.abs(x))
-        top = gain * e * sigmoid_numerator(x, e, complement, order)
+    shift = max(math.frexp(gain)[1], 0)
+    if shift <= _LARGEST_SHIFT:  # The gain's power of two goes in before e can underflow.
+        e, complement, scaled = decay(jnp.abs(x), shift)
+        top = gain * 2.0**-shift * scaled * sigmoid_numerator(x, e, complement, order)
     else:
         split = split_decay(jnp.abs(x))
         e = split.value
         top = split.times(gain * sigmoid_numerator(x, e, split.complement, order))
     return top / power(1 + e, order + 1)
-
-
-def sigmoid_numerator(x: jax.Array, e: jax.Array, complement: jax.Array, order: int) -> jax.Array:
-    """The Nₙ of the module's formula, given e and an accurate 1 - e."""
-    result = jnp.ones_like(x) if order % 2 else jnp.where(x > 0, -complement, complement)
-    square = power(1 + e, 2)
-    for factor in _factors(order):
-        result = result * (square - 4 * factor * e)
-    return result
-
-
-def power(x: jax.Array, exponent: int) -> jax.Array:
-    """A positive power by products, since JAX's ``**`` refuses some shardings."""
-    if exponent == 1:
-        return x
-    half = power(x * x, exponent // 2)
-    return half * x if exponent % 2 else half
 
 
 def _sigmoid_value(x: jax.Array) -> jax.Array:

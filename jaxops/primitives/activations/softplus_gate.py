@@ -13,9 +13,8 @@ import numpy as np
 
 from jaxops import define
 from jaxops._lod import Tensor
-from jaxops.primitives.activations.logistic import power
 from jaxops.primitives.activations.underflow import split_decay, vanishing_point
-from jaxops.primitives.exponential import polynomial
+from jaxops.primitives.exponential import polynomial, power
 
 
 def mish(x: Tensor) -> Tensor:
