@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(
             f"jaxops-dp: error: the module {package!r} is missing. Install the DeePMD extra with "
-            '`pip install "jaxops[deepmd]"`, or `pip install ".[deepmd]"` in a checkout.',
+            '`pip install ".[deepmd]"` in a checkout of jaxops.',
             file=sys.stderr,
         )
         return 1

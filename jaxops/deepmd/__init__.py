@@ -1,6 +1,6 @@
 """DeePMD se_a potentials: training, model files and inference.
 
-This package needs the extra of the same name: ``pip install "jaxops[deepmd]"``.
+This package needs the extra of the same name: ``pip install ".[deepmd]"``.
 """
 
 from jaxops.deepmd._errors import InputError
@@ -8,7 +8,7 @@ from jaxops.deepmd._errors import InputError
 try:
     from jaxops.deepmd._deep_pot import DeepPot
 except ModuleNotFoundError as error:
-    error.add_note('jaxops.deepmd needs its extra: pip install "jaxops[deepmd]"')
+    error.add_note('jaxops.deepmd needs its extra: pip install ".[deepmd]"')
     raise
 
 __all__ = ["DeepPot", "InputError"]

@@ -214,7 +214,7 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "jaxops.deepmd._commands.plot")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert command(tmp_path, "plot") == 1
-    assert 'pip install "jaxops[deepmd]"' in capsys.readouterr().err
+    assert 'pip install ".[deepmd]"' in capsys.readouterr().err
 
 
 def test_the_demos_labels_are_derivatives_of_its_energy():
