@@ -1,21 +1,23 @@
 """Energies, forces and virials of a padded batch, for training and inference alike."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.deepmd._embedding import Embed, embed_directly
+from jaxops.deepmd._embedding import embed_directly
+from jaxops.deepmd._fused import TableError, embed_by_table, table_error
 from jaxops.deepmd._geometry import COINCIDENT
 from jaxops.deepmd._layout import Layout
 from jaxops.deepmd._model import Architecture, Params, Statistics
 from jaxops.deepmd._network import apply_net
+from jaxops.deepmd._table import Table
 from jaxops.primitives.environment.bits import take
 from jaxops.primitives.environment.lattice import dot
-from jaxops.primitives.environment.matrix import environment_matrix
+from jaxops.primitives.environment.matrix import environment_columns
 from jaxops.primitives.environment.neighbors import (
     Neighbors,
     Plan,
@@ -47,6 +49,7 @@ class Prediction(NamedTuple):
     virial: jax.Array  # (F, 3, 3)
     atom_virial: jax.Array | None  # (F, N, 3, 3)
     diagnostics: Diagnostics
+    table_error: TableError | None
 
 
 class _Sums(NamedTuple):
@@ -71,31 +74,28 @@ def predict(
     atype: jax.Array,
     box: jax.Array | None,
     layout: Layout,
+    table: Table | None,
     *,
     plan: Plan,
-    embed: Embed = embed_directly,
     atom_virial: bool = False,
 ) -> Prediction:
     """Evaluate `coord` (F, N, 3), `atype` (F, N) and `box` (F, 3, 3) or None.
 
-    `architecture` and the keywords are static. The result is differentiable in `params`, but not
-    in `coord` or `box`. The search runs in the dtype of `coord`, and the rest in the model's.
+    With a `table`, it stands in for the embedding nets. `architecture` and the keywords are static.
+    The result is differentiable in `params` and `table`, but not in `coord` or `box`. The search
+    runs in the dtype of `coord`, and the rest in the model's.
     """
     frames, natoms = atype.shape
     search = _searcher(plan, coord, atype, box)
 
-    def add_chunk(sums: _Sums, blocks: Layout) -> tuple[_Sums, Diagnostics]:
+    def add_chunk(sums: _Sums, blocks: Layout) -> tuple[_Sums, Any]:
         centres = jnp.concatenate(blocks)
         found = search(centres)
-        rij = found.rij.astype(architecture.dtype)
-
-        def total(rij: jax.Array) -> tuple[jax.Array, jax.Array]:
-            filled = found.index >= 0
-            energies = atom_energies(architecture, params, statistics, rij, filled, blocks, embed)
-            return energies.sum(), energies
-
+        rij, filled = found.rij.astype(architecture.dtype), found.index >= 0
         # The slope is zero in empty slots, so it does not matter where those are added.
-        slope, energies = jax.grad(total, has_aux=True)(rij)
+        energies, slope, error = _energies_and_slopes(
+            architecture, params, statistics, table, rij, filled, blocks
+        )
         if atom_virial:  # A pair's virial goes wholly to the neighbour.
             virial = _add(sums.virial, found.index, -slope[..., :, None] * rij[..., None, :])
         else:
@@ -103,14 +103,15 @@ def predict(
             virial = _add(sums.virial, centres, -pairs)
         force = _add(_add(sums.force, centres, slope.sum(axis=1)), found.index, -slope)
         report = Diagnostics(found.counts, found.valid, found.complete, found.needed)
-        return _Sums(_add(sums.energy, centres, energies), force, virial), report
+        return _Sums(_add(sums.energy, centres, energies), force, virial), (report, error)
 
     sums = _Sums(*(jnp.zeros((frames * natoms, *s), coord.dtype) for s in [(), (3,), (3, 3)]))
     if len(layout[0]) == 1:
-        sums, report = add_chunk(sums, tuple(block[0] for block in layout))
+        sums, (report, error) = add_chunk(sums, tuple(block[0] for block in layout))
     else:
-        sums, reports = lax.scan(add_chunk, sums, tuple(layout))
+        sums, (reports, errors) = lax.scan(add_chunk, sums, tuple(layout))
         counts, valid, complete, needed = reports
+        error = jax.tree.map(jnp.max, errors)
         report = Diagnostics(counts.max(0), valid.all(0), complete.all(0), needed.max(0))
     energy, force, virial = (x.reshape(frames, natoms, *x.shape[1:]) for x in sums)
     return Prediction(
@@ -120,6 +121,7 @@ def predict(
         virial.sum(axis=1),
         virial if atom_virial else None,
         report,
+        error,
     )
 
 
@@ -130,24 +132,73 @@ def atom_energies(
     rij: jax.Array,
     filled: jax.Array,
     blocks: Sequence[jax.Array],
-    embed: Embed = embed_directly,
 ) -> jax.Array:
-    """The energies (C,), without the bias, of one chunk of a layout.
+    """The energies (C,), without the bias, of one chunk of a layout, by the direct nets.
 
     `blocks` holds the chunk's atoms of each type. `rij` (C, K, 3) and `filled` (C, K) have a row
     for each of them, type after type.
     """
+    kinds = _kinds(blocks)
+    descrpt = _normalised(architecture, statistics, jnp.unstack(rij, axis=-1), filled, kinds)
+    contracted = embed_directly(architecture, params["embedding"], descrpt, kinds)
+    return _fitted_energies(architecture, params, contracted, blocks)
+
+
+def _energies_and_slopes(
+    architecture: Architecture,
+    params: Params,
+    statistics: Statistics,
+    table: Table | None,
+    rij: jax.Array,
+    filled: jax.Array,
+    blocks: Sequence[jax.Array],
+) -> tuple[jax.Array, jax.Array, TableError | None]:
+    """The atoms' energies, their sum's derivative in `rij`, and the table's error if it is used."""
+
+    a, kinds, xyz = architecture, _kinds(blocks), jnp.unstack(rij, axis=-1)
+
+    def embed(xyz: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        descrpt = _normalised(a, statistics, xyz, filled, kinds)
+        if table is None:
+            return embed_directly(a, params["embedding"], descrpt, kinds), descrpt
+        return embed_by_table(a, table, descrpt, kinds), descrpt
+
+    def total(contracted: jax.Array) -> tuple[jax.Array, jax.Array]:
+        energies = _fitted_energies(a, params, contracted, blocks)
+        return energies.sum(), energies
+
+    contracted, pull_back, descrpt = jax.vjp(embed, xyz, has_aux=True)
+    sensitivity, energies = jax.grad(total, has_aux=True)(contracted)
+    error = table and table_error(a, statistics, table, descrpt, kinds, xyz, filled, sensitivity)
+    return energies, jnp.stack(pull_back(sensitivity)[0], axis=-1), error
+
+
+def _kinds(blocks: Sequence[jax.Array]) -> np.ndarray:
+    return np.repeat(np.arange(len(blocks)), [len(block) for block in blocks])
+
+
+def _normalised(
+    architecture: Architecture,
+    statistics: Statistics,
+    xyz: Sequence[jax.Array],
+    filled: jax.Array,
+    kinds: np.ndarray,
+) -> jax.Array:
+    """The normalised environment matrices, as (4, C, K)."""
     a = architecture
-    matrix = environment_matrix(rij, filled, rcut=a.rcut, rcut_smth=a.rcut_smth)
-    davg, scale = (jnp.asarray(x, a.dtype) for x in (statistics.davg, 1 / statistics.dstd))
-    edges = np.cumsum([len(block) for block in blocks])[:-1]
-    descrpt = {
-        kind: (rows - davg[kind]) * scale[kind]
-        for kind, rows in enumerate(jnp.split(matrix, edges))
-        if len(rows)
-    }
-    contracted = embed(a, params["embedding"], descrpt)
-    energies = [_fit(a, params, kind, contracted[kind]) for kind in descrpt]
+    columns = environment_columns(xyz, filled, rcut=a.rcut, rcut_smth=a.rcut_smth)
+    davg, scale = (
+        jnp.moveaxis(jnp.asarray(x, a.dtype), -1, 0)[:, kinds]
+        for x in (statistics.davg, 1 / statistics.dstd)
+    )
+    return (jnp.stack(columns) - davg) * scale
+
+
+def _fitted_energies(
+    architecture: Architecture, params: Params, contracted: jax.Array, blocks: Sequence[jax.Array]
+) -> jax.Array:
+    by_type = jnp.split(contracted, np.cumsum([len(block) for block in blocks])[:-1])
+    energies = [_fit(architecture, params, kind, a) for kind, a in enumerate(by_type) if len(a)]
     return jnp.where(jnp.concatenate(blocks) >= 0, jnp.concatenate(energies), 0)
 
 

@@ -1,5 +1,6 @@
 """The host's side of inference: padding, chunks, capacities that grow, and errors."""
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -14,26 +15,29 @@ from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._geometry import check_frames, survey_frames
 from jaxops.deepmd._layout import Layout, count_types, make_layout, round_up
 from jaxops.deepmd._model import Architecture, Model
+from jaxops.deepmd._table import Table
+from jaxops.deepmd._table_keeper import TableKeeper
 from jaxops.primitives.environment.bits import WORD
 from jaxops.primitives.environment.neighbors import Plan, plan_search
 
 # Neighbour slots in one chunk, which sets the working memory: 266 atoms of the usual water model.
 CHUNK_SLOTS = 36 * 1024
 
-_predict = jax.jit(predict, static_argnames=("architecture", "plan", "embed", "atom_virial"))
+_predict = jax.jit(predict, static_argnames=("architecture", "plan", "atom_virial"))
 
 
 class Evaluator:
     """Evaluates frames of any size with few compilations, by remembering the capacities in use."""
 
     def __init__(self, model: Model, *, exact: bool) -> None:
-        self._model, self._exact = model, exact
+        self._model = model
         self._ordered = needs_ordered_slots(model.architecture, model.statistics)
         # The search stays in float64 where the hardware has it, so that a float32 model is as
         # accurate in a large box as in a small one.
         self._is_double = model.architecture.dtype == "float64" or jax.default_backend() != "tpu"
         with jax.enable_x64(self._is_double):
             self._params, self._statistics = jax.device_put((model.params, model.statistics))
+        self._tables = TableKeeper(model, exact=exact)
         self._plans: dict[tuple[int, bool], Plan] = {}
         self._capacities: dict[tuple[int, ...], list[int]] = {}
 
@@ -80,7 +84,10 @@ class Evaluator:
             fitting = min(len(frames), max(1, CHUNK_SLOTS // (sum(plan.room) * natoms)))
             together = 1 << fitting.bit_length() - 1
             part = _select(frames, start, start + together)
-            result = self._run(plan, part, (together, natoms), atom_virial)
+            with jax.enable_x64(self._is_double):
+                result = self._tables.evaluate(
+                    functools.partial(self._run, plan, part, (together, natoms), atom_virial)
+                )
             report = result.diagnostics
             if not report.valid.all():
                 _explain_invalid(a, part, int(report.valid.argmin()))
@@ -92,7 +99,12 @@ class Evaluator:
             self._plans[key] = plan.grown(np.maximum(report.needed, [0, 0, *counts]))
 
     def _run(
-        self, plan: Plan, frames: Frames, shape: tuple[int, int], atom_virial: bool
+        self,
+        plan: Plan,
+        frames: Frames,
+        shape: tuple[int, int],
+        atom_virial: bool,
+        table: Table | None,
     ) -> Prediction:
         # Repeat the last frame, whose cell is known to be as good as any, but without its atoms.
         repeated = np.minimum(np.arange(shape[0]), len(frames) - 1)
@@ -100,19 +112,9 @@ class Evaluator:
         coord, atype = np.zeros((*shape, 3)), np.full(shape, -1, np.int32)
         coord[: len(frames), : frames.natoms] = frames.coord
         atype[: len(frames), : frames.natoms] = frames.atype
-        with jax.enable_x64(self._is_double):
-            result = _predict(
-                self._model.architecture,
-                self._params,
-                self._statistics,
-                coord,
-                atype,
-                box,
-                self._layout(plan, atype),
-                plan=plan,
-                atom_virial=atom_virial,
-            )
-            return jax.device_get(result)
+        model = self._model.architecture, self._params, self._statistics
+        inputs = coord, atype, box, self._layout(plan, atype), table
+        return jax.device_get(_predict(*model, *inputs, plan=plan, atom_virial=atom_virial))
 
     def _layout(self, plan: Plan, atype: np.ndarray) -> Layout:
         chunks = count_chunks(plan, atype.size)

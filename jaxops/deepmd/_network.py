@@ -54,10 +54,20 @@ def allows_shortcut(n_in: int, n_out: int) -> bool:
     return n_out in (n_in, 2 * n_in)
 
 
-def apply_net(layers: Sequence[Layer], weights: Sequence[Weights], x: jax.Array) -> jax.Array:
-    """Run `x` of shape (..., n_in) through the layers. Leading axes of weights broadcast."""
+def apply_net(
+    layers: Sequence[Layer],
+    weights: Sequence[Weights],
+    x: jax.Array,
+    watch: Callable[[jax.Array], None] = lambda _: None,
+) -> jax.Array:
+    """Run `x` of shape (..., n_in) through the layers. Leading axes of weights broadcast.
+
+    `watch` is shown the input of each layer's activation.
+    """
     for layer, weight in zip(layers, weights, strict=True):
-        y = ACTIVATIONS[layer.activation](_times(x, weight["w"]) + weight["b"])
+        y = _times(x, weight["w"]) + weight["b"]
+        watch(y)
+        y = ACTIVATIONS[layer.activation](y)
         if layer.timestep:
             y = y * weight["idt"]
         if layer.shortcut:

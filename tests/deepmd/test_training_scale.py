@@ -3,18 +3,16 @@
 import logging
 import signal
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._embedding import embed_directly
 from jaxops.deepmd._geometry import Survey
 from jaxops.deepmd._model_file import read_model
-from jaxops.deepmd._training import embedding, origin, shapes, trainer
+from jaxops.deepmd._training import shapes, trainer
 from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.curve import read_curve
 from jaxops.deepmd._training.padding import pad_frames
@@ -150,48 +148,6 @@ def test_a_step_whose_search_was_too_small_is_redone(tmp_path, monkeypatch, caps
     write_input(tmp_path)
     assert train(tmp_path, "--restart", "model.ckpt-8") == 0
     assert "enlarging" not in capsys.readouterr().err
-
-
-@dataclass(frozen=True)
-class Anchored:
-    """An embedding that is wrong, and says so, once a weight has moved away from its anchor."""
-
-    reach: tuple[float, ...]
-
-    def _distance(self, arrays, nets):
-        return jnp.abs(nets[0]["w"] - arrays["anchor"]).max() / self.reach[0]
-
-    def embed(self, arrays):
-        def embed(architecture, nets, descrpt):
-            factor = jnp.where(self._distance(arrays, nets) > 1, 2, 1)
-            return {k: a * factor for k, a in embed_directly(architecture, nets, descrpt).items()}
-
-        return embed
-
-    def error(self, arrays, architecture, params, prediction):
-        return self._distance(arrays, params["embedding"])
-
-    def refined(self, arrays, model, error):
-        anchor = model.params["embedding"][0]["w"]
-        return embedding.Embedding(self, {"anchor": anchor, "moves": arrays["moves"] + 1})
-
-
-def test_a_step_with_an_inexact_embedding_is_refined_and_redone(tmp_path, monkeypatch):
-    def choose(model, exact, saved):
-        arrays = {"anchor": model.params["embedding"][0]["w"], "moves": np.array(0)}
-        return saved or embedding.Embedding(Anchored((0.005,)), arrays)
-
-    monkeypatch.setitem(embedding.METHODS, "anchored", Anchored)
-    monkeypatch.setattr(origin, "choose_embedding", choose)
-    assert train(write_job(tmp_path)) == 0
-    assert_same_run(tmp_path, 1e-11)
-    whole = read_checkpoint(tmp_path / "model.ckpt")
-    assert whole.embedding.arrays["moves"] >= 2  # Each of the first steps moves 0.01 or so.
-
-    assert train(tmp_path, "--restart", "model.ckpt-8") == 0
-    resumed = read_checkpoint(tmp_path / "model.ckpt")
-    np.testing.assert_equal(tuple(resumed.embedding), tuple(whole.embedding))
-    np.testing.assert_array_equal(flat(resumed.model.params), flat(whole.model.params))
 
 
 def test_float32_fine_tuning_keeps_frozen_layers_and_resolves_energies(tmp_path):

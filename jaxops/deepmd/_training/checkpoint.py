@@ -14,7 +14,6 @@ from jaxops.deepmd._atomic_write import write_atomically
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model import Architecture, Model, Params, Statistics, trainable_mask
 from jaxops.deepmd._network import Layer
-from jaxops.deepmd._training.embedding import METHODS, Embedding, method_as_json
 
 FORMAT_KEY = "jaxops_checkpoint"
 FORMAT_VERSION = 1
@@ -28,7 +27,7 @@ class Checkpoint:
     model: Model
     first_moment: Params
     second_moment: Params
-    embedding: Embedding
+    edges: np.ndarray | None  # Of the embedding table; None for the direct embedding.
     settings: dict[str, Any]  # Those that decide the weights, to tell a restart what changed.
     searches: dict[str, Any] = field(default_factory=dict)  # Neighbour capacities, by batch shape.
     kept_steps: tuple[int, ...] = ()  # The numbered checkpoints that this run may delete.
@@ -105,7 +104,6 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
         "architecture": asdict(model.architecture),
         "model_def_script": model.model_def_script,
         "min_nbor_dist": model.min_nbor_dist,
-        "embedding": method_as_json(checkpoint.embedding.method),
         "settings": checkpoint.settings,
         "searches": checkpoint.searches,
         "kept_steps": checkpoint.kept_steps,
@@ -116,7 +114,7 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
         "first_moment": checkpoint.first_moment,
         "second_moment": checkpoint.second_moment,
         "statistics": model.statistics._asdict(),
-        "embedding": checkpoint.embedding.arrays,
+        "edges": checkpoint.edges,
     }
     buffer = io.BytesIO()
     # This version of HDF5 has checksums on its structures, and fletcher32 adds them to the data.
@@ -141,15 +139,12 @@ def _from_hdf5(file: h5py.File) -> Checkpoint:
 
     statistics = Statistics(*(file["statistics"][name][()] for name in Statistics._fields))
     script, distance = description["model_def_script"], description["min_nbor_dist"]
-    method = description["embedding"]
-    settings = {name: _with_tuples(value) for name, value in method["settings"].items()}
-    arrays = {name: np.asarray(stored) for name, stored in file.get("embedding", {}).items()}
     return Checkpoint(
         step=description["step"],
         model=Model(architecture, like_params("params"), statistics, script, distance),
         first_moment=like_params("first_moment"),
         second_moment=like_params("second_moment"),
-        embedding=Embedding(METHODS[method["name"]](**settings), arrays),
+        edges=file["edges"][()] if "edges" in file else None,
         settings=description["settings"],
         searches=description["searches"],
         kept_steps=tuple(description["kept_steps"]),

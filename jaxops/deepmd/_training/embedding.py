@@ -1,66 +1,40 @@
-"""How training computes the embedding: the one place where another method plugs in.
+"""How training uses the fused embedding.
 
-A method is a frozen dataclass of JSON values. It is static under `jit`, so changing it
-recompiles. Its arrays are traced, so changing their values does not. Checkpoints hold both.
-A step whose `error` is above 1 is not applied: the method is refined and the step is redone.
+Each step tabulates the nets from its own weights, between edges that are part of the run's state,
+and bounds the error of its forces. A step past the tolerance is not applied: the edges are refined
+and the step is redone. With no edges, the nets run on every neighbour.
 """
 
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Protocol
+import logging
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxops.deepmd._embedding import Embed, embed_directly
-from jaxops.deepmd._energy import Prediction
-from jaxops.deepmd._model import Architecture, Model, Params
+from jaxops.deepmd._model import Model
+from jaxops.deepmd._partition import Partitioner
 
-Arrays = dict[str, Any]
+_log = logging.getLogger(__name__)
 
-
-class Method(Protocol):
-    def embed(self, arrays: Arrays) -> Embed:
-        """The embedding function. It is traced."""
-
-    def error(
-        self, arrays: Arrays, architecture: Architecture, params: Params, prediction: Prediction
-    ) -> jax.Array:
-        """This device's error as a fraction of what is tolerated. It is traced, at every step."""
-
-    def refined(self, arrays: Arrays, model: Model, error: float) -> "Embedding":
-        """A better choice for these weights. It runs on the host, and alike in every process."""
+TOLERANCE = 1e-4  # eV/Å
+TERMS = 8
 
 
-class Embedding(NamedTuple):
-    method: Method
-    arrays: Arrays
+def first_edges(model: Model) -> np.ndarray | None:
+    """Edges to start with; the first step shows whether they suffice."""
+    partitioner = Partitioner(model, TERMS)
+    edges = partitioner.rough()
+    if edges is None:
+        _log.info("using the direct embedding: %s", partitioner.obstacle)
+    return edges
 
 
-@dataclass(frozen=True)
-class Direct:
-    """The embedding net on every neighbour slot, which has no error."""
-
-    def embed(self, arrays: Arrays) -> Embed:
-        return embed_directly
-
-    def error(
-        self, arrays: Arrays, architecture: Architecture, params: Params, prediction: Prediction
-    ) -> jax.Array:
-        return jnp.zeros((), architecture.dtype)
-
-    def refined(self, arrays: Arrays, model: Model, error: float) -> Embedding:
-        return Embedding(self, arrays)
-
-
-# By the name under which checkpoints store them.
-METHODS: dict[str, Any] = {"direct": Direct}
-
-
-def choose_embedding(model: Model, exact: bool, saved: Embedding | None) -> Embedding:
-    """The embedding that a run starts with; `saved` is that of the checkpoint it resumes."""
-    return Embedding(Direct(), {}) if exact or saved is None else saved
-
-
-def method_as_json(method: Any) -> dict[str, Any]:
-    name = next(name for name, kind in METHODS.items() if kind is type(method))
-    return {"name": name, "settings": asdict(method)}
+def refined_edges(
+    model: Model, edges: np.ndarray, force_error: float, reach: float, step: int
+) -> np.ndarray | None:
+    """Edges for a step that was refused. Every process finds the same ones."""
+    partitioner = Partitioner(model, TERMS)
+    refined = partitioner.refined(edges, force_error / TOLERANCE, reach)
+    if refined is None:
+        _log.info("step %d: using the direct embedding: %s", step, partitioner.obstacle)
+    else:
+        _log.info("step %d: refined the embedding table, to %d pieces", step, len(refined) - 1)
+    return refined

@@ -19,7 +19,7 @@ from jaxops.deepmd._model import Architecture, Model, embedding_layers, fitting_
 from jaxops.deepmd._model_file import read_model
 from jaxops.deepmd._training.checkpoint import Checkpoint, is_checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import shared_random_seed
-from jaxops.deepmd._training.embedding import choose_embedding
+from jaxops.deepmd._training.embedding import first_edges
 from jaxops.deepmd._training.statistics import measure_statistics
 
 # Layers by their own fields, in the words of an input file.
@@ -86,17 +86,17 @@ def starting_point(
     closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
     model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
     settings = _decisive_settings(config, data)
-    embedding = choose_embedding(model, exact, resumed.embedding if resumed else None)
+    edges = None if exact else resumed.edges if resumed else first_edges(model)
     if resumed is None:
         zeros = jax.tree.map(np.zeros_like, model.params)
-        return Checkpoint(0, model, zeros, zeros, embedding, settings)
+        return Checkpoint(0, model, zeros, zeros, edges, settings)
     if changed := [key for key in settings if settings[key] != resumed.settings.get(key)]:
         warnings.warn(
             f"these differ from the run that wrote the checkpoint, and apply from step "
             f"{resumed.step} on: {', '.join(changed)}",
             stacklevel=1,
         )
-    return replace(resumed, model=model, embedding=embedding, settings=settings)
+    return replace(resumed, model=model, edges=edges, settings=settings)
 
 
 def _architecture(section: ModelInput) -> Architecture:

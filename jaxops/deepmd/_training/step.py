@@ -13,8 +13,9 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxops.deepmd._energy import Prediction, predict
 from jaxops.deepmd._input import OptimizerInput
 from jaxops.deepmd._model import Architecture, Params, Statistics, trainable_mask
+from jaxops.deepmd._table import make_table
 from jaxops.deepmd._training.devices import AXIS
-from jaxops.deepmd._training.embedding import Arrays, Method
+from jaxops.deepmd._training.embedding import TERMS, TOLERANCE
 from jaxops.deepmd._training.loss import squared_errors
 from jaxops.deepmd._training.padding import Batch
 from jaxops.primitives.environment.neighbors import Plan
@@ -30,7 +31,6 @@ class Program:
     architecture: Architecture
     optimizer: OptimizerInput
     relative_f: float | None
-    method: Method
     plan: Plan
     mesh: Mesh
     sharers: int
@@ -61,7 +61,8 @@ class Report(NamedTuple):
     sums: Any
     valid: Any
     needed: Any  # For `Plan.grown`.
-    embedding_error: Any
+    force_error: Any  # This and the next are those of `TableError`.
+    reach: Any
     signal: Any
 
 
@@ -70,7 +71,7 @@ def train_step(
     program: Program,
     state: State,
     statistics: Statistics,
-    arrays: Arrays,
+    edges: jax.Array | None,
     batch: Batch,
     control: Control,
 ) -> tuple[State, Report]:
@@ -86,14 +87,14 @@ def train_step(
         step = jax.shard_map(  # type: ignore[assignment]
             step, mesh=program.mesh, in_specs=specs, out_specs=whole, check_vma=False
         )
-    return step(state, statistics, arrays, batch, control)
+    return step(state, statistics, edges, batch, control)
 
 
 def _device_step(
     program: Program,
     state: State,
     statistics: Statistics,
-    arrays: Arrays,
+    edges: jax.Array | None,
     batch: Batch,
     control: Control,
 ) -> tuple[State, Report]:
@@ -107,8 +108,10 @@ def _device_step(
             trainable_mask(architecture),
         )
         inputs = (batch.coord, batch.atype, batch.box, batch.layout)
-        embed = program.method.embed(arrays)
-        result = predict(architecture, params, statistics, *inputs, plan=program.plan, embed=embed)
+        table = None
+        if edges is not None:
+            table = make_table(architecture.embedding, params["embedding"], edges, TERMS)
+        result = predict(architecture, params, statistics, *inputs, table, plan=program.plan)
         return {label: getattr(result, label) for label in batch.labels}, result
 
     def group_loss(predicted: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -125,23 +128,23 @@ def _device_step(
     gradient = pull_back(slopes)[0] if program.with_gradient else None
 
     found = result.diagnostics
-    error = program.method.error(arrays, architecture, state.params, result)
-    error = jnp.where(jnp.isnan(error), jnp.inf, error)  # A maximum over devices may drop a NaN.
-    worst = (~found.valid.all(), ~found.complete.all(), found.needed.max(0), error, control.signal)
+    error, _, reach = result.table_error or jnp.zeros(3, architecture.dtype)
+    search = ~found.valid.all(), ~found.complete.all(), found.needed.max(0)
+    worst = (*search, error, reach, control.signal)
     if devices > 1:
         gradient, sums = lax.psum((gradient, sums / program.sharers), AXIS)
         worst = lax.pmax(worst, AXIS)
-    invalid, incomplete, needed, error, signal = worst
+    invalid, incomplete, needed, error, reach, signal = worst
     loss = (control.weights * sums[0]).sum()
 
     # A gradient that is not finite shows in the next loss, and no state is saved before that.
-    sound = jnp.isfinite(loss) & ~invalid & ~incomplete & (error <= 1)
+    sound = jnp.isfinite(loss) & ~invalid & ~incomplete & (error <= TOLERANCE)
     applied = sound & (control.step == state.adam.count)
     if gradient is not None:
         # Not `where`, for which XLA copies the moments instead of updating them in place.
         update = functools.partial(_adam_step, program.optimizer, gradient, control.rate)
         state = lax.cond(applied, update, lambda same: same, state)
-    return state, Report(applied, loss, sums, ~invalid, needed, error, signal)
+    return state, Report(applied, loss, sums, ~invalid, needed, error, reach, signal)
 
 
 def _adam_step(settings: OptimizerInput, gradient: Params, rate: jax.Array, state: State) -> State:

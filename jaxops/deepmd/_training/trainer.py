@@ -16,6 +16,7 @@ from jaxops.deepmd._model import Model
 from jaxops.deepmd._training import schedule
 from jaxops.deepmd._training.checkpoint import Checkpoint
 from jaxops.deepmd._training.devices import Devices
+from jaxops.deepmd._training.embedding import TOLERANCE, refined_edges
 from jaxops.deepmd._training.feed import Work
 from jaxops.deepmd._training.loss import mean_factors
 from jaxops.deepmd._training.padding import pad_frames
@@ -61,8 +62,7 @@ class Trainer:
         self._statistics = devices.replicate(
             jax.tree.map(lambda array: np.asarray(array, self._dtype), start.model.statistics)
         )
-        self._embedding = start.embedding
-        self._arrays = devices.replicate(start.embedding.arrays)
+        self._edges = devices.replicate(start.edges)
 
     @property
     def issued(self) -> int:
@@ -112,7 +112,7 @@ class Trainer:
             _search_key(shape): [plan.images, plan.bin_capacity, plan.room]
             for shape, plan in self._plans.items()
         }
-        return Checkpoint(self.step, model, mu, nu, self._embedding, self._settings, searches)
+        return Checkpoint(self.step, model, mu, nu, _on_host(self._edges), self._settings, searches)
 
     def _launch(self, work: Work, step: int, signal: int = 0) -> Report:
         config, shape, devices = self._config, work.shape, self._devices
@@ -120,7 +120,6 @@ class Trainer:
             self._model.architecture,
             config.optimizer,
             config.loss.relative_f,
-            self._embedding.method,
             self._plans[shape],
             devices.mesh,
             shape.sharers,
@@ -137,7 +136,7 @@ class Trainer:
                 signal=np.full(devices.count, signal, np.int32),
             )
         self._state, report = train_step(
-            program, self._state, self._statistics, self._arrays, *devices.split((batch, control))
+            program, self._state, self._statistics, self._edges, *devices.split((batch, control))
         )
         return report
 
@@ -175,11 +174,11 @@ class Trainer:
         if self._plans[work.shape] != plan:
             _log.info("step %d: enlarging the neighbour search", self.step)
             return True
-        if report.embedding_error <= 1:
+        if report.force_error <= TOLERANCE:
             return False
-        method, arrays = self._embedding
-        self._embedding = method.refined(arrays, self.model(), float(report.embedding_error))
-        self._arrays = self._devices.replicate(self._embedding.arrays)
+        bound = float(report.force_error), float(report.reach)
+        edges = refined_edges(self.model(), np.array(self._edges), *bound, self.step)
+        self._edges = self._devices.replicate(edges)
         return True
 
 

@@ -1,5 +1,7 @@
 """The environment matrix of se_a, as a function of the displacement to each neighbour."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -21,16 +23,23 @@ def environment_matrix(
 
     Where ``filled`` (...) is false, R and all its derivatives are zero.
     """
-    radial, angular = _profiles(_length(rij, filled), filled, rcut, rcut_smth)
-    x, y, z = jnp.unstack(rij, axis=-1)
-    return jnp.stack([radial, angular * x, angular * y, angular * z], axis=-1)
+    columns = environment_columns(jnp.unstack(rij, axis=-1), filled, rcut=rcut, rcut_smth=rcut_smth)
+    return jnp.stack(columns, axis=-1)
+
+
+def environment_columns(
+    xyz: Sequence[jax.Array], filled: jax.Array, *, rcut: float, rcut_smth: float
+) -> list[jax.Array]:
+    """`environment_matrix` on separate components, the form that XLA vectorises."""
+    radial, angular = _profiles(_length(xyz, filled), filled, rcut, rcut_smth)
+    return [radial, *(angular * component for component in xyz)]
 
 
 def environment_gradient(
     rij: jax.Array, filled: jax.Array, *, rcut: float, rcut_smth: float
 ) -> jax.Array:
     """The derivative of `environment_matrix` in ``rij``, of shape (..., 4, 3)."""
-    r = _length(rij, filled)
+    r = _length(jnp.unstack(rij, axis=-1), filled)
     # ∂r/∂rij = rij / r, whose 1 / r goes in as the tangent.
     (_, angular), slopes = jax.jvp(lambda r: _profiles(r, filled, rcut, rcut_smth), (r,), (1 / r,))
     along = jnp.concatenate([slopes[0][..., None], slopes[1][..., None] * rij], axis=-1)
@@ -38,8 +47,8 @@ def environment_gradient(
     return along[..., None] * rij[..., None, :] + angular[..., None, None] * diagonal
 
 
-def _length(rij: jax.Array, filled: jax.Array) -> jax.Array:
-    x, y, z = jnp.unstack(rij, axis=-1)
+def _length(xyz: Sequence[jax.Array], filled: jax.Array) -> jax.Array:
+    x, y, z = xyz
     return jnp.sqrt(jnp.where(filled, x * x + y * y + z * z, 1))
 
 
