@@ -166,6 +166,7 @@ def report(name, dtype, size, calls):
 
 
 def main(_):
+    timing.keep_freed_memory()
     print(f"{timing.describe_machine(jax, np, torch, paddle)}; {jax.default_backend()}\n")
     timing.print_header("operator", "dtype", "elements", "jaxops", *(f"× {p}" for p in PEERS))
     for name, calls, dtypes in ROWS:

@@ -1,5 +1,6 @@
 """Time competitors fairly and print the results."""
 
+import ctypes
 import importlib.util
 import os
 import platform
@@ -7,8 +8,19 @@ import statistics
 import time
 from pathlib import Path
 
-ROUNDS = 9
-SECONDS_PER_ROUND = 0.04
+ROUNDS = 15
+SECONDS_PER_ROUND = 0.015
+
+
+def keep_freed_memory():
+    """Stop glibc from returning large buffers to the system.
+
+    Whether the next call faults them in again is a matter of chance, and can triple its time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings, most_arenas = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (most_mappings, 0), (most_arenas, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def seconds_per_call(calls):
