@@ -1,0 +1,38 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def force_matching(*arguments):
+    command = [sys.executable, ROOT / "examples/force_matching.py", "--steps=300", *arguments]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
+    return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
+
+
+def errors(done):
+    assert done.returncode == 0, done.stderr
+    return map(float, re.search(r"held-out .* ([\d.]+) eV.* ([\d.]+)\)", done.stdout).groups())
+
+
+def test_force_matching_learns_generated_forces():
+    error, error_of_zero = errors(force_matching())
+    assert error < 0.15 * error_of_zero
+
+
+def test_force_matching_learns_real_water(shared):
+    error, error_of_zero = errors(force_matching("--data", shared / "deepmd/water/data_0"))
+    assert error < 0.30
+    assert error_of_zero == pytest.approx(0.83, abs=0.03)
+
+
+def test_force_matching_names_a_missing_file(tmp_path):
+    done = force_matching("--data", tmp_path)
+    assert done.returncode == 1
+    assert "type.raw" in done.stderr
+    assert "Traceback" not in done.stderr
