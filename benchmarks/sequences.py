@@ -1,30 +1,33 @@
-"""Time and memory of the sequence operators on skewed lengths, as a Markdown table.
+"""Print the time and memory of pooling and softmax on skewed lengths, in float32.
 
-    python benchmarks/sequences.py [--sequences=4096] [--mean_length=64]
-
-Ratios are the other way's cost over jaxops's, so above 1 jaxops wins. The other ways get a head
-start: their segment ids, padded batch and mask are made beforehand, while jaxops starts from the
-offsets. Memory is what XLA allots to arguments, temporaries and results.
+Ratios are the other way's cost over jaxops's, so above 1 jaxops wins. jaxops starts from the
+offsets. `jax.ops.segment_*` runs twice: from the offsets too, and with its ids made beforehand.
+Pad-and-mask gets its padded batch and its mask made beforehand. Memory is what XLA allots to
+arguments, temporaries and results. Pooling by "average" and "sqrt" runs the kernel of "sum".
 """
 
-import time
-from collections.abc import Callable, Iterator
+import functools
+import timeit
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
-from jaxops import LoDTensor
-from jaxops.primitives.sequence import sequence_pool, sequence_softmax
+from benchmarks import timing
+from jaxops import LoDTensor, sequence_pool, sequence_softmax
 
-SEQUENCES = flags.DEFINE_integer("sequences", 4096, "Sequences in the batch.", lower_bound=128)
-MEAN_LENGTH = flags.DEFINE_integer("mean_length", 64, "Their mean length.", lower_bound=1)
-WIDTH = flags.DEFINE_integer("width", 8, "Columns in the wide cases.", lower_bound=1)
-REPEATS = flags.DEFINE_integer("repeats", 15, "Timed calls, of which the fastest counts.", 1)
+SEQUENCES = flags.DEFINE_integer("sequences", 1024, "Sequences in the batch.", lower_bound=128)
+MEAN_LENGTH = flags.DEFINE_integer("mean_length", 128, "Their mean length.", lower_bound=1)
+WIDTH = flags.DEFINE_integer("width", 4, "Columns in the wide cases.", lower_bound=1)
 
 SKEW = 100
+# Pad-and-mask is too slow to take turns with the others, and would empty the caches for them.
+PADDED_CALLS = 2
+
+Way = tuple[Callable[..., jax.Array], tuple[jax.Array, ...]]
 
 
 def skewed_lengths(rng: np.random.Generator) -> np.ndarray:
@@ -42,7 +45,7 @@ def by_offsets(operation: str, x: jax.Array, offsets: jax.Array) -> jax.Array:
     return sequence_pool(tensor, operation)
 
 
-def by_segments(operation: str, x: jax.Array, ids: jax.Array, lengths: jax.Array) -> jax.Array:
+def by_ids(operation: str, x: jax.Array, ids: jax.Array, lengths: jax.Array) -> jax.Array:
     options: dict[str, Any] = {"num_segments": len(lengths), "indices_are_sorted": True}
     if operation == "softmax":
         shift = jax.ops.segment_max(jax.lax.stop_gradient(x), ids, **options)
@@ -50,8 +53,13 @@ def by_segments(operation: str, x: jax.Array, ids: jax.Array, lengths: jax.Array
         return weights / jax.ops.segment_sum(weights, ids, **options)[ids]
     if operation == "max":
         return jnp.where(lengths > 0, jax.ops.segment_max(x, ids, **options), 0)
-    total = jax.ops.segment_sum(x, ids, **options)
-    return total if operation == "sum" else total / jnp.maximum(lengths, 1)
+    return jax.ops.segment_sum(x, ids, **options)
+
+
+def by_repeated_ids(operation: str, x: jax.Array, offsets: jax.Array) -> jax.Array:
+    lengths = jnp.diff(offsets)
+    ids = jnp.repeat(jnp.arange(len(lengths)), lengths, total_repeat_length=len(x))
+    return by_ids(operation, x, ids, lengths[:, None])
 
 
 def by_padding(operation: str, x: jax.Array, mask: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -59,70 +67,81 @@ def by_padding(operation: str, x: jax.Array, mask: jax.Array, lengths: jax.Array
         return jax.nn.softmax(x, axis=1, where=mask)
     if operation == "max":
         return jnp.where(lengths > 0, jnp.where(mask, x, -jnp.inf).max(1), 0)
-    total = jnp.where(mask, x, 0).sum(1)
-    return total if operation == "sum" else total / jnp.maximum(lengths, 1)
+    return jnp.where(mask, x, 0).sum(1)
 
 
-def measure(
-    function: Callable[..., jax.Array], operation: str, gradient: bool, arguments: tuple[Any, ...]
-) -> tuple[float, int, np.ndarray]:
-    """Seconds, bytes, and the result."""
+def competitors(x: np.ndarray, lengths: np.ndarray, mask: np.ndarray) -> dict[str, Way]:
+    offsets = np.cumulative_sum(lengths, include_initial=True)
+    ids = np.repeat(np.arange(len(lengths)), lengths)
+    padded = np.zeros((*mask.shape, x.shape[1]), x.dtype)
+    padded[mask] = x
+    return {
+        "jaxops": (by_offsets, jax.device_put((x, offsets))),
+        "offsets": (by_repeated_ids, jax.device_put((x, offsets))),
+        "ids": (by_ids, jax.device_put((x, ids, lengths[:, None]))),
+        "padded": (by_padding, jax.device_put((padded, mask[..., None], lengths[:, None]))),
+    }
 
-    def value(*arrays: jax.Array) -> jax.Array:
-        return function(operation, *arrays)
 
+def prepare(way: Way, operation: str, gradient: bool) -> tuple[Callable[[], jax.Array], int]:
+    """A compiled call that waits for its result, and the bytes that it needs."""
+    function, arguments = way
+    value = functools.partial(function, operation)
     timed = jax.grad(lambda *arrays: jnp.square(value(*arrays)).sum()) if gradient else value
     compiled = jax.jit(timed).lower(*arguments).compile()
-    result, seconds = np.asarray(compiled(*arguments)), []
-    for _ in range(REPEATS.value):
-        start = time.perf_counter()
-        compiled(*arguments).block_until_ready()
-        seconds.append(time.perf_counter() - start)
     stats = compiled.memory_analysis()
     size = stats.argument_size_in_bytes + stats.temp_size_in_bytes + stats.output_size_in_bytes
-    return min(seconds), size, result
+    return lambda: compiled(*arguments).block_until_ready(), size
 
 
-def table_rows(lengths: np.ndarray, width: int, rng: np.random.Generator) -> Iterator[str]:
-    x = rng.normal(size=(lengths.sum(), width)).astype(np.float32)
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    padded = np.zeros((*mask.shape, width), np.float32)
-    padded[mask] = x
-    ids = np.repeat(np.arange(len(lengths)), lengths)
-    ways = {
-        by_offsets: jax.device_put((x, np.cumulative_sum(lengths, include_initial=True))),
-        by_segments: jax.device_put((x, ids, lengths[:, None])),
-        by_padding: jax.device_put((padded, mask[..., None], lengths[:, None])),
-    }
-    for operation in ["sum", "average", "max"] + ["softmax"] * (width == 1):
-        for gradient in (False, True):
-            (seconds, size, ours), *others = (
-                measure(function, operation, gradient, arguments)
-                for function, arguments in ways.items()
-            )
-            ratios = []
-            for other_seconds, other_size, result in others:
-                result = result[mask] if result.ndim == 3 else result
-                np.testing.assert_allclose(ours, result, rtol=1e-3, atol=1e-4 * abs(ours).max())
-                ratios += [f"{other_seconds / seconds:.1f}×", f"{other_size / size:.1f}×"]
-            case = f"{operation}, gradient" if gradient else operation
-            yield f"| {case} | {width} | {seconds * 1e3:.3f} | {' | '.join(ratios)} |"
+def check_agreement(calls: dict[str, Callable[[], jax.Array]], mask: np.ndarray) -> None:
+    ours = np.asarray(calls["jaxops"]())
+    for name in calls.keys() - {"jaxops"}:
+        result = np.asarray(calls[name]())
+        result = result[mask] if result.ndim == 3 else result
+        np.testing.assert_allclose(
+            ours, result, rtol=1e-3, atol=1e-4 * abs(ours).max(), equal_nan=False, err_msg=name
+        )
+
+
+def report(ways: dict[str, Way], mask: np.ndarray, operation: str, gradient: bool) -> None:
+    calls, sizes = {}, {}
+    for name, way in ways.items():
+        calls[name], sizes[name] = prepare(way, operation, gradient)
+    check_agreement(calls, mask)
+    padded = min(timeit.repeat(calls.pop("padded"), number=1, repeat=PADDED_CALLS))
+    seconds = timing.seconds_per_call(calls) | {"padded": padded}
+    timing.print_row(
+        f"{operation}, gradient" if gradient else operation,
+        ways["jaxops"][1][0].shape[1],
+        timing.duration(seconds["jaxops"]),
+        *(timing.ratio(seconds, peer) for peer in ("offsets", "ids", "padded")),
+        timing.ratio(sizes, "padded"),
+    )
 
 
 def main(_: list[str]) -> None:
+    timing.keep_freed_memory()
     rng = np.random.default_rng(0)
     lengths = skewed_lengths(rng)
+    mask = np.arange(lengths.max()) < lengths[:, None]
     print(
-        f"{len(lengths)} sequences of mean length {lengths.mean():.0f}, the longest "
-        f"{lengths.max()}; float32, JAX {jax.__version__}, {jax.default_backend()}.\n\n"
-        "| operation | columns | jaxops, ms | `segment_*`: time | memory "
-        "| pad and mask: time | memory |\n"
-        "|---|--:|--:|--:|--:|--:|--:|"
+        f"{timing.describe_machine(jax)}; {jax.default_backend()}; {len(lengths)} sequences of "
+        f"mean length {lengths.mean():.0f}, the longest {lengths.max()}\n"
+    )
+    timing.print_header(
+        *("operation", "columns", "jaxops"),
+        *("× `segment_*` from offsets", "× `segment_*` with ids ready"),
+        *("× pad and mask", "× its memory"),
     )
     for width in dict.fromkeys((1, WIDTH.value)):
-        for row in table_rows(lengths, width, rng):
-            print(row, flush=True)
+        x = rng.normal(size=(lengths.sum(), width)).astype(np.float32)
+        ways = competitors(x, lengths, mask)
+        for operation in ["sum", "max"] + ["softmax"] * (width == 1):
+            for gradient in (False, True):
+                report(ways, mask, operation, gradient)
 
 
 if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
     app.run(main)
