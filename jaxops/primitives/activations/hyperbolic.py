@@ -11,7 +11,7 @@ from jaxops import define
 from jaxops._lod import Tensor
 from jaxops.primitives.activations.logistic import sigmoid_derivative
 from jaxops.primitives.activations.parameters import number
-from jaxops.primitives.activations.underflow import through_origin
+from jaxops.primitives.activations.underflow import scaled, through_origin
 from jaxops.primitives.exponential import polynomial
 
 # Below this, x - tanh x cancels and its series takes over, with the terms that reach an ulp.
@@ -49,13 +49,13 @@ def tanhshrink(x: Tensor) -> Tensor:
 
 
 def _stanh_value(x: jax.Array, *, scale_a: float, scale_b: float) -> jax.Array:
-    return through_origin(lambda x: scale_b * lax.tanh(scale_a * x), x)
+    return through_origin(lambda x: scale_b * lax.tanh(scaled(scale_a, x)), x)
 
 
 def _stanh_derivative(x: jax.Array, *, order: int, scale_a: float, scale_b: float) -> jax.Array:
     def evaluate(x: jax.Array) -> jax.Array:  # tanh v = 2σ(2v) - 1
         rate = 2 * scale_a
-        return sigmoid_derivative(rate * x, order=order, gain=2 * scale_b * rate**order)
+        return sigmoid_derivative(scaled(rate, x), order=order, gain=2 * scale_b * rate**order)
 
     return evaluate(x) if order % 2 else through_origin(evaluate, x)
 

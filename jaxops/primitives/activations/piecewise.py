@@ -13,6 +13,7 @@ from jaxops import define
 from jaxops._lod import Tensor
 from jaxops.define._align import working_dtype
 from jaxops.primitives.activations.parameters import number
+from jaxops.primitives.activations.underflow import scaled
 
 
 def relu(x: Tensor) -> Tensor:
@@ -159,13 +160,13 @@ def _passes_where(on_slope: Callable[..., jax.Array]) -> Callable[..., jax.Array
     return rule
 
 
-def _leak(values: jax.Array, x: jax.Array, *, negative_slope: float) -> jax.Array:
-    return jnp.where(x < 0, negative_slope * values if negative_slope else 0, values)
+def _leaky_relu_jvp(dx: jax.Array, x: jax.Array, *, negative_slope: float) -> jax.Array:
+    return jnp.where(x < 0, negative_slope * dx if negative_slope else 0, dx)
 
 
 def _hardsigmoid_jvp(dx: jax.Array, x: jax.Array, *, slope: float, offset: float) -> jax.Array:
-    ramp = slope * _widened(x) + offset
-    return jnp.where((ramp > 0) & (ramp < 1), slope * dx, 0)
+    ramp = scaled(slope, _widened(x)) + offset
+    return jnp.where((ramp > 0) & (ramp < 1) & (slope != 0), slope * dx, 0)
 
 
 def _hardswish_value(x: jax.Array) -> jax.Array:
@@ -190,8 +191,8 @@ _relu6 = define.elementwise(
 )
 _leaky_relu = define.elementwise(
     "leaky_relu",
-    lambda x, *, negative_slope: _leak(x, x, negative_slope=negative_slope),
-    jvp=_leak,
+    lambda x, *, negative_slope: jnp.where(x < 0, scaled(negative_slope, x), x),
+    jvp=_leaky_relu_jvp,
     dtypes="float",
 )
 _thresholded_relu = define.elementwise(
@@ -208,7 +209,7 @@ _hardtanh = define.elementwise(
 )
 _hardsigmoid = define.elementwise(
     "hardsigmoid",
-    lambda x, *, slope, offset: jnp.clip(slope * x + offset, 0, 1),
+    lambda x, *, slope, offset: jnp.clip(scaled(slope, x) + offset, 0, 1),
     jvp=_hardsigmoid_jvp,
     dtypes="float",
 )

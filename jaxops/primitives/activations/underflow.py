@@ -35,6 +35,13 @@ def vanishing_point(x: jax.Array) -> float:
     return 2 * jnp.finfo(x.dtype).maxexp * math.log(2)
 
 
+def scaled(factor: float, x: jax.Array) -> jax.Array:
+    """factor·x, with its limit at ±inf even if the factor is 0 or underflows in the dtype of x."""
+    if abs(factor) >= float(jnp.finfo(x.dtype).tiny):
+        return factor * x
+    return jnp.where(jnp.isinf(x), math.copysign(1, factor) * x if factor else 0, factor * x)
+
+
 def through_origin(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     """Evaluate a function that is proportional to x near zero, magnifying the tiniest x."""
     tiny = jnp.abs(x) < float(jnp.finfo(x.dtype).tiny) * 2.0**46

@@ -62,7 +62,11 @@ def test_slopes_at_kinks_are_paddles(name, params, slopes):
         ("relu6", {}, [0, 6]),
         ("leaky_relu", {}, [-INF, INF]),
         ("leaky_relu", {"negative_slope": 0}, [0, INF]),
+        ("leaky_relu", {"negative_slope": 1e-40}, [-INF, INF]),
         ("hardswish", {}, [0, INF]),
+        ("hardsigmoid", {"slope": 0}, [0.5, 0.5]),
+        ("hardsigmoid", {"slope": -1e-40}, [1, 0]),
+        ("stanh", {"scale_a": 1e-40, "scale_b": 2}, [-2, 2]),
         ("hardsigmoid", {}, [0, 1]),
         ("hardtanh", {}, [-1, 1]),
         ("softshrink", {}, [-INF, INF]),
@@ -79,6 +83,13 @@ def test_limits_at_infinity_and_nan(name, params, limits):
 
 def test_a_flat_piece_stops_an_infinite_gradient():
     assert jax.jit(jax.grad(lambda x: jnp.sqrt(activations.relu(x))))(-1.0) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "params"), [("stanh", {"scale_a": 0}), ("hardsigmoid", {"slope": 0, "offset": 0})]
+)
+def test_a_zero_factor_gives_a_constant(name, params):
+    assert orders(name, np.float32([-INF, 1, INF]), 2, **params).tolist() == [[0, 0, 0]] * 3
 
 
 def test_value_and_slope_pick_the_same_piece_in_half_precision():
