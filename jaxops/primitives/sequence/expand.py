@@ -23,7 +23,7 @@ def sequence_expand(
 
     Each copy is a sequence of the result; with no copy at all, that is one empty sequence. ``x``
     has one level or none. With none, its rows are repeated and the result is a plain array. Only
-    the LoD of ``y`` is read.
+    the LoD of ``y`` is read; if it has rows to spare, each adds an empty sequence or a zero row.
 
     ``rows``, the result's row count, must be given if ``x`` has a LoD and either LoD is traced. Any
     rows to spare are zero and belong to no sequence. Too few raise; with traced offsets they make

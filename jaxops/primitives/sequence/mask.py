@@ -20,8 +20,8 @@ def sequence_mask(x: Tensor, maxlen: int | None = None, dtype: DTypeLike = "int6
 
         mask[..., j] = j < x[...], for j from 0 to maxlen - 1
 
-    ``maxlen`` defaults to the largest length, and must be given if ``x`` is traced. Longer lengths
-    are cut, and negative ones give zeros. A 64-bit ``dtype`` gives 32 bits while x64 is off.
+    ``maxlen`` must be given if ``x`` is traced; ``None`` or -1 is the largest length. Longer
+    lengths are cut, and negative ones give zeros. A 64-bit ``dtype`` gives 32 bits without x64.
 
     >>> sequence_mask(jnp.array([2, 0, 1])).tolist()
     [[1, 1], [0, 0], [1, 0]]
@@ -29,6 +29,8 @@ def sequence_mask(x: Tensor, maxlen: int | None = None, dtype: DTypeLike = "int6
     lengths = arguments.array_of("sequence_mask", "x", x)
     if jnp.iscomplexobj(lengths):
         raise TypeError(f"sequence_mask: x must be real, got dtype {lengths.dtype}")
+    if arguments.is_integer(maxlen) and maxlen == -1:  # Paddle's other spelling of None.
+        maxlen = None
     longest = None
     if maxlen is None and (known := concrete(lengths)) is not None:
         largest = known.astype(np.float64).max(initial=0)

@@ -36,6 +36,11 @@ def sequence_pool(x: LoDTensor, pool_type: str, pad_value: ArrayLike = 0.0) -> T
         raise ValueError(
             f"sequence_pool: pool_type must be one of {_POOL_TYPES}, got {pool_type!r}"
         )
+    if isinstance(pad_value, bool) and x.dtype != np.bool_:
+        raise TypeError(
+            f"sequence_pool: pad_value must be a number, got {pad_value}; "
+            "Paddle's third argument, is_test, does not exist here"
+        )
     pool_type = pool_type.lower()
     dtype = _pooled_dtype(x.dtype, pool_type)
     pad = arguments.checked_pad_value("sequence_pool", pad_value, x.shape[1:], dtype)

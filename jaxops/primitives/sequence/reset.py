@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from jax.typing import ArrayLike
 
 from jaxops import define
-from jaxops._lod import LoDTensor, Tensor
+from jaxops._lod import LoDTensor, Tensor, unchecked_lod_tensor
+from jaxops.define._operands import concrete
 from jaxops.primitives.sequence import arguments
 
 
@@ -17,7 +18,8 @@ def lod_reset(
         lod = the LoD of y, else [the values of y], else [target_lod]
 
     The values of ``y`` and ``target_lod`` are offsets, not lengths. Concrete ones that do not fit
-    the rows of ``x`` raise; traced ones cannot be checked. The gradient passes through to ``x``.
+    the rows of ``x`` raise; traced ones cannot be checked. A ``y`` with a LoD fits if it has as
+    many rows as ``x``, spare ones included. The gradient passes through to ``x``.
 
     >>> lod_reset(jnp.arange(5.0), target_lod=[0, 1, 5]).lod
     (Array([0, 1, 5], dtype=int32),)
@@ -28,6 +30,13 @@ def lod_reset(
     argument, source = ("target_lod", target_lod) if y is None else ("y", y)
     if isinstance(source, LoDTensor) and source.lod:
         lod = source.lod
+        if source.shape[:1] == data.shape[:1]:
+            return unchecked_lod_tensor(data, lod)
+        if concrete(lod[-1]) is None:
+            raise ValueError(
+                f"lod_reset: x must have the {source.shape[0]} rows of {argument}, "
+                f"got shape {data.shape}"
+            )
     else:
         offsets = arguments.array_of("lod_reset", argument, source)
         lod = (offsets[:, 0] if offsets.shape[1:] == (1,) else offsets,)

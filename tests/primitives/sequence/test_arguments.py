@@ -21,6 +21,7 @@ BATCH = np.zeros((2, 3))
         ("sequence_pool", (X, None), ValueError, "pool_type must be one of.*None"),
         ("sequence_pool", (X, "sum", [1, 2]), ValueError, r"pad_value.*got shape \(2,\)"),
         ("sequence_pool", (X, "sum", "0"), TypeError, "pad_value must be an array or a number"),
+        ("sequence_pool", (X, "sum", True), TypeError, "pad_value must be a number.*is_test"),
         ("sequence_pool", (COMPLEX, "max"), TypeError, "x must be real"),
         ("sequence_softmax", (LoDTensor(BATCH, [[0, 2]]),), ValueError, "x must hold one value"),
         ("sequence_softmax", (COMPLEX,), TypeError, "x must be real"),
@@ -70,6 +71,11 @@ def test_bad_input_is_refused_by_name(name, arguments, error, message):
 def test_a_size_that_depends_on_traced_values_must_be_static(name, arguments, size):
     with pytest.raises(TypeError, match=f"^{name}: .*pass {size} as a Python int.*static argument"):
         jax.jit(getattr(sequence, name))(*arguments)
+
+
+def test_a_traced_lod_of_other_rows_is_refused():
+    with pytest.raises(ValueError, match=r"lod_reset: x must have the 5 rows of y.*\(2, 3\)"):
+        jax.jit(sequence.lod_reset)(BATCH, X)
 
 
 def test_too_few_rows_are_refused():

@@ -138,6 +138,7 @@ def test_no_rows_at_all():
     [
         ([[3], [-1]], 2, [[[1, 1]], [[0, 0]]]),
         (2, None, [1, 1]),
+        (2, -1, [1, 1]),
         ([-1], None, [[]]),
         ([1.5, 0.0], None, [[1, 1], [0, 0]]),
         (np.int8([100]), 300, [[1] * 100 + [0] * 200]),
@@ -159,3 +160,9 @@ def test_lod_reset_prefers_ys_lod_then_its_values_then_target_lod():
     assert lod_of(lod_reset(x, target_lod=target)) == [target]
     traced = jax.jit(lod_reset)(x, np.int32([0, 3, 5]))
     assert (lod_of(traced), traced.data.tolist()) == ([[0, 3, 5]], x.data.tolist())
+
+
+def test_lod_reset_takes_the_lod_of_a_tensor_with_spare_rows():
+    y = sequence_unpad(np.ones((2, 3)), [1, 2], rows=5)
+    for rows in (3, 5):
+        assert lod_of(lod_reset(np.zeros((rows, 1)), y)) == [[0, 1, 3]]
