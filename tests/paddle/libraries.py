@@ -7,20 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops.primitives import activations, sequence
-from jaxops.primitives.bernoulli import bernoulli
-from jaxops.primitives.dropout import dropout
-from jaxops.primitives.uniform import uniform_random
 from jaxops.testing._probe import quick_jit
 
 HIGHEST_ORDER = 4
 
 _SAMPLERS = {
-    "gaussian_random": jaxops.gaussian_random,
-    "truncated_gaussian_random": jaxops.truncated_gaussian_random,
-    "uniform_random": uniform_random,
-    "bernoulli": bernoulli,
-    "dropout": dropout,
+    "gaussian_random",
+    "truncated_gaussian_random",
+    "uniform_random",
+    "bernoulli",
+    "dropout",
 }
 
 
@@ -33,12 +29,8 @@ class Jaxops:
     exp = staticmethod(jnp.exp)
 
     def __getattr__(self, name):
-        if name in _SAMPLERS:
-            return functools.partial(_SAMPLERS[name], jax.random.key(0))
-        for module in (jaxops, activations, sequence):
-            if name in module.__all__:
-                return getattr(module, name)
-        raise AttributeError(name)
+        function = getattr(jaxops, name)
+        return functools.partial(function, jax.random.key(0)) if name in _SAMPLERS else function
 
     def tensor(self, values, dtype=None):
         return jnp.asarray(values, dtype)

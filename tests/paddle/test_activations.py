@@ -65,8 +65,8 @@ def test_nan_and_infinities_differ_only_as_listed(ours, theirs, name):
     points = np.resize([np.nan, -np.inf, np.inf], POINTS.shape).astype(np.float32)
     our, their = (x.numpy(getattr(x, name)(x.tensor(points)))[:3] for x in (ours, theirs))
     differing = points[:3][~np.isclose(our, their, equal_nan=True)]
-    listed = {d.example for d in DIFFERENCES if name in d.each_f and d.example.startswith("f(")}
-    assert {f"f(f64({x}))" for x in differing} == listed
+    listed = {d.example for d in DIFFERENCES if name in d.each_f}
+    assert [x for x in map(str, points[:3]) if f"f(f64({x}))" in listed] == [*map(str, differing)]
 
 
 @pytest.mark.parametrize("name", NAMES)

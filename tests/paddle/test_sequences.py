@@ -49,7 +49,9 @@ def test_expand(ours, theirs, rows, lod, ref_level):
     compare(ours, theirs, "sequence_expand", expand, ROWS[:rows], lod)
 
 
-@pytest.mark.parametrize("options", [{}, {"maxlen": 3}, {"maxlen": 7, "dtype": "float32"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"maxlen": -1}, {"maxlen": 3}, {"maxlen": 7, "dtype": "float32"}]
+)
 def test_mask(ours, theirs, options):
     lengths = [[2, -1], [0, 5]]
     assert_same(ours, theirs, lambda x: x.sequence_mask(x.tensor(lengths), **options))
