@@ -1,5 +1,8 @@
 """PaddlePaddle's operators as JAX primitives, exact at any derivative order."""
 
+import importlib as _importlib
+import typing as _typing
+
 from jaxops import define
 from jaxops._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from jaxops._lod import LoDTensor
@@ -104,7 +107,20 @@ __all__ = [
     "tanh_grad",
     "tanh_triple_grad",
     "tanhshrink",
+    "testing",
     "thresholded_relu",
     "truncated_gaussian_random",
     "uniform_random",
 ]
+
+if _typing.TYPE_CHECKING:
+    from jaxops import testing
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":  # Few programs need it, so it loads on first use.
+            return _importlib.import_module("jaxops.testing")
+        raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
