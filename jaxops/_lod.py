@@ -32,9 +32,7 @@ class LoDTensor:
     __slots__ = ("_data", "_lod")
 
     def __init__(self, data: ArrayLike, lod: Levels) -> None:
-        if not isinstance(data, jax.Array | np.ndarray | np.generic | int | float | list | tuple):
-            raise TypeError(f"LoDTensor: data must be an array, got {reprlib.repr(data)}")
-        rows = jnp.asarray(_uncut(data))
+        rows = _as_rows(data)
         levels = _as_levels("lod", lod)
         if levels and rows.ndim == 0:
             raise ValueError("LoDTensor: data must have an axis of rows, got a 0-d array")
@@ -86,6 +84,13 @@ class LoDTensor:
         """The dtype of ``data``."""
         return self._data.dtype
 
+    def __array_ufunc__(self, *arguments: Any, **options: Any) -> Any:
+        raise TypeError("LoDTensor: NumPy's arithmetic would lose the LoD; apply it to .data")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """``np.array(x)`` gives the rows, as in Paddle."""
+        return np.asarray(self._data, dtype, copy=copy)
+
     def __repr__(self) -> str:
         return f"LoDTensor(data={self._data!r}, lod={self._lod!r})"
 
@@ -107,16 +112,40 @@ def rows_of(x: Any) -> Any:
     return x.data if isinstance(x, LoDTensor) else x
 
 
-def _uncut(data: Any) -> Any:
+def _as_rows(data: Any) -> jax.Array:
+    if isinstance(data, jax.Array):
+        return data
+    expected = "LoDTensor: data must be an array"
+    if not isinstance(data, np.ndarray | np.generic | int | float | complex | list | tuple):
+        raise TypeError(f"{expected}, got {reprlib.repr(data)}")
+    if _is_traced(data):
+        return jnp.asarray(data)
+    try:
+        host = np.asarray(data)
+    except ValueError:
+        raise ValueError(
+            f"{expected} of equal rows, got {reprlib.repr(data)}; "
+            "join sequences of different lengths with np.concatenate"
+        ) from None
+    if not (jnp.issubdtype(host.dtype, jnp.number) or host.dtype == np.bool_):
+        raise TypeError(f"{expected} of numbers, got {reprlib.repr(data)}")
+    _refuse_cut(host)
+    return jnp.asarray(data)
+
+
+def _refuse_cut(data: np.ndarray) -> None:
     """Refuse 64-bit integers, such as token ids, that JAX would silently cut to 32 bits."""
-    if isinstance(data, np.ndarray) and data.dtype.kind in "iu":
+    if data.dtype.kind in "iu":
         kept = data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)
         if kept is not data and (lost := data[kept != data]).size:
             raise ValueError(
                 f"LoDTensor: data holds {lost[0]}, which does not fit {kept.dtype}; "
                 "turn on jax_enable_x64 for 64 bits"
             )
-    return data
+
+
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _widen(level: Any) -> Any:
@@ -128,11 +157,15 @@ def _as_levels(argument: str, levels: Any) -> list[Any]:
     expected = f"LoDTensor: {argument} must be a list of levels, each a 1-D sequence of integers"
     if not isinstance(levels, list | tuple) and np.ndim(levels) != 2:
         raise ValueError(f"{expected}, got {reprlib.repr(levels)}")
+    if isinstance(levels, jax.Array) and not _is_traced(levels):
+        levels = np.asarray(levels)  # Under jit, its rows would be traced and go unchecked.
     arrays = []
     for depth, level in enumerate(levels):
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(level))
-        array = jnp.asarray(level) if traced else np.asarray(level)
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        try:
+            array = jnp.asarray(level) if _is_traced(level) else np.asarray(level)
+        except ValueError:  # Unevenly nested.
+            array = None
+        if array is None or array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise ValueError(f"{expected}, got {argument}[{depth}] = {reprlib.repr(level)}")
         arrays.append(array)
     return arrays

@@ -38,6 +38,7 @@ def test_lengths_become_offsets(lengths):
         ([0, 2, 5], "list of levels"),
         ([[0.0, 5.0]], "integers"),
         (None, "list of levels"),
+        ([[0, [2], 5]], "list of levels"),
     ],
 )
 def test_invalid_offsets_raise_even_under_jit(lod, message):
@@ -51,10 +52,34 @@ def test_other_invalid_arguments():
         LoDTensor.from_lengths(ROWS, [[6, -1]])
     with pytest.raises(ValueError, match="axis of rows"):
         LoDTensor(1.0, [[0, 1]])
-    with pytest.raises(TypeError, match="data must be an array, got None"):
-        LoDTensor(None, [])
-    with pytest.raises(ValueError, match=f"LoDTensor: data holds {2**40}"):
-        LoDTensor(np.array([2**40]), [[0, 1]])
+    constant = jnp.array([[0, 4]])
+    with pytest.raises(ValueError, match="end at the 5 rows, got 4"):
+        jax.eval_shape(lambda x: LoDTensor(x, constant), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "message"),
+    [
+        (None, TypeError, "must be an array, got None"),
+        (["a"], TypeError, r"must be an array of numbers, got \['a'\]"),
+        ([[1, 2], [3]], ValueError, "must be an array of equal rows, .* np.concatenate"),
+        (np.array([2**40]), ValueError, f"holds {2**40}"),
+        ([np.array([2**40])], ValueError, f"holds {2**40}"),
+        ([2**40], ValueError, f"holds {2**40}"),
+        (np.int64(2**40), ValueError, f"holds {2**40}"),
+    ],
+)
+def test_invalid_data(data, error, message):
+    with pytest.raises(error, match=f"^LoDTensor: data {message}"):
+        LoDTensor(data, [])
+
+
+def test_numpy_gets_the_rows_only_when_asked():
+    x = LoDTensor(ROWS, [[0, 2, 5]])
+    for rows in (np.array(x), np.asarray(x)):
+        np.testing.assert_array_equal(rows, ROWS, strict=True)
+    with pytest.raises(TypeError, match="LoDTensor"):
+        ROWS + x
 
 
 def test_new_offsets_do_not_recompile():
