@@ -60,9 +60,12 @@ def _complex_parts(z: jax.Array) -> tuple[jax.Array, jax.Array]:
     """tanh z and sech²z, from sinh and cosh scaled by 2·exp(-|Re z|)."""
     e, complement, _ = decay(2 * jnp.abs(z.real))
     complement = jnp.copysign(complement, z.real)
-    sin, cos = jnp.sin(z.imag), jnp.cos(z.imag)
+    # At an infinite real part the limit holds whatever the angle, as in C99 and NumPy.
+    angle = jnp.where(jnp.isinf(z.real) & ~jnp.isfinite(z.imag), 0, z.imag)
+    sin, cos = jnp.sin(angle), jnp.cos(angle)
     cosh_real, cosh_imag = (1 + e) * cos, complement * sin
-    norm = cosh_real * cosh_real + cosh_imag * cosh_imag
+    # The squares of those two, summed so that a saturated result is exactly ±1.
+    norm = complement * complement + 4 * e * cos * cos
     t = lax.complex(complement * (1 + e) / norm, 4 * e * sin * cos / norm)
     inverse = lax.complex(cosh_real / norm, -cosh_imag / norm)
     return t, 4 * e * (inverse * inverse)

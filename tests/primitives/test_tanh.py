@@ -127,3 +127,10 @@ def test_parity_and_range(x):
     assert low_orders(np.float32(-x)) == [-value, slope, -curvature]
     assert abs(value) <= 1
     assert 0 <= slope <= 1
+
+
+def test_an_infinite_real_part_gives_the_limit_at_any_angle():
+    z = np.complex64([complex(np.inf, np.inf), complex(-np.inf, np.nan), complex(np.inf, 2)])
+    value, slope = jax.jit(lambda z: jax.jvp(tanh, (z,), (jnp.ones_like(z),)))(z)
+    assert value.tolist() == [1, -1, 1]
+    assert slope.tolist() == [0, 0, 0]
