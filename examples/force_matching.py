@@ -6,6 +6,7 @@ frames are generated from a Morse potential.
     python examples/force_matching.py [--data FOLDER] [--steps N]
 """
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ import jaxops
 
 DATA = flags.DEFINE_string("data", None, "A deepmd/npy system with rectangular periodic cells.")
 STEPS = flags.DEFINE_integer("steps", 2000, "Training steps, of one frame each.", lower_bound=1)
-SEED = flags.DEFINE_integer("seed", 0, "Seed of the weights, the data and the order of frames.")
+SEED = flags.DEFINE_integer(
+    "seed", 0, "Seed of the weights, the data and their order.", lower_bound=0
+)
 
 CUTOFF = 4.5  # Å
 WIDTH = 16
@@ -111,15 +114,29 @@ def generate(key, count=80):
     return Frames(np.asarray(positions), sides, np.asarray(forces)), types
 
 
+def read_types(path):
+    """Each atom's type, renumbered from 0 without gaps."""
+    words = path.read_text(encoding="utf-8-sig", errors="replace").split()
+    for word in words or [""]:
+        if not re.fullmatch(r"\d+(\.0*(e\+0+)?)?", word):  # np.savetxt writes 1.0e+00.
+            raise ValueError(f"{path.name} must hold a whole number from 0 per atom, got {word!r}")
+    return np.unique(np.array(words, float), return_inverse=True)[1]
+
+
 def load(folder):
-    types = np.array((folder / "type.raw").read_text(encoding="utf-8-sig").split(), int)
+    types = read_types(folder / "type.raw")
+    if marks := [*folder.glob("nopbc"), *folder.glob("set.*/real_atom_types.npy")]:
+        raise ValueError(f"the system must be periodic, with fixed types, but has {marks[0].name}")
 
     def read(name, *shape):
         paths = [part / name for part in sorted(folder.glob("set.*"))]
         arrays = [np.load(path).astype(np.float32) for path in paths]
         for path, array in zip(paths, arrays, strict=True):
             if array.size != len(array) * np.prod(shape) or not np.isfinite(array).all():
-                raise ValueError(f"{path} must hold {np.prod(shape)} finite numbers per frame")
+                raise ValueError(
+                    f"{path} must hold {np.prod(shape)} finite numbers per frame "
+                    f"(type.raw lists {len(types)} atoms), got shape {array.shape}"
+                )
         return np.concatenate(
             [array.reshape(-1, *shape) for array in arrays] or [np.empty((0, *shape))]
         )

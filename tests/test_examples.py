@@ -36,3 +36,16 @@ def test_force_matching_names_a_missing_file(tmp_path):
     assert done.returncode == 1
     assert "type.raw" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"type.raw": "0 -1"}, "type.raw must hold a whole number from 0 per atom, got '-1'"),
+        ({"type.raw": "0.000e+00\r\n1.0\r\n", "nopbc": ""}, "must be periodic"),
+    ],
+)
+def test_force_matching_refuses_what_it_would_misread(tmp_path, files, message):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert message in force_matching("--data", tmp_path).stderr
