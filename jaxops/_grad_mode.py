@@ -5,7 +5,7 @@ import inspect
 import threading
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any, TypeVar, cast
+from typing import Any, Never, TypeVar, cast
 
 import jax
 import numpy as np
@@ -119,6 +119,13 @@ class _GradMode:
         return cast(_Function, functools.wraps(function)(_decorate(function, self._enabled)))
 
 
+def _refuse_arguments(name: str, arguments: tuple[Any, ...]) -> None:
+    if arguments:
+        raise TypeError(
+            f"{name}: expected no arguments, got {arguments[0]!r}; as a decorator, write @{name}()"
+        )
+
+
 class no_grad(_GradMode):
     """Turn gradients off, as ``with no_grad():`` or as the decorator ``@no_grad()``.
 
@@ -133,7 +140,8 @@ class no_grad(_GradMode):
     0.0
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *unexpected: Never) -> None:
+        _refuse_arguments("no_grad", unexpected)
         super().__init__(False)
 
 
@@ -145,7 +153,8 @@ class enable_grad(_GradMode):
     True
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *unexpected: Never) -> None:
+        _refuse_arguments("enable_grad", unexpected)
         super().__init__(True)
 
 

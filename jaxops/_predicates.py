@@ -1,11 +1,9 @@
 """Questions about a tensor that are answered on the host, with a Python bool."""
 
-import reprlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxops._lod import LoDTensor, rows_of
 from jaxops.define._operands import check_array
@@ -35,16 +33,14 @@ def is_initialized(x: Any) -> bool:
 
 
 def is_floating_point(x: Any) -> bool:
-    """Whether an array or LoDTensor has a real floating dtype, bfloat16 and float8 included.
+    """Whether an array, LoDTensor or number is a real float, bfloat16 and float8 included.
 
-    Complex dtypes are not floating. A Python number has no dtype and raises, as in Paddle.
+    Complex dtypes are not floating. A Python number gets the answer that it would under ``jit``.
 
     >>> is_floating_point(jnp.ones(2, jnp.bfloat16)), is_floating_point(np.arange(2))
     (True, False)
     """
     x = rows_of(x)
-    if not isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
-        raise TypeError(
-            f"is_floating_point: x must be an array, got {type(x).__name__} {reprlib.repr(x)}"
-        )
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+    if not isinstance(x, jax.ShapeDtypeStruct):
+        x = check_array("is_floating_point", "x", x)
+    return bool(jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.floating))

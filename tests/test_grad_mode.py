@@ -158,5 +158,5 @@ def test_coroutines_have_the_mode_only_while_they_run():
 def test_misuse_is_refused():
     with pytest.raises(TypeError, match="set_grad_enabled: mode must be a bool, got 0"):
         set_grad_enabled(0)
-    with pytest.raises(TypeError, match="no_grad"):
+    with pytest.raises(TypeError, match=r"^no_grad: .* write @no_grad\(\)"):
         no_grad(tanh)

@@ -35,7 +35,11 @@ def test_is_floating_point(dtypes, expected):
             assert is_floating_point(x) is expected
 
 
-@pytest.mark.parametrize(("predicate", "x"), [(is_floating_point, 1.0), (is_initialized, "x")])
+def test_python_numbers_are_judged_as_they_are_when_traced():
+    assert [is_floating_point(x) for x in (1.0, 1, True, 1j)] == [True, False, False, False]
+
+
+@pytest.mark.parametrize(("predicate", "x"), [(is_floating_point, None), (is_initialized, "x")])
 def test_other_things_are_refused(predicate, x):
     with pytest.raises(TypeError, match=f"^{predicate.__name__}: x must be an array.* {x!r}"):
         predicate(x)

@@ -24,7 +24,11 @@ def check_array(operator: str, argument: str, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         if _is_numeric(value.dtype):
             return value
-    elif isinstance(value, _PYTHON_SCALARS):
+        raise TypeError(
+            f"{operator}: {argument} must be an array of a dtype that JAX takes, "
+            f"got dtype {value.dtype}; convert it with astype"
+        )
+    if isinstance(value, _PYTHON_SCALARS):
         # JAX's transformations pass constants on as subclasses, which carry a dtype.
         return jnp.asarray(value) if hasattr(value, "dtype") else value + 0
     hint = "; convert it with jnp.asarray" if isinstance(value, list | tuple) else ""
@@ -138,7 +142,7 @@ def static_shape(operator: str, shape: Any) -> tuple[int, ...]:
         if isinstance(entry, jax.core.Tracer):
             raise refuse(TypeError, "be concrete, not traced; make it a static argument of jit")
         is_array = isinstance(entry, jax.Array | np.ndarray | np.generic)
-        if not (is_array and entry.size == 1 and entry.ndim <= 1 and entry.dtype.kind in "iu"):
+        if not (is_array and entry.size == 1 and entry.ndim <= 1 and _holds_integers(entry)):
             raise refuse(TypeError, "hold integers")
         return int(entry.item())
 
@@ -146,7 +150,8 @@ def static_shape(operator: str, shape: Any) -> tuple[int, ...]:
     if isinstance(shape, jax.core.Tracer):
         entries = [shape]
     elif isinstance(shape, jax.Array | np.ndarray) and shape.ndim <= 1:
-        entries = list(np.asarray(shape).reshape(-1))
+        usable = shape.size == 0 or _holds_integers(shape)
+        entries = list(np.asarray(shape).reshape(-1)) if usable else [shape]
     elif isinstance(shape, list | tuple | range):
         entries = list(shape)
     else:
@@ -155,3 +160,7 @@ def static_shape(operator: str, shape: Any) -> tuple[int, ...]:
     if any(type(n) is int and n < 0 for n in sizes):
         raise refuse(ValueError, "not be negative")
     return sizes
+
+
+def _holds_integers(array: Any) -> bool:
+    return getattr(array.dtype, "kind", None) in ("i", "u")  # A key's dtype has no kind.

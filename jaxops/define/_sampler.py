@@ -1,6 +1,7 @@
 """Random operators: an elementwise function of random bits and of the distribution's parameters."""
 
 import inspect
+import math
 import reprlib
 import warnings
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from jaxops.define._align import (
 from jaxops.define._operands import as_float, check_count, check_numbers, static_shape
 from jaxops.define._operator import Operator
 from jaxops.define._primitive import Function, Rules, as_tuple, register
-from jaxops.define._threefry import random_words
+from jaxops.define._threefry import MOST_ELEMENTS, random_words
 
 
 def sampler(
@@ -111,12 +112,18 @@ class _Sampler(Operator):
             for argument, x in zip(self._operand_names, operands, strict=True)
         ]
         operands = check_numbers(self.name, self._operand_names, operands)
-        params.update(shape=static_shape(self.name, shape), dtype=self._checked_dtype(dtype))
+        params.update(shape=self._checked_shape(shape), dtype=self._checked_dtype(dtype))
         mesh = getattr(params.get("out_sharding"), "mesh", None)
         if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty:
             # Outside set_mesh, only an operand can tell the compiled call which devices to use.
             key = jax.device_put(key, NamedSharding(mesh, PartitionSpec()))
         return self._run((key, *operands), params)
+
+    def _checked_shape(self, shape: Any) -> tuple[int, ...]:
+        sizes = static_shape(self.name, shape)
+        if math.prod(n for n in sizes if type(n) is int and n) > MOST_ELEMENTS:
+            raise ValueError(f"{self.name}: shape must have at most 2**56 elements, got {sizes}")
+        return sizes
 
     def _checked_dtype(self, dtype: Any) -> np.dtype | None:
         if dtype is None:
@@ -129,7 +136,8 @@ class _Sampler(Operator):
             kinds = "floating or complex" if self._allow_complex else "floating"
             raise TypeError(f"{self.name}: dtype must be {kinds}, got {dtype!r}")
         available = jax.dtypes.canonicalize_dtype(dtype)
-        if dtype not in (float, complex) and available != np.dtype(dtype):
+        # Python's types ask for no width. NumPy's dtypes compare equal to them, hence `is`.
+        if dtype is not float and dtype is not complex and available != np.dtype(dtype):
             message = (
                 f"{self.name}: dtype {np.dtype(dtype)} needs jax_enable_x64; using {available}"
             )

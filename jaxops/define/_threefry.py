@@ -17,8 +17,9 @@ Words = tuple[jax.Array, jax.Array]
 # From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
-# The counter's top bits number the streams, which leaves room for 2**56 elements.
+# The counter's top bits number the streams, and the others the elements.
 _STREAM_SHIFT = 24
+MOST_ELEMENTS = 2 ** (32 + _STREAM_SHIFT)
 
 
 def random_words(key: jax.Array, shape: tuple[int, ...], sharding: Any, stream: int) -> Words:

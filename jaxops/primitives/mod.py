@@ -27,8 +27,11 @@ def mod(x: Tensor, y: Tensor) -> Tensor:
     the sign of zero included, except that the CPU treats subnormal numbers as zero.
 
     A float modulo 0 is NaN. An integer modulo 0 is 0, but a literal 0 there raises, as does an
-    integer that the result's dtype cannot hold. The derivative in ``y`` is minus `floor_divide`,
-    so at a jump it belongs to the piece on which the returned value lies.
+    integer that the result's dtype cannot hold. Only concrete values can be checked: with x64 off,
+    ``jax.jit`` and ``jax.vmap`` cut their own 64-bit arguments before any operator sees them.
+
+    The derivative in ``y`` is minus `floor_divide`, so at a jump it belongs to the piece on which
+    the returned value lies.
 
     >>> mod(jnp.array([7, -7]), 3)
     Array([1, 2], dtype=int32)
@@ -89,6 +92,12 @@ def _placed_at(axis: int, x: Any, y: Any) -> tuple[Any, Any]:
     if not 0 <= axis < max(len(long), 1) or padding < 0:
         raise ValueError(
             f"elementwise_mod: axis must be -1 or place shape {short} inside {long}, got {axis}"
+        )
+    covered = long[len(long) - padding - len(short) :]
+    if any(1 not in (m, n) and m != n for m, n in zip(short, covered, strict=False)):
+        raise ValueError(
+            f"elementwise_mod: cannot combine x (shape {x_shape}) and y (shape {y_shape}) "
+            f"at axis {axis}"
         )
     if not short or not padding:
         return x, y

@@ -25,6 +25,7 @@ def product(x, y):
         (lambda: hypot(X, [1, 2, 3]), TypeError, "hypot: y must be an array .* jnp.asarray"),
         (lambda: hypot(None, X), TypeError, "hypot: x must be an array .* None"),
         (lambda: hypot(np.array(["a"]), X), TypeError, "hypot: x must be an array"),
+        (lambda: hypot(X.astype(">f4"), X), TypeError, "hypot: x must be .* dtype >f4; convert"),
         (lambda: hypot(X, jax.random.key(0)), TypeError, "hypot: y must be numeric"),
         (lambda: hypot(X, 1j), TypeError, "hypot: y must be real, got dtype complex64"),
         (lambda: hypot(X, X[:2]), ValueError, r"hypot: cannot combine x \(shape \(3,\).*\(2,\)"),

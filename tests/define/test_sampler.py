@@ -48,8 +48,9 @@ def test_the_operands_decide_the_dtype_unless_it_is_given():
 
     assert [dtype(2), dtype(np.int8(2)), dtype(np.float16(2))] == ["float32", "float32", "float16"]
     assert dtype(np.float16(2), dtype=jnp.bfloat16) == jnp.bfloat16
-    with pytest.warns(UserWarning, match="exponential: dtype float64 needs jax_enable_x64"):
-        assert dtype(2, dtype="float64") == np.float32
+    for wide in ("float64", np.float64, np.dtype("float64")):
+        with pytest.warns(UserWarning, match="exponential: dtype float64 needs jax_enable_x64"):
+            assert dtype(2, dtype=wide) == np.float32
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,9 @@ def test_the_operands_decide_the_dtype_unless_it_is_given():
         ((np.zeros((3, 2), np.uint32), (2,), 1.0), {}, TypeError, "key must .* jax.vmap"),
         ((KEY, 2, 1.0), {}, TypeError, "shape must be a sequence .* got 2"),
         ((KEY, (2.0,), 1.0), {}, TypeError, "shape must hold integers"),
+        ((KEY, KEY, 1.0), {}, TypeError, "shape must hold integers"),
+        ((KEY, [KEY], 1.0), {}, TypeError, "shape must hold integers"),
+        ((KEY, (2**30, 2**30), 1.0), {}, ValueError, r"shape must have at most 2\*\*56 elements"),
         ((KEY, (-1,), 1.0), {}, ValueError, "shape must not be negative"),
         ((KEY, (2,), np.ones(3)), {}, ValueError, r"scale must broadcast to shape \(2,\)"),
         ((KEY, (2,), 1j), {}, TypeError, "scale must be real"),

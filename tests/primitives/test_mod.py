@@ -202,3 +202,8 @@ def test_only_the_lod_of_x_is_kept():
     x, y = LoDTensor(np.arange(3), [[0, 1, 3]]), LoDTensor(np.full(3, 2), [[0, 3]])
     assert mod(x, y).lod[0].tolist() == [0, 1, 3]
     assert mod(x.data, y).tolist() == [0, 1, 0]
+
+
+def test_a_mismatch_at_an_axis_is_reported_with_the_callers_shapes():
+    with pytest.raises(ValueError, match=r"x \(shape \(2, 3\)\) and y \(shape \(3,\)\) at axis 0"):
+        elementwise_mod(np.ones((2, 3)), np.ones(3), axis=0)
