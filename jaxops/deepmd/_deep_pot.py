@@ -21,7 +21,9 @@ class DeepPot:
 
     Args:
         model_file: The path of the model.
-        exact: Run the embedding nets on every neighbour, and use no faster expansion of them.
+        exact: Run the embedding nets on every neighbour. By default `eval` uses a faster table
+            of them, which in float64 agrees to 1e-6 eV and eV/Å on up to 500 atoms. Where no
+            table does, it runs the nets after all, and logs a warning to ``jaxops.deepmd``.
 
     Raises:
         InputError: If the file is missing, damaged, or a kind of model that is not supported.

@@ -12,6 +12,8 @@ from jaxops.deepmd._table import make_table
 
 # Each size is a compilation. Beyond the last, the direct net is about as fast.
 _PIECES = (8, 16, 24, 32, 48, 64, 96, 128)
+# A net for each pair of many types makes a table that needs far more memory than the direct path.
+_MAX_COEFFICIENTS = 2**23
 _PASSES = 8
 _KINKED = frozenset({"relu", "relu6"})
 # The nearest pair provided for at first, in Å, if the model does not say what it has seen.
@@ -29,15 +31,32 @@ class Partitioner:
     @property
     def obstacle(self) -> str:
         """Why there is no table, for the log."""
-        return f"{min(self._kinked)} has kinks" if self._kinked else "no table is accurate enough"
+        if self._kinked:
+            return f"{min(self._kinked)} has kinks"
+        if not self._sizes:
+            return f"a table of {self.model.architecture.embedding_count} nets would be too large"
+        return "no table is accurate enough"
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether the architecture allows a table at all."""
+        return bool(self._sizes) and not self._kinked
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        a = self.model.architecture
+        per_piece = a.embedding_count * self.terms * max(layer.n_out for layer in a.embedding)
+        return tuple(pieces for pieces in _PIECES if pieces * per_piece <= _MAX_COEFFICIENTS)
 
     @property
     def _kinked(self) -> frozenset[str]:
-        return _KINKED.intersection(layer.activation for layer in self.model.architecture.embedding)
+        # At a kink of the fitting net, the smallest error in the table makes the forces jump.
+        a = self.model.architecture
+        return _KINKED.intersection(layer.activation for layer in (*a.embedding, *a.fitting))
 
     def rough(self) -> np.ndarray | None:
         """Edges that usually serve an untrained net, found without running it."""
-        if self._kinked:
+        if not self.is_possible:
             return None
         davg, dstd = (np.asarray(x, float)[..., 0] for x in self.model.statistics[:2])
         largest = _MARGIN / (self.model.min_nbor_dist or _USUAL_NEAREST)
@@ -70,7 +89,7 @@ class Partitioner:
     def _fewest_pieces(self, low: float, high: float, least: int, goal: float) -> np.ndarray | None:
         edges = self._spread(low, high, least)
         errors = self._piece_errors(edges)
-        for pieces in _PIECES[_PIECES.index(least) :]:
+        for pieces in self._sizes[_PIECES.index(least) :]:
             tried = []
             for _ in range(_PASSES):
                 edges = self._equalised(edges, errors, pieces)

@@ -11,6 +11,7 @@ from jaxops.deepmd._model import Model
 from jaxops.deepmd._partition import Partitioner
 from jaxops.deepmd._table import Table, make_table
 
+# A fallback is several times slower. As a warning, it shows even where logging is not set up.
 _log = logging.getLogger(__name__)
 
 # In eV/Å on a force, and in eV on the energy and the virial of up to so many atoms.
@@ -63,17 +64,17 @@ class TableKeeper:
     def _choose_first(self) -> None:
         self._table = self._tabulate(self._partitioner.within(_FIRST_GOAL))
         if self._table is None:
-            _log.info("using the direct embedding: %s", self._partitioner.obstacle)
+            _log.warning("using the direct embedding: %s", self._partitioner.obstacle)
         self._is_settled = True
 
     def _give_up(self, reach: float) -> None:
         assert self._table is not None
         if reach > self._table.edges[-1]:  # The table still serves frames without such a pair.
             self._hopeless_reach = reach
-            _log.info("using the direct embedding for frames with a pair of atoms this close")
+            _log.warning("using the direct embedding for frames with a pair of atoms this close")
         else:
             self._table = None
-            _log.info("using the direct embedding: %s", self._partitioner.obstacle)
+            _log.warning("using the direct embedding: %s", self._partitioner.obstacle)
 
     def _tabulate(self, edges: np.ndarray | None) -> Table | None:
         if edges is None:

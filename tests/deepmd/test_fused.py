@@ -9,8 +9,10 @@ import pytest
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._model_file import read_model, write_model
+from jaxops.deepmd._table_keeper import TableKeeper
 from jaxops.deepmd._training import origin
 from jaxops.deepmd._training.checkpoint import read_checkpoint
+from jaxops.deepmd._training.embedding import first_edges
 from tests.deepmd.inference import assert_close
 from tests.deepmd.model_by_hand import random_frame, random_model
 from tests.deepmd.training_runs import flat, train, uninterrupted, weights, write_job
@@ -81,6 +83,27 @@ def test_kinked_activations_fall_back_and_say_so(tmp_path, caplog):
     assert "direct embedding: relu has kinks" in caplog.text
 
 
+def assert_no_table_is_tried(model, caplog, reason):
+    assert TableKeeper(model, exact=False).evaluate(lambda table: table) is None
+    assert first_edges(model) is None
+    # A lower level would not reach a user who has not set logging up.
+    warning = logging.WARNING, f"using the direct embedding: {reason}"
+    assert [(record.levelno, record.message) for record in caplog.records] == [warning] * 2
+
+
+def test_a_kinked_fitting_net_falls_back_too(caplog):
+    model = small_model()
+    fitting = small_model(activation="relu6").architecture.fitting
+    architecture = dataclasses.replace(model.architecture, fitting=fitting)
+    model = dataclasses.replace(model, architecture=architecture)
+    assert_no_table_is_tried(model, caplog, "relu6 has kinks")
+
+
+def test_many_types_do_not_fill_the_memory_with_tables(caplog):
+    model = random_model(sel=(1,) * 40, neuron=(100,), type_map=tuple(map(str, range(40))))
+    assert_no_table_is_tried(model, caplog, "a table of 1600 nets would be too large")
+
+
 def test_pairs_closer_than_in_training(tmp_path, caplog):
     fused, direct = both_paths(small_model(), tmp_path)
     assert_agree(fused, direct, with_pair(0.3))
@@ -129,11 +152,15 @@ def test_float32_stays_near_the_rounding_of_the_direct_path(tmp_path, caplog, wa
     assert "direct" not in caplog.text
 
 
-def test_training_follows_the_direct_path(tmp_path):
+def test_training_follows_the_direct_path(tmp_path, capsys):
     assert read_checkpoint(uninterrupted() / "model.ckpt").edges is not None
     assert train(write_job(tmp_path), "--exact") == 0
     assert read_checkpoint(tmp_path / "model.ckpt").edges is None
     assert_close(weights(tmp_path / "model.dp"), weights(uninterrupted() / "model.dp"), 1e-6)
+
+    assert train(tmp_path, "--restart", "model.ckpt-8") == 0
+    assert read_checkpoint(tmp_path / "model.ckpt").edges is None
+    assert "direct embedding, as the run that wrote the checkpoint" in capsys.readouterr().err
 
 
 def test_an_inexact_step_is_refined_redone_and_resumed(tmp_path, monkeypatch, capsys):

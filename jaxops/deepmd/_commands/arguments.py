@@ -134,7 +134,9 @@ def _add_output(parser: ArgumentParser, default: str) -> None:
 
 def _add_exact(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--exact", action="store_true", help="run the embedding net on every neighbour"
+        "--exact",
+        action="store_true",
+        help="run the embedding net on every neighbour, instead of a faster table of it",
     )
 
 

@@ -68,5 +68,5 @@ def check_processes_agree(description: str) -> None:
     if others := np.flatnonzero(checksums != checksums[0]).tolist():
         raise InputError(
             f"the processes {others} have another input, other data or another checkpoint than "
-            "process 0; all must read the same files"
+            "process 0; all must read the same files, and agree on --exact"
         )

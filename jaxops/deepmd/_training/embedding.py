@@ -23,7 +23,7 @@ def first_edges(model: Model) -> np.ndarray | None:
     partitioner = Partitioner(model, TERMS)
     edges = partitioner.rough()
     if edges is None:
-        _log.info("using the direct embedding: %s", partitioner.obstacle)
+        _log.warning("using the direct embedding: %s", partitioner.obstacle)
     return edges
 
 
@@ -34,7 +34,7 @@ def refined_edges(
     partitioner = Partitioner(model, TERMS)
     refined = partitioner.refined(edges, force_error / TOLERANCE, reach)
     if refined is None:
-        _log.info("step %d: using the direct embedding: %s", step, partitioner.obstacle)
+        _log.warning("step %d: using the direct embedding: %s", step, partitioner.obstacle)
     else:
         _log.info("step %d: refined the embedding table, to %d pieces", step, len(refined) - 1)
     return refined

@@ -102,7 +102,7 @@ def _prepare(
     warn_if_converted_wrongly(model.architecture)
     _describe(data, model.architecture, start.step, devices)
     schedule = (config.training.disp_training, config.training.disp_freq, config.training.save_freq)
-    agreed = [start.step, start.settings, schedule]
+    agreed = [start.step, start.settings, schedule, start.edges is None]
     check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.plans)]))
     return start, feed
 

@@ -1,6 +1,7 @@
 """Where a run starts: a new model, an existing one, or a checkpoint."""
 
 import json
+import logging
 import math
 import warnings
 import zlib
@@ -21,6 +22,8 @@ from jaxops.deepmd._training.checkpoint import Checkpoint, is_checkpoint, read_c
 from jaxops.deepmd._training.devices import shared_random_seed
 from jaxops.deepmd._training.embedding import first_edges
 from jaxops.deepmd._training.statistics import measure_statistics
+
+_log = logging.getLogger(__name__)
 
 # Layers by their own fields, in the words of an input file.
 _LAYER_KEYS = {
@@ -90,6 +93,8 @@ def starting_point(
     if resumed is None:
         zeros = jax.tree.map(np.zeros_like, model.params)
         return Checkpoint(0, model, zeros, zeros, edges, settings)
+    if edges is None and not exact:
+        _log.info("using the direct embedding, as the run that wrote the checkpoint did")
     if changed := [key for key in settings if settings[key] != resumed.settings.get(key)]:
         warnings.warn(
             f"these differ from the run that wrote the checkpoint, and apply from step "
