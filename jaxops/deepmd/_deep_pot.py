@@ -51,7 +51,8 @@ class DeepPot:
                 or None for open boundaries.
             atom_types: (N,) indices into the model's type map, or names from it.
             atomic: Also return each atom's energy and virial.
-            fparam, aparam: Must be None; models that take them are not supported.
+            fparam: Must be None; models with frame parameters are not supported.
+            aparam: Must be None; nor are those with atomic parameters.
             mixed_type: ``atom_types`` is (F, N), and -1 marks a padding atom.
 
         Returns:

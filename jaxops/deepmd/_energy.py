@@ -169,7 +169,9 @@ def _energies_and_slopes(
 
     contracted, pull_back, descrpt = jax.vjp(embed, xyz, has_aux=True)
     sensitivity, energies = jax.grad(total, has_aux=True)(contracted)
-    error = table and table_error(a, statistics, table, descrpt, kinds, xyz, filled, sensitivity)
+    error = table and table_error(
+        a, params, statistics, table, descrpt, kinds, xyz, filled, sensitivity
+    )
     return energies, jnp.stack(pull_back(sensitivity)[0], axis=-1), error
 
 

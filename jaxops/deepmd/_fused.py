@@ -1,6 +1,7 @@
 """The embedding through a table of polynomials, and a bound on the error that this causes."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.deepmd._model import Architecture, Statistics
+from jaxops.deepmd._model import Architecture, Params, Statistics
 from jaxops.deepmd._table import Table
 from jaxops.primitives.environment.matrix import switch
 from jaxops.primitives.fused_embedding import fused_embedding, piece_of
+
+# Trained nets stay far below this product of each hidden layer's largest weight.
+_ORDINARY_STEEPNESS = 1e3
 
 
 class TableError(NamedTuple):
@@ -46,6 +50,7 @@ def embed_by_table(
 
 def table_error(
     architecture: Architecture,
+    params: Params,
     statistics: Statistics,
     table: Table,
     descrpt: jax.Array,
@@ -73,9 +78,22 @@ def table_error(
     pair = jnp.where(filled, steepness * (slope_error * size + value_error), 0)
 
     gain = jnp.linalg.norm(sensitivity, axis=(1, 2)) / sum(a.sel)
+    gain *= _allowance_for_curvature(lax.stop_gradient(params))
     force = 2 * (gain * pair.sum(axis=1)).max()  # An atom is a centre and a neighbour.
     shares = gain * (r * pair + value_error * size).sum(axis=1)
     per_atom = shares.sum() / jnp.maximum(jnp.count_nonzero(gain), 1)
     covered = (s.min() >= table.edges[0]) & (s.max() <= table.edges[-1])
     force, per_atom = (jnp.where(covered & (e >= 0), e, jnp.inf) for e in (force, per_atom))
     return TableError(force, per_atom, s.max())
+
+
+def _allowance_for_curvature(params: Params) -> jax.Array:
+    """An error in the embedding also moves the fitting net's slope, as far as that net is steep.
+
+    The slack in the bound covers an ordinary net. A steeper one scales the bound in proportion.
+    """
+    steepest = jnp.ones((), params["embedding"][0]["w"].dtype)
+    for net in params["fitting"]:
+        largest = (jnp.maximum(jnp.abs(layer["w"]).max(), 1) for layer in net[:-1])
+        steepest = jnp.maximum(steepest, math.prod(largest) / _ORDINARY_STEEPNESS)
+    return steepest

@@ -185,4 +185,5 @@ def _standard_normals(seed: tuple[int, int], size: int) -> np.ndarray:
 @jax.jit
 def _draw(key_data: jax.Array) -> jax.Array:
     key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-    return gaussian_random(key, (_DRAW_SIZE,), dtype=np.float32)
+    # In the widest float at hand: processors round the last bit differently.
+    return gaussian_random(key, (_DRAW_SIZE,))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops.deepmd._model import Model
 from jaxops.deepmd._network import Layer, Weights
-from jaxops.deepmd._table import make_table
+from jaxops.deepmd._table import TERMS, make_table
 
 # Each size is a compilation. Beyond the last, the direct net is about as fast.
 _PIECES = (8, 16, 24, 32, 48, 64, 96, 128)
@@ -26,7 +26,6 @@ class Partitioner:
     """Chooses edges for one set of weights. None means that no table will do."""
 
     model: Model
-    terms: int
 
     @property
     def obstacle(self) -> str:
@@ -45,7 +44,7 @@ class Partitioner:
     @property
     def _sizes(self) -> tuple[int, ...]:
         a = self.model.architecture
-        per_piece = a.embedding_count * self.terms * max(layer.n_out for layer in a.embedding)
+        per_piece = a.embedding_count * TERMS * max(layer.n_out for layer in a.embedding)
         return tuple(pieces for pieces in _PIECES if pieces * per_piece <= _MAX_COEFFICIENTS)
 
     @property
@@ -105,7 +104,7 @@ class Partitioner:
         known = errors[np.isfinite(errors) & (errors > 0)]
         typical = np.median(known) if known.size else 1.0
         # The limits keep a pass from overshooting on an error that is infinite or mere rounding.
-        share = np.clip((errors / typical) ** (1 / (self.terms - 1)), 0.6, 4)
+        share = np.clip((errors / typical) ** (1 / (TERMS - 1)), 0.6, 4)
         cumulative = np.concatenate([[0], np.cumsum(share)])
         even = np.interp(np.linspace(0, cumulative[-1], pieces + 1), cumulative, edges)
         return even.astype(self.model.architecture.dtype)
@@ -115,13 +114,11 @@ class Partitioner:
         a, size = self.model.architecture, _PIECES[0]
         runs = [edges[i : i + size + 1].astype(a.dtype) for i in range(0, len(edges) - 1, size)]
         weights = self.model.params["embedding"]
-        errors = np.concatenate([_errors(a.embedding, weights, run, self.terms) for run in runs])
+        errors = np.concatenate([_errors(a.embedding, weights, run) for run in runs])
         return np.where(np.isnan(errors), np.inf, errors)
 
 
-@jax.jit(static_argnums=(0, 3))
-def _errors(
-    layers: Sequence[Layer], weights: Sequence[Weights], edges: jax.Array, terms: int
-) -> jax.Array:
-    table = make_table(layers, weights, edges, terms)
+@jax.jit(static_argnums=0)
+def _errors(layers: Sequence[Layer], weights: Sequence[Weights], edges: jax.Array) -> jax.Array:
+    table = make_table(layers, weights, edges)
     return table.value_error + table.slope_error

@@ -12,6 +12,9 @@ from numpy.polynomial import chebyshev
 
 from jaxops.deepmd._network import Layer, Weights, apply_net
 
+# Even, so that a node lies at the centre. With fewer, training needs more pieces and is slower.
+TERMS = 12
+
 # Differences within this many epsilons of a net's largest value are its own rounding.
 _ROUNDING = 16
 # A unit whose input moves further than this between two samples may hide a feature there...
@@ -24,20 +27,18 @@ class Table(NamedTuple):
     """Errors are 2-norms over the net's outputs, and the largest over all nets."""
 
     edges: jax.Array  # (P + 1,)
-    coefficients: jax.Array  # (nets, P, terms, M)
+    coefficients: jax.Array  # (nets, P, TERMS, M)
     value_error: jax.Array  # (P,)
     slope_error: jax.Array  # (P,)
 
 
-def make_table(
-    layers: Sequence[Layer], weights: Sequence[Weights], edges: jax.Array, terms: int
-) -> Table:
-    """Expand the stacked nets in an even number of `terms`, differentiably in `weights`.
+def make_table(layers: Sequence[Layer], weights: Sequence[Weights], edges: jax.Array) -> Table:
+    """Expand the stacked nets between `edges`, differentiably in `weights`.
 
     It is the slope that is interpolated, and then integrated, because forces depend on the slope
     and differentiating an interpolant would amplify both its error and its rounding.
     """
-    nodes, to_chebyshev, integrate = _rules(terms, edges.dtype)
+    nodes, to_chebyshev, integrate = _rules(edges.dtype)
     centre, radius = (edges[1:] + edges[:-1])[:, None] / 2, jnp.diff(edges)[:, None] / 2
     values, slopes, _ = _sample(layers, weights, centre + radius * nodes)
     # In two steps, because the monomials' matrix would cancel on the raw samples.
@@ -48,12 +49,12 @@ def make_table(
 
 
 @functools.cache
-def _rules(terms: int, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+def _rules(dtype: np.dtype) -> tuple[np.ndarray, ...]:
     """Nodes, of which the middle one is 0; and matrices from slopes there to x, x², … in two."""
-    nodes = chebyshev.chebpts1(terms - 1)
-    to_chebyshev = np.linalg.inv(chebyshev.chebvander(nodes, terms - 2))
-    integrate = np.zeros((terms - 1, terms - 1))
-    for n, unit in enumerate(np.eye(terms - 1)):
+    nodes = chebyshev.chebpts1(TERMS - 1)
+    to_chebyshev = np.linalg.inv(chebyshev.chebvander(nodes, TERMS - 2))
+    integrate = np.zeros((TERMS - 1, TERMS - 1))
+    for n, unit in enumerate(np.eye(TERMS - 1)):
         integrate[: n + 1, n] = chebyshev.cheb2poly(unit) / np.arange(1, n + 2)
     return tuple(array.astype(dtype) for array in (nodes, to_chebyshev, integrate))
 
@@ -85,8 +86,7 @@ def _errors(
     radius: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Compare with the nets at the ends and between the nodes, where the error peaks."""
-    terms = coefficients.shape[2]
-    x, exponents = chebyshev.chebpts2(terms)[:, None], np.arange(terms)
+    x, exponents = chebyshev.chebpts2(TERMS)[:, None], np.arange(TERMS)
     powers, derivatives = x**exponents, exponents * x ** np.maximum(exponents - 1, 0)
     dtype = coefficients.dtype
     values, slopes, units = _sample(layers, weights, centre + radius * x[:, 0].astype(dtype))
@@ -107,4 +107,4 @@ def _errors(
 
     slope_error = excess(got_slopes, slopes, 0.0)
     # The value's error peaks at the nodes, unsampled, but it is the integral of the slope's.
-    return excess(got_values, values, slope_error * radius[:, 0] / (terms - 2)), slope_error
+    return excess(got_values, values, slope_error * radius[:, 0] / (TERMS - 2)), slope_error

@@ -20,9 +20,8 @@ _ATOMS = 500
 # A table with this weighted error usually meets the tolerance at once.
 _FIRST_GOAL = 1e-11
 _REFINEMENTS = 6
-_TERMS = {"float32": 8, "float64": 12}
 
-_make_table = jax.jit(make_table, static_argnums=(0, 3))
+_make_table = jax.jit(make_table, static_argnums=0)
 
 
 class TableKeeper:
@@ -30,7 +29,7 @@ class TableKeeper:
 
     def __init__(self, model: Model, *, exact: bool) -> None:
         self._model = model
-        self._partitioner = Partitioner(model, _TERMS[model.architecture.dtype])
+        self._partitioner = Partitioner(model)
         self._table: Table | None = None
         self._is_settled = exact  # Whether the first table has been chosen, or none is wanted.
         self._hopeless_reach = np.inf
@@ -80,4 +79,4 @@ class TableKeeper:
         if edges is None:
             return None
         layers, weights = self._model.architecture.embedding, self._model.params["embedding"]
-        return _make_table(layers, weights, edges, self._partitioner.terms)
+        return _make_table(layers, weights, edges)

@@ -7,14 +7,16 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.deepmd import DeepPot
+from jaxops.deepmd import DeepPot, _table_keeper
 from jaxops.deepmd._model_file import read_model, write_model
+from jaxops.deepmd._network import Layer
+from jaxops.deepmd._partition import Partitioner
 from jaxops.deepmd._table_keeper import TableKeeper
 from jaxops.deepmd._training import origin
 from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.embedding import first_edges
 from tests.deepmd.inference import assert_close
-from tests.deepmd.model_by_hand import random_frame, random_model
+from tests.deepmd.model_by_hand import atom_energies_by_hand, random_frame, random_model
 from tests.deepmd.training_runs import flat, train, uninterrupted, weights, write_job
 
 FRAME = random_frame(ntypes=2)
@@ -76,6 +78,31 @@ def test_a_spike_between_the_samples_is_not_missed(tmp_path):
     model = dataclasses.replace(model, architecture=architecture)
     pair = np.array([coord[0], coord[0] + [0.9, 0, 0]])
     assert_agree(*both_paths(model, tmp_path), (pair, None, atype[:2]))
+
+
+@pytest.mark.parametrize("factor", [1e6, 1e9])
+def test_the_bound_covers_a_fitting_unit_that_is_almost_a_step(tmp_path, monkeypatch, factor):
+    model, (coord, box, atype) = small_model(), FRAME
+    first, second, last = model.params["fitting"][atype[0]]
+    first["w"][:, 0] *= factor
+    for layer in (second, last):  # Keeps the forces of ordinary size.
+        layer["w"][0] /= factor
+    probe = dataclasses.replace(
+        model,
+        architecture=dataclasses.replace(model.architecture, fitting=(Layer(16, 1, "none"),)),
+        params={**model.params, "fitting": [[{"w": first["w"][:, :1], "b": 0}]] * 2},
+        statistics=model.statistics._replace(bias=np.zeros(2)),
+    )
+    first["b"][0] = 0.6 - atom_energies_by_hand(probe, coord, box, atype)[0].real  # On the flank.
+
+    def coarse(self, goal):
+        low, *_, high = self.rough()
+        return np.r_[low, np.linspace(high / 2, high, 8)]
+
+    monkeypatch.setattr(Partitioner, "within", coarse)
+    fused, direct = both_paths(model, tmp_path)
+    monkeypatch.setattr(_table_keeper, "TOLERANCE", 1e-4)
+    assert_close(fused.eval(*FRAME)[1], direct.eval(*FRAME)[1], 1e-4)
 
 
 def test_kinked_activations_fall_back_and_say_so(tmp_path, caplog):

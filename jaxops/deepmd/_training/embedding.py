@@ -15,12 +15,11 @@ from jaxops.deepmd._partition import Partitioner
 _log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4  # eV/Å
-TERMS = 8
 
 
 def first_edges(model: Model) -> np.ndarray | None:
     """Edges to start with; the first step shows whether they suffice."""
-    partitioner = Partitioner(model, TERMS)
+    partitioner = Partitioner(model)
     edges = partitioner.rough()
     if edges is None:
         _log.warning("using the direct embedding: %s", partitioner.obstacle)
@@ -31,7 +30,7 @@ def refined_edges(
     model: Model, edges: np.ndarray, force_error: float, reach: float, step: int
 ) -> np.ndarray | None:
     """Edges for a step that was refused. Every process finds the same ones."""
-    partitioner = Partitioner(model, TERMS)
+    partitioner = Partitioner(model)
     refined = partitioner.refined(edges, force_error / TOLERANCE, reach)
     if refined is None:
         _log.warning("step %d: using the direct embedding: %s", step, partitioner.obstacle)

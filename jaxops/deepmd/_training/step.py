@@ -15,7 +15,7 @@ from jaxops.deepmd._input import OptimizerInput
 from jaxops.deepmd._model import Architecture, Params, Statistics, trainable_mask
 from jaxops.deepmd._table import make_table
 from jaxops.deepmd._training.devices import AXIS
-from jaxops.deepmd._training.embedding import TERMS, TOLERANCE
+from jaxops.deepmd._training.embedding import TOLERANCE
 from jaxops.deepmd._training.loss import squared_errors
 from jaxops.deepmd._training.padding import Batch
 from jaxops.primitives.environment.neighbors import Plan
@@ -110,7 +110,7 @@ def _device_step(
         inputs = (batch.coord, batch.atype, batch.box, batch.layout)
         table = None
         if edges is not None:
-            table = make_table(architecture.embedding, params["embedding"], edges, TERMS)
+            table = make_table(architecture.embedding, params["embedding"], edges)
         result = predict(architecture, params, statistics, *inputs, table, plan=program.plan)
         return {label: getattr(result, label) for label in batch.labels}, result
 
