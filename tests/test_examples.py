@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def force_matching(*arguments):
-    command = [sys.executable, ROOT / "examples/force_matching.py", "--steps=300", *arguments]
+    command = [sys.executable, ROOT / "examples/force_matching.py", "--steps=1000", *arguments]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
     return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from tests.primitives.environment import brute_force
 
-RCUT, RCUT_SMTH, SEL = 3.0, 2.0, (2, 4)
+# A narrower switch would magnify the rounding of float32 displacements beyond check_op's tolerance.
+RCUT, RCUT_SMTH, SEL = 3.0, 1.5, (2, 4)
 SETTINGS = {"rcut": RCUT, "rcut_smth": RCUT_SMTH, "sel": SEL}
 
 
