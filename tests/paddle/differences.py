@@ -87,6 +87,7 @@ DIFFERENCES = [Difference(*entry) for entry in [
     ("A zero-size array is initialized.", "is_initialized(ones(0))", "False", "True"),
     ("`is_empty` takes every dtype.", "is_empty(f32(1) > 0)", ERROR, "False"),
     ("Predicates take NumPy arrays.", "is_floating_point(np.ones(1))", ERROR, "True"),
+    ("Predicates take Python numbers.", "is_floating_point(1.0)", ERROR, "True"),
     ("float8 is floating point.",
      "is_floating_point(f32(1).astype('float8_e4m3fn'))", "False", "True"),
     ("`@no_grad()` stops the gradient of the whole output.",
