@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -45,7 +44,7 @@ def measure(folder, task, library, *arguments):
 
 def train(parent, data, library, precision):
     config = json.loads((data / "configs/water_3000.json").read_text())
-    config["training"]["numb_steps"] = 40 if library == "deepmd-kit" else 100
+    config["training"]["numb_steps"] = 40 if library == "deepmd-kit" else 150
     for net in ("descriptor", "fitting_net"):
         config["model"][net]["precision"] = precision
     for section in (config["training"][key] for key in ("training_data", "validation_data")):
@@ -55,12 +54,15 @@ def train(parent, data, library, precision):
     return {**measure(folder, "training", library, "input.json", time.time()), "folder": folder}
 
 
-def compare(name, unit, scale, key, peer, ours):
-    cells = (
-        f"{result[key] * scale:.{0 if result[key] * scale >= 100 else 1}f} {unit}"
-        for result in (peer, ours)
-    )
-    timing.print_row(name, *cells, f"{peer[key] / ours[key]:.1f}×")
+def compare(name, unit, scale, key, peer_runs, our_runs):
+    """A shared machine only ever adds time, so the best runs are compared. The worst are shown."""
+    peer, ours = (sorted(run[key] * scale for run in runs) for runs in (peer_runs, our_runs))
+
+    def cell(values):
+        ends = dict.fromkeys(f"{v:.{0 if v >= 100 else 1}f}" for v in (values[0], values[-1]))
+        return f"{'–'.join(ends)} {unit}"
+
+    timing.print_row(name, cell(peer), cell(ours), f"{peer[0] / ours[0]:.1f}×")
 
 
 def peer_table(folder, data):
@@ -72,13 +74,10 @@ def peer_table(folder, data):
             [train(folder, data, library, precision) for library in ("deepmd-kit", "jaxops")]
             for _ in range(REPEATS.value)
         ]
-        trainings[precision] = [
-            {key: statistics.median_low(run[key] for run in own) for key in own[0]}
-            for own in zip(*runs, strict=True)
-        ]
+        trainings[precision] = list(zip(*runs, strict=True))
         compare(f"training step, {precision}", "ms", 1e3, "seconds", *trainings[precision])
     # Only a model that deepmd-kit trained itself compresses; its speed does not depend on weights.
-    folder, tool = trainings["float64"][0]["folder"], ("deepmd-kit", "-m", "deepmd", "--tf")
+    folder, tool = trainings["float64"][0][0]["folder"], ("deepmd-kit", "-m", "deepmd", "--tf")
     run(folder, *tool, "freeze", "-o", "plain.pb")
     run(folder, *tool, "compress", "-i", "plain.pb", "-o", "small.pb")
     for repeats, calls in ((1, 30), (2, 8)):
@@ -86,7 +85,7 @@ def peer_table(folder, data):
         for name, file in (("compressed", "small.pb"), ("plain", "plain.pb")):
             peer = measure(folder, "inference", "deepmd-kit", file, water, repeats, calls)
             row = f"forces and virial, {192 * repeats**3} atoms, deepmd-kit {name}"
-            compare(row, "ms", 1e3, "seconds", peer, ours)
+            compare(row, "ms", 1e3, "seconds", [peer], [ours])
     compare("command to first step", "s", 1, "start", *trainings["float64"])
     compare("peak memory in training", "MiB", 1, "mebibytes", *trainings["float64"])
 

@@ -8,7 +8,7 @@ import statistics
 import time
 from pathlib import Path
 
-ROUNDS = 15
+ROUNDS = 11
 SECONDS_PER_ROUND = 0.015
 
 
