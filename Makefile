@@ -14,7 +14,7 @@ DEEPMD_KIT = deepmd-kit==3.2.0 tensorflow-cpu==2.21.0 numpy==2.4.6 h5py==3.14.0 
 RUN = $(VENV)/bin/python
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
 
-.PHONY: demo test lint test-paddle test-deepmd-kit bench bench-activations bench-sequences \
+.PHONY: demo test lint docs test-package test-paddle test-deepmd-kit bench bench-activations bench-sequences \
 	bench-deepmd clean
 
 demo: $(VENV)/.has-deepmd
@@ -28,6 +28,12 @@ lint: $(VENV)/.has-deepmd $(VENV)/.has-lint
 	$(RUN) -m ruff check
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
+
+docs: $(VENV)/.has-docs
+	$(RUN) -m mkdocs build
+
+test-package: $(VENV)/.has-package
+	tools/check_package.sh $(RUN)
 
 test-paddle: $(PADDLE_VENV)/.has-paddle
 	JAXOPS_REQUIRE_PADDLE=1 $(PADDLE_VENV)/bin/python -m pytest tests/paddle $(ARGS)
