@@ -35,13 +35,14 @@ try_operators
 if env/bin/jaxops-dp train input.json 2>message; then exit 1; fi
 grep --fixed-strings '[deepmd]' message
 
+# Both installs must hold the same code, so what works from one works from the other.
 env/bin/python -m pip uninstall --quiet --yes jaxops
-install "jaxops @ git+file://$checkout"
+install "git+file://$checkout"
 try_operators
-install "jaxops[deepmd] @ git+file://$checkout"
-try_training from-git
-
-# Both installs must hold the same code, so the wheel trains too.
 "$python" -m zipfile --extract "$wheel" unpacked
 diff --recursive --exclude __pycache__ unpacked/jaxops env/lib/python*/site-packages/jaxops
+
+env/bin/python -m pip uninstall --quiet --yes jaxops
+install "${wheel}[deepmd]"
+try_training trained
 echo "The wheel, the sdist and the git URL all work."
