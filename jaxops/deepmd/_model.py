@@ -157,7 +157,9 @@ def _new_nets(
     layers: Sequence[Layer], count: int, dtype: str, seed: tuple[int, int], idt_mean: float
 ) -> list[list[Weights]]:
     size = sum(math.prod(shape) for layer in layers for shape in layer.shapes.values())
-    unused = _standard_normals(seed, count * size)
+    # In the model's own precision, since processors may round the last bit differently.
+    with jax.enable_x64(dtype == "float64"):
+        unused = _standard_normals(seed, count * size)
 
     def draw(layer: Layer, name: str) -> np.ndarray:
         nonlocal unused
@@ -185,5 +187,4 @@ def _standard_normals(seed: tuple[int, int], size: int) -> np.ndarray:
 @jax.jit
 def _draw(key_data: jax.Array) -> jax.Array:
     key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-    # In the widest float at hand: processors round the last bit differently.
     return gaussian_random(key, (_DRAW_SIZE,))
