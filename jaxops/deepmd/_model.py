@@ -157,8 +157,8 @@ def _new_nets(
     layers: Sequence[Layer], count: int, dtype: str, seed: tuple[int, int], idt_mean: float
 ) -> list[list[Weights]]:
     size = sum(math.prod(shape) for layer in layers for shape in layer.shapes.values())
-    # In the model's own precision, since processors may round the last bit differently.
-    with jax.enable_x64(dtype == "float64"):
+    # In float64 where there is one, so that precisions and processors start from the same weights.
+    with jax.enable_x64(dtype == "float64" or jax.default_backend() != "tpu"):
         unused = _standard_normals(seed, count * size)
 
     def draw(layer: Layer, name: str) -> np.ndarray:
