@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 # In eV/Å on a force, and in eV on the energy and the virial of up to so many atoms.
 TOLERANCE = 1e-6
 _ATOMS = 500
-# A table with this weighted error usually meets the tolerance at once.
+# A table with this error usually meets the tolerance at once.
 _FIRST_GOAL = 1e-11
 _REFINEMENTS = 6
 

@@ -1,17 +1,14 @@
 """The samplers' uniform stream in NumPy integers and mpmath, to pin it."""
 
-import jax
-import jax.extend.random
 import mpmath
-import numpy as np
+
+from tests.primitives.stream import words
 
 
 def uniforms(key, count):
     """Exact uniforms for the first elements, by way of JAX's own Threefry."""
-    counters = np.r_[np.zeros(count, np.uint32), np.arange(count, dtype=np.uint32)]
-    words = jax.extend.random.threefry_2x32(jax.random.key_data(key), counters).tolist()
     result = []
-    for high, low in zip(words[:count], words[count:], strict=True):
+    for high, low in words(key, count).T.tolist():
         tail = mpmath.mpf((high % 2**31) * 2**31 + (low >> 1 | 1)) / 2**63
         result.append(1 - tail if high >> 31 else tail)
     return result
