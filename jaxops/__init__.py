@@ -7,50 +7,43 @@ from jaxops import define
 from jaxops._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from jaxops._lod import LoDTensor
 from jaxops._predicates import is_floating_point, is_initialized
-from jaxops.primitives.activations import (
-    celu,
-    elu,
-    gelu,
+from jaxops.primitives.activations.elu import celu, elu, selu
+from jaxops.primitives.activations.gelu import gelu
+from jaxops.primitives.activations.hyperbolic import stanh, tanhshrink
+from jaxops.primitives.activations.logistic import log_sigmoid, sigmoid, softplus
+from jaxops.primitives.activations.mish import mish
+from jaxops.primitives.activations.piecewise import (
     hardshrink,
     hardsigmoid,
     hardswish,
     hardtanh,
     leaky_relu,
-    log_sigmoid,
-    mish,
     relu,
     relu6,
-    selu,
-    sigmoid,
-    silu,
-    softplus,
     softshrink,
-    softsign,
-    stanh,
-    swish,
-    tanhshrink,
     thresholded_relu,
 )
-from jaxops.primitives.bernoulli import bernoulli
-from jaxops.primitives.dropout import dropout
+from jaxops.primitives.activations.silu import silu, swish
+from jaxops.primitives.activations.softsign import softsign
 from jaxops.primitives.emptiness import has_data, is_empty
-from jaxops.primitives.environment import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
-from jaxops.primitives.gaussian import gaussian_random
+from jaxops.primitives.environment.env_mat import prod_env_mat_a
+from jaxops.primitives.environment.force import prod_force_se_a
+from jaxops.primitives.environment.virial import prod_virial_se_a
 from jaxops.primitives.mod import elementwise_mod, floor_divide, floor_mod, mod, remainder
-from jaxops.primitives.sequence import (
-    lod_reset,
-    sequence_expand,
-    sequence_mask,
-    sequence_pad,
-    sequence_pool,
-    sequence_reverse,
-    sequence_softmax,
-    sequence_unpad,
-)
+from jaxops.primitives.samplers.bernoulli import bernoulli
+from jaxops.primitives.samplers.dropout import dropout
+from jaxops.primitives.samplers.gaussian import gaussian_random
+from jaxops.primitives.samplers.truncated_gaussian import truncated_gaussian_random
+from jaxops.primitives.samplers.uniform import uniform_random
+from jaxops.primitives.sequence.expand import sequence_expand
+from jaxops.primitives.sequence.mask import sequence_mask
+from jaxops.primitives.sequence.pad import sequence_pad, sequence_unpad
+from jaxops.primitives.sequence.pool import sequence_pool
+from jaxops.primitives.sequence.reset import lod_reset
+from jaxops.primitives.sequence.reverse import sequence_reverse
+from jaxops.primitives.sequence.softmax import sequence_softmax
 from jaxops.primitives.tanh import tanh
 from jaxops.primitives.tanh_grad import tanh_double_grad, tanh_grad, tanh_triple_grad
-from jaxops.primitives.truncated_gaussian import truncated_gaussian_random
-from jaxops.primitives.uniform import uniform_random
 
 __all__ = [
     "LoDTensor",

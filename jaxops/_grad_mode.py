@@ -10,6 +10,8 @@ from typing import Any, Never, TypeVar, cast
 import jax
 import numpy as np
 
+from jaxops._static import is_traced
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Unlike a Python global, this is part of JAX's cache keys, so jit retraces when it changes.
@@ -34,7 +36,7 @@ def _swap_mode(enabled: bool) -> bool:
 
 def detach(tree: Any) -> Any:
     """Stop the gradient of every traced leaf. A tree with none is returned as it is."""
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+    if not is_traced(tree):
         return tree
     return jax.tree.map(
         lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf,

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxops._operands import check_uncut
+from jaxops._static import is_traced
+
 Levels = Sequence[ArrayLike | Sequence[int]]
 
 
@@ -118,7 +121,7 @@ def _as_rows(data: Any) -> jax.Array:
     expected = "LoDTensor: data must be an array"
     if not isinstance(data, np.ndarray | np.generic | int | float | complex | list | tuple):
         raise TypeError(f"{expected}, got {reprlib.repr(data)}")
-    if _is_traced(data):
+    if is_traced(data):
         return jnp.asarray(data)
     try:
         host = np.asarray(data)
@@ -129,23 +132,9 @@ def _as_rows(data: Any) -> jax.Array:
         ) from None
     if not (jnp.issubdtype(host.dtype, jnp.number) or host.dtype == np.bool_):
         raise TypeError(f"{expected} of numbers, got {reprlib.repr(data)}")
-    _refuse_cut(host)
+    if host.dtype.kind in "iu":  # Token ids, say, may need the 64 bits that JAX would drop.
+        check_uncut("LoDTensor", "data", host)
     return jnp.asarray(data)
-
-
-def _refuse_cut(data: np.ndarray) -> None:
-    """Refuse 64-bit integers, such as token ids, that JAX would silently cut to 32 bits."""
-    if data.dtype.kind in "iu":
-        kept = data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)
-        if kept is not data and (lost := data[kept != data]).size:
-            raise ValueError(
-                f"LoDTensor: data holds {lost[0]}, which does not fit {kept.dtype}; "
-                "turn on jax_enable_x64 for 64 bits"
-            )
-
-
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _widen(level: Any) -> Any:
@@ -157,12 +146,12 @@ def _as_levels(argument: str, levels: Any) -> list[Any]:
     expected = f"LoDTensor: {argument} must be a list of levels, each a 1-D sequence of integers"
     if not isinstance(levels, list | tuple) and np.ndim(levels) != 2:
         raise ValueError(f"{expected}, got {reprlib.repr(levels)}")
-    if isinstance(levels, jax.Array) and not _is_traced(levels):
+    if isinstance(levels, jax.Array) and not is_traced(levels):
         levels = np.asarray(levels)  # Under jit, its rows would be traced and go unchecked.
     arrays = []
     for depth, level in enumerate(levels):
         try:
-            array = jnp.asarray(level) if _is_traced(level) else np.asarray(level)
+            array = jnp.asarray(level) if is_traced(level) else np.asarray(level)
         except ValueError:  # Unevenly nested.
             array = None
         if array is None or array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):

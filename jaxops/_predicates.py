@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._lod import LoDTensor, rows_of
-from jaxops.define._operands import check_array
+from jaxops._operands import check_array
 
 
 def is_initialized(x: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Print the coefficient tables of jaxops/primitives/normal_tables.py, fitted with mpmath.
+"""Print the coefficient tables of the samplers' normal_tables.py, fitted with mpmath.
 
 The tables define the Gaussian streams, which must not change; this records where they come from.
 """

@@ -8,6 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._neighbors.bits import take
+from jaxops._neighbors.lattice import dot
+from jaxops._neighbors.plan import Plan
+from jaxops._neighbors.planned import Neighbors, Prepared, find_neighbors, prepare
 from jaxops.deepmd._embedding import embed_directly
 from jaxops.deepmd._fused import TableError, embed_by_table, table_error
 from jaxops.deepmd._geometry import COINCIDENT
@@ -15,16 +19,7 @@ from jaxops.deepmd._layout import Layout
 from jaxops.deepmd._model import Architecture, Params, Statistics
 from jaxops.deepmd._network import apply_net
 from jaxops.deepmd._table import Table
-from jaxops.primitives.environment.bits import take
-from jaxops.primitives.environment.lattice import dot
 from jaxops.primitives.environment.matrix import environment_columns
-from jaxops.primitives.environment.neighbors import (
-    Neighbors,
-    Plan,
-    Prepared,
-    find_neighbors,
-    prepare,
-)
 
 
 class Diagnostics(NamedTuple):

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxops._neighbors.plan import Plan, plan_search
+from jaxops._neighbors.planned import displacements, find_neighbors, prepare
 from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._energy import atom_energies, checked_neighbors, needs_ordered_slots
 from jaxops.deepmd._errors import InputError
@@ -16,13 +18,6 @@ from jaxops.deepmd._evaluator import count_chunks, warn_if_truncated
 from jaxops.deepmd._geometry import survey_frames
 from jaxops.deepmd._layout import Layout, count_types, make_layout
 from jaxops.deepmd._model import Architecture, Model, Params, Statistics
-from jaxops.primitives.environment.neighbors import (
-    Plan,
-    displacements,
-    find_neighbors,
-    plan_search,
-    prepare,
-)
 
 EnergyFunction = Callable[[Params, ArrayLike, ArrayLike | None], jax.Array]
 

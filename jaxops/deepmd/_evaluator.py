@@ -9,6 +9,8 @@ from typing import NoReturn
 import jax
 import numpy as np
 
+from jaxops._neighbors.bits import WORD
+from jaxops._neighbors.plan import Plan, plan_search
 from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._energy import Prediction, needs_ordered_slots, predict
 from jaxops.deepmd._errors import InputError
@@ -17,8 +19,6 @@ from jaxops.deepmd._layout import Layout, count_types, make_layout, round_up
 from jaxops.deepmd._model import Architecture, Model
 from jaxops.deepmd._table import Table
 from jaxops.deepmd._table_keeper import TableKeeper
-from jaxops.primitives.environment.bits import WORD
-from jaxops.primitives.environment.neighbors import Plan, plan_search
 
 # Neighbour slots in one chunk, which sets the working memory: 266 atoms of the usual water model.
 CHUNK_SLOTS = 36 * 1024

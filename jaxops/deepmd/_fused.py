@@ -12,8 +12,8 @@ from jax import lax
 
 from jaxops.deepmd._model import Architecture, Params, Statistics
 from jaxops.deepmd._table import Table
+from jaxops.primitives.environment.fused_embedding import fused_embedding, piece_of
 from jaxops.primitives.environment.matrix import switch
-from jaxops.primitives.fused_embedding import fused_embedding, piece_of
 
 # Trained nets stay far below this product of each hidden layer's largest weight.
 _ORDINARY_STEEPNESS = 1e3

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxops._neighbors import lattice
 from jaxops.deepmd._data import Frames
 from jaxops.deepmd._data.frames import name_atoms
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input.sections import MAX_NEIGHBOR_SLOTS
-from jaxops.primitives.environment import lattice
 
 # Above float32 rounding, which is all that parts an atom from its copy on the opposite face.
 COINCIDENT = 1e-4

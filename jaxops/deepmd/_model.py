@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._network import Layer, Weights, allows_shortcut
-from jaxops.primitives.gaussian import gaussian_random
+from jaxops.primitives.samplers.gaussian import gaussian_random
 
 # params["embedding"][layer][name] stacks all embedding nets on a leading axis, in the order of
 # `Architecture.embedding_index`. params["fitting"][type][layer][name] keeps the fitting nets

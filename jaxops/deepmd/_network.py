@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.primitives.activations.gated import silu
-from jaxops.primitives.activations.gaussian import gelu
+from jaxops.primitives.activations.gelu import gelu
 from jaxops.primitives.activations.logistic import sigmoid, softplus
 from jaxops.primitives.activations.piecewise import relu, relu6
+from jaxops.primitives.activations.silu import silu
 from jaxops.primitives.tanh import tanh
 
 # One layer's "w" (n_in, n_out), "b" (n_out,) and, with a time step, "idt" (n_out,).

@@ -3,36 +3,19 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-Dtypes = Literal["inexact", "float", "real"]
-
-
-def working_dtype(dtype: Any) -> np.dtype:
-    """The dtype to compute in: floats narrower than float32 are widened."""
-    narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
-    return np.dtype(np.float32 if narrow else dtype)
+from jaxops._dtypes import Dtypes, check_dtypes
 
 
 def broadcasts_to(shape: Sequence[Any], target: Sequence[Any]) -> bool:
     sizes = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(have in (1, wanted) for have, wanted in sizes)
-
-
-def check_dtypes(name: str, names: Sequence[str], operands: Sequence[Any], dtypes: Dtypes) -> None:
-    for argument, x in zip(names, operands, strict=True):
-        dtype = jax.typeof(x).dtype
-        if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
-            raise TypeError(f"{name}: {argument} must be numeric, got dtype {dtype}")
-        if dtypes != "inexact" and jnp.issubdtype(dtype, jnp.complexfloating):
-            raise TypeError(f"{name}: {argument} must be real, got dtype {dtype}")
-        if jax.typeof(x).sharding.spec.unreduced:
-            raise ValueError(f"{name}: {argument} must not be unreduced, got {jax.typeof(x)}")
 
 
 def align(name: str, names: Sequence[str], operands: Sequence[Any], dtypes: Dtypes) -> list[Any]:

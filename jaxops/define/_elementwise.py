@@ -7,10 +7,11 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 
+from jaxops._dtypes import Dtypes, working_dtype
 from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
-from jaxops.define._align import Dtypes, align, with_mesh, working_dtype
-from jaxops.define._operands import check_numbers
-from jaxops.define._operator import Operator
+from jaxops._operands import check_numbers
+from jaxops.define._align import align, with_mesh
+from jaxops.define._operator import JvpRules, Operator
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 from jaxops.define._taylor import compose_series
 
@@ -19,7 +20,7 @@ def elementwise(
     name: str,
     formula: Function,
     *,
-    jvp: Function | Rules | None,
+    jvp: JvpRules,
     transpose: Function | Rules | None = None,
     dtypes: Dtypes = "inexact",
     outputs: int = 1,
@@ -37,7 +38,8 @@ def elementwise(
             differentiated, and it gets half precision widened to float32.
         jvp: Per operand, ``rule(tangent, *operands, **params)``, giving that operand's part of the
             result's tangent; or ``None`` for no derivative. A rule may call any operator, this one
-            too, which is how derivatives reach any order.
+            too, which is how derivatives reach any order. ``"linear"`` is the rule that calls this
+            operator with the tangent in that operand's place.
         transpose: Per operand in which the operator is linear, ``rule(cotangent, *operands,
             **params)``; ``None`` for the others. The operand being transposed arrives as a
             ``jax.ShapeDtypeStruct``.
@@ -88,8 +90,8 @@ def smooth(
     if not callable(derivative) or "order" not in inspect.signature(derivative).parameters:
         raise TypeError(f"{name}: derivative must take the keyword order, got {derivative!r}")
 
-    def jvp(dx: jax.Array, x: jax.Array, /, *, order: int = 0, **params: Any) -> jax.Array:
-        return dx * higher(x, order=order + 1, **params)
+    def jvp(dx: jax.Array, /, *x: jax.Array, order: int = 0, **params: Any) -> jax.Array:
+        return dx * higher(*x, order=order + 1, **params)
 
     def taylor(primals: Any, series: Any, /, *, order: int = 0, **params: Any) -> Any:
         (x,), (inner,) = primals, series
@@ -97,10 +99,9 @@ def smooth(
             higher.primitive.bind(x, order=order + k, **params) for k in range(1, len(inner) + 1)
         ]
         if order:
-            return higher.primitive.bind(x, order=order, **params), compose_series(
-                derivatives, inner
-            )
-        return value.primitive.bind(x, **params), compose_series(derivatives, inner)
+            params = {**params, "order": order}
+        result = (higher if order else value).primitive.bind(x, **params)
+        return result, compose_series(derivatives, inner)
 
     value = _Elementwise(name, formula, jvp, None, dtypes, taylor=taylor)
     higher = _Elementwise(f"{name}_derivative", derivative, jvp, None, dtypes, taylor=taylor)
@@ -121,7 +122,7 @@ class _Elementwise(Operator):
         self,
         name: str,
         formula: Function,
-        jvp: Function | Rules | None,
+        jvp: JvpRules,
         transpose: Function | Rules | None,
         dtypes: Dtypes,
         outputs: int = 1,
@@ -133,6 +134,8 @@ class _Elementwise(Operator):
         if dtypes not in get_args(Dtypes):
             raise ValueError(f"{name}: dtypes must be one of {get_args(Dtypes)}, got {dtypes!r}")
         self._dtypes, self._outputs = dtypes, outputs
+        transpose = self._rules("transpose", transpose, ["cotangent"])
+        rules = self._jvp_rules(jvp, transpose, ["tangent"])
         self.primitive = register(
             name,
             self._operand_names,
@@ -141,8 +144,8 @@ class _Elementwise(Operator):
             lowering=self._lowering(formula),
             cpu_lowering=cpu_formula and self._lowering(cpu_formula),
             batch=_batch,
-            jvp=[rule and _ignoring_result(rule) for rule in self._one_per_operand("jvp", jvp)],
-            transpose=self._one_per_operand("transpose", transpose),
+            jvp=[rule and _ignoring_result(rule) for rule in rules],
+            transpose=transpose,
             taylor=taylor,
         )
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import jax
 from jax.extend.core import Primitive
@@ -16,6 +16,8 @@ from jaxops.define._primitive import Function, Rules
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Params = tuple[tuple[str, Any], ...]
+JvpRule = Function | Literal["linear"] | None
+JvpRules = JvpRule | Sequence[JvpRule]
 
 # Newer JAX reads True as "inline while lowering", which would leave jaxprs full of nested jits.
 _INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
@@ -95,10 +97,8 @@ class Operator(abc.ABC):
                 f"{self.name}: formula must name each operand as a positional parameter, "
                 f"got the signature {inspect.signature(formula)}"
             )
-        if cpu_formula is not None and not callable(cpu_formula):
-            raise TypeError(
-                f"{self.name}: cpu_formula must be callable, got {reprlib.repr(cpu_formula)}"
-            )
+        if cpu_formula is not None:
+            self._check_signature("cpu_formula", cpu_formula)
 
     def _run(self, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
         if not params:
@@ -121,17 +121,61 @@ class Operator(abc.ABC):
             raise TypeError(f"{self.name}: the parameter {missing[0]} is missing")
         return complete
 
-    def _one_per_operand(self, argument: str, rules: Function | Rules | None) -> Rules:
-        count = len(self._operand_names)
-        if rules is None:
-            return [None] * count
-        listed = list(rules) if isinstance(rules, list | tuple) else [rules]
-        if len(listed) != count or not all(rule is None or callable(rule) for rule in listed):
+    def _rules(self, argument: str, rules: Any, leading: Sequence[str]) -> Rules:
+        """One rule or None per operand. Each takes ``leading``, the operands and the parameters."""
+        listed = self._one_per_operand(rules)
+        if len(listed) != len(self._operand_names) or not all(
+            rule is None or callable(rule) for rule in listed
+        ):
             raise TypeError(
                 f"{self.name}: {argument} must hold a function or None for each of the formula's "
                 f"operands {self._operand_names}, got {reprlib.repr(rules)}"
             )
-        return cast(Rules, listed)
+        for operand, rule in zip(self._operand_names, listed, strict=True):
+            if rule is not None:
+                self._check_signature(f"the {argument} rule for {operand}", rule, leading)
+        return listed
+
+    def _one_per_operand(self, rules: Any) -> list[Any]:
+        if rules is None:
+            return [None] * len(self._operand_names)
+        return list(rules) if isinstance(rules, list | tuple) else [rules]
+
+    def _jvp_rules(self, jvp: JvpRules, transpose: Rules, leading: Sequence[str]) -> Rules:
+        """As `_rules`, where "linear" stands for the operator with the tangent in that place."""
+
+        def itself(index: int) -> Function:
+            if transpose[index] is None:
+                raise TypeError(
+                    f"{self.name}: jvp says 'linear' for {self._operand_names[index]}, "
+                    "which therefore needs a transpose rule, got None"
+                )
+
+            def rule(*arguments: Any, **params: Any) -> Any:
+                operands = list(arguments[len(leading) :])
+                operands[index] = arguments[0]
+                return self(*operands, **params)
+
+            return rule
+
+        listed = self._one_per_operand(jvp)
+        if "linear" in listed and len(listed) == len(transpose):
+            jvp = [itself(i) if rule == "linear" else rule for i, rule in enumerate(listed)]
+        return self._rules("jvp", jvp, leading)
+
+    def _check_signature(self, role: str, function: Function, leading: Sequence[str] = ()) -> None:
+        """A mismatch would otherwise surface at the first derivative, from deep inside JAX."""
+        if not callable(function):
+            raise TypeError(f"{self.name}: {role} must be callable, got {reprlib.repr(function)}")
+        positional, signature = [*leading, *self._operand_names], inspect.signature(function)
+        try:
+            signature.bind(*positional, **self._defaults)
+        except TypeError:
+            keywords = ["*", *self._defaults] if self._defaults else []
+            raise TypeError(
+                f"{self.name}: {role} must take ({', '.join([*positional, *keywords])}), "
+                f"got the signature {signature}"
+            ) from None
 
     def _check_results(self, results: Sequence[Any], expected: Sequence[Any]) -> None:
         """JAX would report a formula that contradicts abstract evaluation as invalid MLIR."""

@@ -91,7 +91,10 @@ def register(
         linear = [ad.is_undefined_primal(x) for x in operands]
         for operand_name, rule, wanted in zip(operand_names, transpose, linear, strict=True):
             if wanted and rule is None:
-                raise TypeError(f"{name}: cannot transpose, as it is not linear in {operand_name}")
+                raise TypeError(
+                    f"{name}: cannot transpose, as no transpose rule declares it linear in "
+                    f"{operand_name}. Reverse mode needs one wherever a jvp rule passes a tangent"
+                )
         if all(map(_is_zero, cotangents)):
             return [None] * len(operands)
         cotangent = packed([_as_array(ad.instantiate_zeros(ct)) for ct in cotangents])

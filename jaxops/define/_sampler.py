@@ -13,14 +13,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxops.define._align import (
-    broadcasts_to,
-    check_dtypes,
-    vary_together,
-    with_mesh,
-    working_dtype,
-)
-from jaxops.define._operands import as_float, check_count, check_numbers, static_shape
+from jaxops._dtypes import check_dtypes, working_dtype
+from jaxops._operands import as_float, check_count, check_numbers
+from jaxops._static import static_shape
+from jaxops.define._align import broadcasts_to, vary_together, with_mesh
 from jaxops.define._operator import Operator
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 from jaxops.define._threefry import MOST_ELEMENTS, random_words
@@ -85,9 +81,9 @@ class _Sampler(Operator):
                 f"out_sharding, got the signature {inspect.signature(formula)}"
             )
         self._operand_names = self._operand_names[1:]
-        self._defaults.update(shape=(), dtype=None, out_sharding=None)
         self._formula, self._outputs, self._allow_complex = formula, outputs, allow_complex
-        rules = [rule and _ignoring_key(rule) for rule in self._one_per_operand("jvp", jvp)]
+        rules = self._rules("jvp", jvp, ["tangent", "draw"])
+        self._defaults.update(shape=(), dtype=None, out_sharding=None)
         self.primitive = register(
             name,
             ("key", *self._operand_names),
@@ -96,7 +92,7 @@ class _Sampler(Operator):
             lowering=self._lowering,
             cpu_lowering=None,
             batch=_batch,
-            jvp=[None, *rules],
+            jvp=[None, *(rule and _ignoring_key(rule) for rule in rules)],
             transpose=[None] * (1 + len(rules)),
         )
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jaxops._operands import check_count, check_uncut
 from jaxops.define._align import vary_together, with_mesh
-from jaxops.define._operands import check_count, check_uncut
-from jaxops.define._operator import Operator
+from jaxops.define._operator import JvpRules, Operator
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 
 # For each enclosing vmap, outermost first: which operands have that leading axis.
@@ -21,7 +21,7 @@ def structured(
     formula: Function,
     *,
     infer: Function,
-    jvp: Function | Rules | None,
+    jvp: JvpRules,
     transpose: Function | Rules | None = None,
     outputs: int = 1,
     cpu_formula: Function | None = None,
@@ -37,8 +37,8 @@ def structured(
         formula: As for `elementwise`, but with no widening.
         infer: Paddle's InferShape. ``infer(*operands, **params)`` gets a ``jax.ShapeDtypeStruct``
             per operand, raises if they do not fit, and returns one per result.
-        jvp: Per operand, ``rule(tangent, result, *operands, **params)`` or ``None``. It gets the
-            result because that may be costly to compute again.
+        jvp: Per operand, ``rule(tangent, result, *operands, **params)``, ``"linear"`` or ``None``.
+            A rule gets the result because that may be costly to compute again.
         transpose: As for `elementwise`. Integer results have cotangents of dtype float0.
         outputs: As for `elementwise`.
         cpu_formula: A faster formula for the CPU alone.
@@ -47,7 +47,7 @@ def structured(
     ...     "flip",
     ...     lambda x: x[::-1],
     ...     infer=lambda x: x,
-    ...     jvp=lambda dx, result, x: flip(dx),
+    ...     jvp="linear",
     ...     transpose=lambda ct, x: flip(ct),
     ... )
     >>> jax.grad(lambda x: flip(x)[0])(jnp.ones(3))
@@ -64,22 +64,19 @@ class _Structured(Operator):
         name: str,
         formula: Function,
         infer: Function,
-        jvp: Function | Rules | None,
+        jvp: JvpRules,
         transpose: Function | Rules | None,
         outputs: int,
         cpu_formula: Function | None,
     ) -> None:
         super().__init__(name, formula)
         self._check_formulas(formula, cpu_formula)
-        if not callable(infer):
-            raise TypeError(f"{name}: infer must be callable, got {infer!r}")
         if "mapped" in self._defaults:
             raise TypeError(f"{name}: formula must not have a parameter mapped, which vmap uses")
+        self._check_signature("infer", infer)
         self._infer, self._outputs = infer, outputs
-        jvp, transpose = (
-            self._one_per_operand("jvp", jvp),
-            self._one_per_operand("transpose", transpose),
-        )
+        transpose = self._rules("transpose", transpose, ["cotangent"])
+        rules = self._jvp_rules(jvp, transpose, ["tangent", "result"])
         self.primitive = register(
             name,
             self._operand_names,
@@ -88,7 +85,7 @@ class _Structured(Operator):
             lowering=self._lowering(formula),
             cpu_lowering=cpu_formula and self._lowering(cpu_formula),
             batch=_batch,
-            jvp=[rule and _mapped_jvp(rule, i) for i, rule in enumerate(jvp)],
+            jvp=[rule and _mapped_jvp(rule, i) for i, rule in enumerate(rules)],
             transpose=[rule and _mapped_transpose(rule, i) for i, rule in enumerate(transpose)],
         )
 

@@ -1,3 +1,3 @@
-"""The operators, one file per family. Private: import them from ``jaxops``."""
+"""The operators, one file or folder per family. Private: import them from ``jaxops``."""
 
 __all__: list[str] = []

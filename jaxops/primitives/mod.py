@@ -11,8 +11,9 @@ from jax import lax
 
 from jaxops import define
 from jaxops._lod import LoDTensor, Tensor, rows_of
-from jaxops.define._operands import check_array
-from jaxops.primitives.remainder_kernels import small_integer_divmod, wrapped_magnitude
+from jaxops._operands import check_array
+from jaxops._static import is_integer
+from jaxops.primitives.kernels.remainder import small_integer_divmod, wrapped_magnitude
 
 _LITERAL_INTEGERS = (int, np.integer)
 
@@ -54,7 +55,7 @@ def elementwise_mod(x: Tensor, y: Tensor, axis: int = -1) -> Tensor:
            [2, 2, 2]], dtype=int32)
     """
     _refuse_literal_zero("elementwise_mod", x, y)
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+    if not is_integer(axis):
         raise TypeError(f"elementwise_mod: axis must be a static integer, got {axis!r}")
     if axis != -1:
         x, y = _placed_at(int(axis), x, y)

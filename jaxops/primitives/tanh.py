@@ -1,12 +1,5 @@
-"""The hyperbolic tangent, with every derivative computed from x and not from the saturated output.
+"""The hyperbolic tangent, with every derivative computed from x, not from the saturated output."""
 
-With t = tanh x and S = sech²x, the derivative of order n is 2ⁿ⁻¹·S·∏(1 - cᵢS), times -t if n is
-even. Unlike a polynomial in t this does not cancel in the tails, and unlike the expanded
-polynomial in S it does not cancel near zero at high orders.
-"""
-
-import decimal
-import functools
 import math
 
 import jax
@@ -15,7 +8,9 @@ from jax import lax
 
 from jaxops import define
 from jaxops._lod import Tensor
-from jaxops.primitives.exponential import decay, power
+from jaxops.primitives.kernels.arithmetic import power
+from jaxops.primitives.kernels.exponential import decay
+from jaxops.primitives.kernels.logistic import sigmoid_numerator, tanh_factors
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -33,27 +28,14 @@ def tanh(x: Tensor) -> Tensor:
     return _tanh(x)
 
 
-def tanh_derivative(x: jax.Array, *, order: int) -> jax.Array:
-    """The formula for the derivative of any order from 1, for use in lowerings."""
+def _derivative(x: jax.Array, *, order: int) -> jax.Array:
     if jnp.iscomplexobj(x):
         t, sech2 = _complex_parts(x)
-        factors = (1 - factor * sech2 for factor in _factors(order))
+        factors = (1 - factor * sech2 for factor in tanh_factors(order))
         return math.prod(factors, start=2.0 ** (order - 1) * (sech2 if order % 2 else -t * sech2))
     # With e = exp(-2|x|), S is 4e/(1 + e)². Dividing once, and last, keeps XLA to one loop.
     e, complement, scaled = decay(2 * jnp.abs(x), shift=order + 1)
     return scaled * sigmoid_numerator(x, e, complement, order) / power(1 + e, order + 1)
-
-
-def sigmoid_numerator(x: jax.Array, e: jax.Array, complement: jax.Array, order: int) -> jax.Array:
-    """The N in σ⁽ⁿ⁾(x) = e·N/(1 + e)ⁿ⁺¹, given e = exp(-|x|) and an accurate 1 - e.
-
-    tanh x is 2σ(2x) - 1, so this is the module's formula with its denominators cleared.
-    """
-    result = jnp.ones_like(x) if order % 2 else jnp.where(x > 0, -complement, complement)
-    square = power(1 + e, 2)
-    for factor in _factors(order):
-        result = result * (square - 4 * factor * e)
-    return result
 
 
 def _complex_parts(z: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -75,42 +57,4 @@ def _value(x: jax.Array) -> jax.Array:
     return _complex_parts(x)[0] if jnp.iscomplexobj(x) else lax.tanh(x)
 
 
-@functools.cache
-def _factors(order: int) -> tuple[float, ...]:
-    """The cᵢ of the module's formula: reciprocals of the roots in S, which are all real."""
-    # Exact coefficients of S, S², …, from S′ = -2tS and t′ = S.
-    coefficients = [1]
-    for n in range(2, order + 1):
-        if n % 2 == 0:
-            coefficients = [-2 * (k + 1) * c for k, c in enumerate(coefficients)]
-        else:
-            pairs = zip([*coefficients, 0], [0, *coefficients], strict=True)
-            coefficients = [
-                -2 * (k + 1) * c + (2 * k + 1) * low for k, (c, low) in enumerate(pairs)
-            ]
-    factors = []
-    with decimal.localcontext(prec=40 + 2 * order):
-        remaining = [decimal.Decimal(c) for c in reversed(coefficients)]
-        root = decimal.Decimal(0)
-        while len(remaining) > 1:
-            root, remaining = _divide_out_smallest_root(remaining, root)
-            factors.append(float(1 / root))
-    return tuple(factors)
-
-
-def _divide_out_smallest_root(
-    coefficients: list[decimal.Decimal], below: decimal.Decimal
-) -> tuple[decimal.Decimal, list[decimal.Decimal]]:
-    """Newton's method, which rises steadily from below the roots if all of them are real."""
-    root, tolerance = below, decimal.Decimal(10) ** (-decimal.getcontext().prec // 2)
-    while True:
-        quotient, value, slope = [], decimal.Decimal(0), decimal.Decimal(0)
-        for coefficient in coefficients:
-            value, slope = value * root + coefficient, slope * root + value
-            quotient.append(value)
-        if abs(value / slope) <= tolerance * root:
-            return root, quotient[:-1]
-        root -= value / slope
-
-
-_tanh = define.smooth("tanh", _value, derivative=tanh_derivative)
+_tanh = define.smooth("tanh", _value, derivative=_derivative)

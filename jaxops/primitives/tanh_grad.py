@@ -89,19 +89,19 @@ _tanh_grad: define.Operator = define.elementwise(
     lambda out, grad_out: grad_out * jnp.conj(_slope(out)),
     jvp=(
         lambda d, out, g: jnp.conj(d * out) * (-2 * g),
-        lambda d, out, g: _tanh_grad(out, d),
+        "linear",
     ),
     transpose=(None, lambda ct, out, g: _tanh_grad(out, ct)),
 )
 
-_tanh_double_grad: define.Operator = define.elementwise(
+_tanh_double_grad = define.elementwise(
     "tanh_double_grad",
     _double,
     outputs=2,
     jvp=(
         lambda d, out, g, gg: (d * (-2 * g * gg), d * (-2 * out * gg)),
         lambda d, out, g, gg: (d * (-2 * out * gg), None),
-        lambda d, out, g, gg: _tanh_double_grad(out, g, d),
+        "linear",
     ),
     transpose=(None, None, lambda ct, out, g, gg: ct[0] * (-2 * out * g) + ct[1] * _slope(out)),
 )

@@ -93,9 +93,7 @@ def keys(s: Random) -> Iterator[Probe]:
     data, *operands = s.leaves
 
     def legacy(data: Any, *operands: Any) -> Any:
-        return s.draw(data, SHAPE, operands), s.draw(
-            jax.random.wrap_key_data(data), SHAPE, operands
-        )
+        return tuple(s.draw(key, SHAPE, operands) for key in (data, jax.random.wrap_key_data(data)))
 
     with step("another key"):
         other = s.call(s.member(1)[0], *operands)

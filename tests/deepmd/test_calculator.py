@@ -12,7 +12,8 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from jaxops.deepmd import InputError
 from jaxops.deepmd._model_file import write_model
 from jaxops.deepmd.calculator import DP
-from tests.deepmd.inference import assert_close, compilations, quick_compilation
+from tests.compiling import compilations, quick_compilation
+from tests.deepmd.inference import assert_close
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 
 COORD, BOX, ATYPE = random_frame()

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import InputError
-from tests.deepmd.inference import assert_close, load, quick_compilation, supercell
+from tests.compiling import quick_compilation
+from tests.deepmd.inference import assert_close, load, supercell
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -17,7 +17,7 @@ hypot = define.elementwise(
 product_and_factor = define.elementwise(
     "product_and_factor",
     lambda x, y: (x * y, y),
-    jvp=(lambda dx, x, y: (dx * y, None), lambda dy, x, y: product_and_factor(x, dy)),
+    jvp=(lambda dx, x, y: (dx * y, None), "linear"),
     transpose=(None, lambda cts, x, y: cts[0] * x + cts[1]),
     dtypes="real",
     outputs=2,
@@ -38,7 +38,7 @@ segment_sum = define.structured(
     "segment_sum",
     lambda x, offsets: jax.ops.segment_sum(x, _segment_ids(offsets, len(x)), len(offsets) - 1),
     infer=lambda x, offsets: jax.ShapeDtypeStruct((offsets.size - 1, *x.shape[1:]), x.dtype),
-    jvp=(lambda dx, result, x, offsets: segment_sum(dx, offsets), None),
+    jvp=("linear", None),
     transpose=(lambda ct, x, offsets: ct[_segment_ids(offsets, x.shape[0])], None),
 )
 

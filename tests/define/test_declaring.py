@@ -51,6 +51,13 @@ def tangent(op):
         (lambda: structured(lambda x, *, mapped: x), TypeError, "formula must not have .* mapped"),
         (lambda: sampler(lambda bits: bits), TypeError, r"formula must take \(bits"),
         (lambda: sampler(lambda bits, *, dtype, shape: 0), TypeError, "formula .* no shape"),
+        (lambda: elementwise(jvp=same), TypeError, r"the jvp rule for x must take \(tangent, x\),"),
+        (lambda: structured(jvp=lambda d, x: d), TypeError, r"the jvp .*\(tangent, result, x\)"),
+        (lambda: structured(transpose=same), TypeError, r"the transpose .*\(cotangent, x\)"),
+        (lambda: structured(lambda x, *, n: x), TypeError, r"infer must take \(x, \*, n\)"),
+        (lambda: elementwise(cpu_formula=lambda: 0), TypeError, r"cpu_formula must take \(x\)"),
+        (lambda: elementwise(jvp="linear"), TypeError, "jvp says 'linear' for x, .* transpose"),
+        (lambda: elementwise(jvp="liner"), TypeError, "jvp must hold .* 'liner'"),
         # These show at the first call.
         (lambda: elementwise(lambda x: x[:1])(X), TypeError, r"formula must return .*\(3,\)"),
         (lambda: elementwise(outputs=2)(X), TypeError, "formula must return"),
@@ -93,7 +100,7 @@ def test_static_parameters_may_have_the_names_that_rules_use_inside():
         structured(
             formula,
             infer=lambda x, **params: x,
-            jvp=lambda dx, y, x, **params: ops[1](dx, **params),
+            jvp="linear",
             transpose=lambda ct, x, **params: ops[1](ct, **params),
         ),
     ]

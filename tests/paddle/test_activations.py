@@ -3,11 +3,11 @@ import inspect
 import numpy as np
 import pytest
 
-from jaxops.primitives import activations
 from tests.paddle.agreement import assert_same, assert_same_gradients
 from tests.paddle.differences import DIFFERENCES, ORDER_OF
+from tests.primitives.activations.cases import ACTIVATIONS
 
-NAMES = ["tanh", *activations.__all__]
+NAMES = ["tanh", *ACTIVATIONS]
 # Quarters reach every kink below, and 20 is softplus's threshold.
 POINTS = np.concatenate([np.arange(-7, 7.1, 0.25), np.linspace(-4.9, 5.3, 23), [19.5, 20, 20.5]])
 # These have defaults or constants that Paddle rounds to float32.

@@ -3,7 +3,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import stats
 
 import jaxops
 from tests.primitives.record import FLOATS, Record
@@ -28,10 +27,6 @@ def remainder(x, y):
     return x - y * quotient(x, y)
 
 
-def truncated_cdf(x, mean, std, a, b):
-    return stats.truncnorm.cdf(x, (a - mean) / std, (b - mean) / std, mean, std)
-
-
 structured = functools.partial(Record, kind="structured")
 
 RECORDS = [
@@ -47,14 +42,6 @@ RECORDS = [
     Record("mod", jaxops.mod, remainder, DIVIDENDS, DIVISORS, dtypes=REAL),
     Record("elementwise_mod", jaxops.elementwise_mod, remainder, DIVIDENDS, DIVISORS),
     Record("floor_divide", jaxops.floor_divide, quotient, DIVIDENDS, DIVISORS, dtypes=REAL),
-    Record("gaussian_random", jaxops.gaussian_random, stats.norm.cdf, 0.5, 2.0, kind="random"),
-    Record(
-        "truncated_gaussian_random",
-        jaxops.truncated_gaussian_random,
-        truncated_cdf,
-        *(0.5, 2.0, -1.0, 3.0),
-        kind="random",
-    ),
     structured("has_data", jaxops.has_data, lambda x: jnp.array([x.size > 0]), np.ones((2, 3))),
     structured("is_empty", jaxops.is_empty, lambda x: jnp.array(x.size == 0), np.ones((2, 3))),
 ]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxops._neighbors.plan import Plan, plan_search
 from jaxops.deepmd._model import Architecture
 from jaxops.deepmd._training.survey import SystemSurvey, combined
-from jaxops.primitives.environment.neighbors import Plan, plan_search
 
 MAX_SHAPES = 8
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
+from jaxops._neighbors.lattice import reduce_boxes_on_host
 from jaxops.deepmd._data import BatchStream, Frames
 from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._layout import count_types
 from jaxops.deepmd._model import Architecture, Statistics
-from jaxops.primitives.environment.lattice import reduce_boxes_on_host
 
 _SMALLEST_DEVIATION = 0.01
 

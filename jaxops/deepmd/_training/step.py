@@ -10,6 +10,7 @@ import optax
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxops._neighbors.plan import Plan
 from jaxops.deepmd._energy import Prediction, predict
 from jaxops.deepmd._input import OptimizerInput
 from jaxops.deepmd._model import Architecture, Params, Statistics, trainable_mask
@@ -18,7 +19,6 @@ from jaxops.deepmd._training.devices import AXIS
 from jaxops.deepmd._training.embedding import TOLERANCE
 from jaxops.deepmd._training.loss import squared_errors
 from jaxops.deepmd._training.padding import Batch
-from jaxops.primitives.environment.neighbors import Plan
 
 # A step with this number is never due, so it only reports.
 DRY_RUN = -1

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxops._neighbors.plan import Plan
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._model import Model
@@ -22,7 +23,6 @@ from jaxops.deepmd._training.loss import mean_factors
 from jaxops.deepmd._training.padding import pad_frames
 from jaxops.deepmd._training.shapes import Shape
 from jaxops.deepmd._training.step import DRY_RUN, Control, Program, Report, State, train_step
-from jaxops.primitives.environment.neighbors import Plan
 
 _log = logging.getLogger(__name__)
 

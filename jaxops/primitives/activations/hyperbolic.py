@@ -9,10 +9,10 @@ from jax import lax
 
 from jaxops import define
 from jaxops._lod import Tensor
-from jaxops.primitives.activations.logistic import sigmoid_derivative
-from jaxops.primitives.activations.parameters import number
-from jaxops.primitives.activations.underflow import scaled, through_origin
-from jaxops.primitives.exponential import polynomial
+from jaxops._static import static_number
+from jaxops.primitives.kernels.arithmetic import polynomial
+from jaxops.primitives.kernels.logistic import sigmoid_derivative
+from jaxops.primitives.kernels.underflow import scaled, through_origin
 
 # Below this, x - tanh x cancels and its series takes over, with the terms that reach an ulp.
 _SERIES_REACH = 0.5
@@ -30,7 +30,8 @@ def stanh(x: Tensor, scale_a: float = 0.67, scale_b: float = 1.7159) -> Tensor:
     >>> print(f"{stanh(1.0):.5f} {jax.grad(stanh)(20.0):.2e}")
     1.00377 1.06e-11
     """
-    scale_a, scale_b = number("stanh", "scale_a", scale_a), number("stanh", "scale_b", scale_b)
+    scale_a = static_number("stanh", "scale_a", scale_a)
+    scale_b = static_number("stanh", "scale_b", scale_b)
     return _stanh(x, scale_a=scale_a, scale_b=scale_b)
 
 

@@ -1,4 +1,4 @@
-"""The sigmoid, its integrals softplus and log_sigmoid, and the derivatives that relatives share."""
+"""The sigmoid, and its integrals softplus and log_sigmoid."""
 
 import math
 
@@ -7,12 +7,10 @@ import jax.numpy as jnp
 
 from jaxops import define
 from jaxops._lod import Tensor
-from jaxops.primitives.activations.parameters import number
-from jaxops.primitives.activations.underflow import split_decay
-from jaxops.primitives.exponential import decay, polynomial, power
-from jaxops.primitives.tanh import sigmoid_numerator
-
-_LARGEST_SHIFT = 64
+from jaxops._static import static_number
+from jaxops.primitives.kernels.arithmetic import polynomial
+from jaxops.primitives.kernels.logistic import sigmoid_derivative
+from jaxops.primitives.kernels.underflow import split_decay
 
 # log(1 + e)/e for 0 ≤ e ≤ 1: an exact 1, then mpmath.chebyfit of the rest. It needs neither a
 # second range reduction nor a division, at which XLA would split the loop in two.
@@ -59,10 +57,10 @@ def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     >>> print(curvature(30.0), f"{curvature(30.0, threshold=np.inf):.4e}")
     0.0 9.3576e-14
     """
-    beta = number("softplus", "beta", beta)
+    beta = static_number("softplus", "beta", beta)
     if beta == 0:
         raise ValueError(f"softplus: beta must not be zero, got {beta}")
-    threshold = number("softplus", "threshold", threshold, finite=False)
+    threshold = static_number("softplus", "threshold", threshold, finite=False)
     return _softplus(x, beta=beta, threshold=threshold)
 
 
@@ -77,19 +75,6 @@ def log_sigmoid(x: Tensor) -> Tensor:
     -200.0 -1.9287e-22
     """
     return _log_sigmoid(x)
-
-
-def sigmoid_derivative(x: jax.Array, *, order: int, gain: float = 1.0) -> jax.Array:
-    """gain·σ⁽ⁿ⁾(x) for any order n from 1, for use in lowerings."""
-    shift = max(math.frexp(gain)[1], 0)
-    if shift <= _LARGEST_SHIFT:  # The gain's power of two goes in before e can underflow.
-        e, complement, scaled = decay(jnp.abs(x), shift)
-        top = gain * 2.0**-shift * scaled * sigmoid_numerator(x, e, complement, order)
-    else:
-        split = split_decay(jnp.abs(x))
-        e = split.value
-        top = split.times(gain * sigmoid_numerator(x, e, split.complement, order))
-    return top / power(1 + e, order + 1)
 
 
 def _sigmoid_value(x: jax.Array) -> jax.Array:

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import define
+from jaxops._dtypes import working_dtype
 from jaxops._lod import Tensor
-from jaxops.define._align import working_dtype
-from jaxops.primitives.activations.parameters import number
-from jaxops.primitives.activations.underflow import scaled
+from jaxops._static import static_number
+from jaxops.primitives.kernels.underflow import scaled
 
 
 def relu(x: Tensor) -> Tensor:
@@ -52,7 +52,8 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     >>> print(leaky_relu(jnp.array([-2.0, 2.0]), negative_slope=0.25))
     [-0.5  2. ]
     """
-    return _leaky_relu(x, negative_slope=number("leaky_relu", "negative_slope", negative_slope))
+    negative_slope = static_number("leaky_relu", "negative_slope", negative_slope)
+    return _leaky_relu(x, negative_slope=negative_slope)
 
 
 def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
@@ -65,8 +66,8 @@ def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> T
     >>> print(thresholded_relu(jnp.array([0.5, 1.0, 1.5])))
     [0.  0.  1.5]
     """
-    threshold = number("thresholded_relu", "threshold", threshold, finite=False)
-    value = number("thresholded_relu", "value", value, finite=False)
+    threshold = static_number("thresholded_relu", "threshold", threshold, finite=False)
+    value = static_number("thresholded_relu", "value", value, finite=False)
     return _thresholded_relu(x, threshold=threshold, value=value)
 
 
@@ -81,8 +82,8 @@ def hardtanh(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
     >>> print(hardtanh(jnp.array([-3.0, 0.5, 3.0])), jax.grad(hardtanh)(1.0))
     [-1.   0.5  1. ] 0.0
     """
-    min = number("hardtanh", "min", min, finite=False)
-    max = number("hardtanh", "max", max, finite=False)
+    min = static_number("hardtanh", "min", min, finite=False)
+    max = static_number("hardtanh", "max", max, finite=False)
     if min > max:
         raise ValueError(f"hardtanh: min must not exceed max, got min={min} and max={max}")
     return _hardtanh(x, min=min, max=max)
@@ -99,7 +100,8 @@ def hardsigmoid(x: Tensor, slope: float = 0.1666667, offset: float = 0.5) -> Ten
     >>> print(hardsigmoid(jnp.array([-4.0, 0.0, 4.0])))
     [0.  0.5 1. ]
     """
-    slope, offset = number("hardsigmoid", "slope", slope), number("hardsigmoid", "offset", offset)
+    slope = static_number("hardsigmoid", "slope", slope)
+    offset = static_number("hardsigmoid", "offset", offset)
     return _hardsigmoid(x, slope=slope, offset=offset)
 
 
@@ -127,7 +129,7 @@ def softshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
     >>> print(softshrink(jnp.array([-2.0, 0.25, 2.0])))
     [-1.5  0.   1.5]
     """
-    threshold = number("softshrink", "threshold", threshold)
+    threshold = static_number("softshrink", "threshold", threshold)
     if threshold < 0:
         raise ValueError(f"softshrink: threshold must not be negative, got {threshold}")
     return _softshrink(x, threshold=threshold)
@@ -143,7 +145,8 @@ def hardshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
     >>> print(hardshrink(jnp.array([-0.5, 0.25, 2.0])))
     [-0.5  0.   2. ]
     """
-    return _hardshrink(x, threshold=number("hardshrink", "threshold", threshold, finite=False))
+    threshold = static_number("hardshrink", "threshold", threshold, finite=False)
+    return _hardshrink(x, threshold=threshold)
 
 
 def _widened(x: jax.Array) -> jax.Array:

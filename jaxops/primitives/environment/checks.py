@@ -1,6 +1,5 @@
 """Refusing bad arguments to the environment operators: shapes always, values when concrete."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.primitives.environment import lattice
+from jaxops._neighbors import lattice
+from jaxops._static import concrete, static_number
 
 MAX_SLOTS = 100_000
 """The largest sum of ``sel``."""
@@ -44,9 +44,9 @@ def array(
 
 def cutoffs(op: str, rcut: Any, rcut_smth: Any) -> tuple[float, float]:
     """The two cutoffs as Python floats."""
-    outer, inner = _static_number(op, "rcut", rcut), _static_number(op, "rcut_smth", rcut_smth)
-    if not 0 < outer < math.inf:
-        raise ValueError(f"{op}: rcut must be positive and finite, got {outer}")
+    outer, inner = static_number(op, "rcut", rcut), static_number(op, "rcut_smth", rcut_smth)
+    if outer <= 0:
+        raise ValueError(f"{op}: rcut must be positive, got {outer}")
     if not 0 <= inner <= outer:
         raise ValueError(f"{op}: rcut_smth must be between 0 and rcut={outer}, got {inner}")
     return outer, inner
@@ -72,13 +72,6 @@ def indexable(op: str, natoms: Any, sel: tuple[int, ...]) -> None:
     most = _MAX_INDEX // max(sum(sel), 32 * len(sel))
     if isinstance(natoms, int) and natoms > most:
         raise ValueError(f"{op}: with sel={sel} a frame may have {most} atoms, got {natoms}")
-
-
-def concrete(value: Any) -> np.ndarray | None:
-    """The value on the host, or None if it is absent, traced or held by other processes."""
-    if value is None or isinstance(value, jax.core.Tracer):
-        return None
-    return np.asarray(value) if getattr(value, "is_fully_addressable", True) else None
 
 
 def entries(
@@ -128,10 +121,3 @@ def geometry(op: str, coord: Any, atype: Any, box: Any, rcut: float, dtype: Any)
                 f"{op}: coord[{frame}, {atom}] is {cells[frame, atom, axis]:.3g} cells from the "
                 f"origin; the limit in {np.dtype(dtype)} is {lattice.max_wraps(dtype):.3g}"
             )
-
-
-def _static_number(op: str, name: str, value: Any) -> float:
-    number = concrete(value)
-    if number is None or number.ndim or number.dtype.kind not in "iuf":
-        raise TypeError(f"{op}: {name} must be a static real number, got {value!r}")
-    return float(number)

@@ -10,14 +10,15 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from jaxops.define import composite, structured
+from jaxops import define
+from jaxops._neighbors.bits import take
+from jaxops._neighbors.frame import box_shift, coincident, separation, wrap
+from jaxops._neighbors.lattice import times
+from jaxops._neighbors.unplanned import nearest_neighbors
+from jaxops._static import concrete
 from jaxops.primitives.environment import checks, pairs
-from jaxops.primitives.environment.bits import take
-from jaxops.primitives.environment.frame import box_shift, coincident, separation, wrap
-from jaxops.primitives.environment.lattice import times
 from jaxops.primitives.environment.matrix import environment_gradient, environment_matrix
 from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
-from jaxops.primitives.environment.unplanned import nearest_neighbors
 
 _NAME = "prod_env_mat_a"
 
@@ -80,7 +81,7 @@ def prod_env_mat_a(
     descrpt, deriv, rij, nlist, twin = _env_mat_of_frames(
         coord, atype, box, davg, dstd, rcut=rcut, rcut_smth=rcut_smth, sel=sel
     )
-    if (twins := checks.concrete(twin)) is not None:
+    if (twins := concrete(twin)) is not None:
         for frame, atom in np.argwhere(twins >= 0)[:1]:
             raise ValueError(
                 f"{_NAME}: in coord, atoms {atom} and {twins[frame, atom]} of frame {frame} "
@@ -106,7 +107,7 @@ def _check_operands(
     checks.geometry(_NAME, coord, atype, box, rcut, float_dtypes(coord, box, davg, dstd)[1])
 
 
-@composite
+@define.composite
 def _env_mat_of_frames(
     coord: Any,
     atype: Any,
@@ -231,7 +232,7 @@ def _by_dstd(ddstd: jax.Array, results: Any, *operands: jax.Array, **static: Any
     return _Results(found.descrpt * relative, found.deriv * relative[..., None], None)
 
 
-_env_mat = structured(
+_env_mat = define.structured(
     _NAME,
     _formula,
     infer=_infer,

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from jaxops.define import Operator, composite, structured
+from jaxops import define
+from jaxops._neighbors.bits import take
 from jaxops.primitives.environment import pairs
-from jaxops.primitives.environment.bits import take
 from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
 
 
@@ -38,7 +38,7 @@ def prod_force_se_a(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike)
     return _force_of_frames(net_deriv, in_deriv, nlist)
 
 
-@composite
+@define.composite
 def _force_of_frames(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike) -> jax.Array:
     result, working = float_dtypes(net_deriv, in_deriv)
     floats = [jnp.asarray(x, working) for x in (net_deriv, in_deriv)]
@@ -57,15 +57,11 @@ def _pull(grad: jax.Array, nlist: jax.Array) -> jax.Array:
     return take(grad, atom) * weight[..., None] - grad[:, None]
 
 
-_force: Operator = structured(
+_force: define.Operator = define.structured(
     "prod_force_se_a",
     _spread,
     infer=lambda net, deriv, nlist: ShapeDtypeStruct((net.shape[0], 3), net.dtype),
-    jvp=(
-        lambda dnet, _, net, deriv, nlist: _force(dnet, deriv, nlist),
-        lambda dderiv, _, net, deriv, nlist: _force(net, dderiv, nlist),
-        None,
-    ),
+    jvp=("linear", "linear", None),
     transpose=(
         lambda ct, net, deriv, nlist: _force_grad(ct, deriv, nlist),
         lambda ct, net, deriv, nlist: pairs.to_in_deriv(_pull(ct, nlist), net),
@@ -73,15 +69,11 @@ _force: Operator = structured(
     ),
 )
 
-_force_grad: Operator = structured(
+_force_grad: define.Operator = define.structured(
     "prod_force_se_a_grad",
     lambda grad, in_deriv, nlist: pairs.to_net_deriv(_pull(grad, nlist), in_deriv),
     infer=lambda grad, deriv, nlist: ShapeDtypeStruct(deriv.shape[:-1], deriv.dtype),
-    jvp=(
-        lambda dgrad, _, grad, deriv, nlist: _force_grad(dgrad, deriv, nlist),
-        lambda dderiv, _, grad, deriv, nlist: _force_grad(grad, dderiv, nlist),
-        None,
-    ),
+    jvp=("linear", "linear", None),
     transpose=(
         lambda ct, grad, deriv, nlist: _force(ct, deriv, nlist),
         lambda ct, grad, deriv, nlist: pairs.to_in_deriv(_pull(grad, nlist), ct),

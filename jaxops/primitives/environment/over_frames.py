@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from jaxops._dtypes import working_dtype
+
 
 def float_dtypes(*operands: Any) -> tuple[np.dtype, np.dtype]:
     """The dtype of the results, and the one to compute in, which is at least float32."""
     result = np.dtype(jnp.result_type(*(x.dtype for x in operands if x is not None), float))
-    return result, result if result.itemsize >= 4 else np.dtype(np.float32)
+    return result, working_dtype(result)
 
 
 def as_int32(index: Any) -> jax.Array:

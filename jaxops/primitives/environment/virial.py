@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from jaxops.define import Operator, composite, structured
+from jaxops import define
+from jaxops._neighbors.bits import take
 from jaxops.primitives.environment import checks, pairs
-from jaxops.primitives.environment.bits import take
 from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
 
 
@@ -45,7 +45,7 @@ def prod_virial_se_a(
     return _virial_of_frames(net_deriv, in_deriv, rij, nlist)
 
 
-@composite
+@define.composite
 def _virial_of_frames(
     net_deriv: ArrayLike, in_deriv: ArrayLike, rij: ArrayLike, nlist: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
@@ -77,16 +77,11 @@ def _to_rij(grad: jax.Array, net: jax.Array, deriv: jax.Array, nlist: jax.Array)
     return pairs.contract(_pull(grad, nlist), pairs.pair_vectors(net, deriv)[..., None], -2)
 
 
-_virial: Operator = structured(
+_virial: define.Operator = define.structured(
     "prod_virial_se_a",
     _spread,
     infer=lambda net, deriv, rij, nlist: ShapeDtypeStruct((net.shape[0], 3, 3), net.dtype),
-    jvp=(
-        lambda dnet, _, net, deriv, rij, nlist: _virial(dnet, deriv, rij, nlist),
-        lambda dderiv, _, net, deriv, rij, nlist: _virial(net, dderiv, rij, nlist),
-        lambda drij, _, net, deriv, rij, nlist: _virial(net, deriv, drij, nlist),
-        None,
-    ),
+    jvp=("linear", "linear", "linear", None),
     transpose=(
         lambda ct, net, deriv, rij, nlist: _virial_grad(ct, deriv, rij, nlist),
         lambda ct, net, deriv, rij, nlist: pairs.to_in_deriv(_to_vectors(ct, rij, nlist), net),
@@ -95,16 +90,11 @@ _virial: Operator = structured(
     ),
 )
 
-_virial_grad: Operator = structured(
+_virial_grad: define.Operator = define.structured(
     "prod_virial_se_a_grad",
     lambda grad, in_deriv, rij, nlist: pairs.to_net_deriv(_to_vectors(grad, rij, nlist), in_deriv),
     infer=lambda grad, deriv, rij, nlist: ShapeDtypeStruct(deriv.shape[:-1], deriv.dtype),
-    jvp=(
-        lambda dgrad, _, grad, deriv, rij, nlist: _virial_grad(dgrad, deriv, rij, nlist),
-        lambda dderiv, _, grad, deriv, rij, nlist: _virial_grad(grad, dderiv, rij, nlist),
-        lambda drij, _, grad, deriv, rij, nlist: _virial_grad(grad, deriv, drij, nlist),
-        None,
-    ),
+    jvp=("linear", "linear", "linear", None),
     transpose=(
         lambda ct, grad, deriv, rij, nlist: _virial(ct, deriv, rij, nlist),
         lambda ct, grad, deriv, rij, nlist: pairs.to_in_deriv(_to_vectors(grad, rij, nlist), ct),

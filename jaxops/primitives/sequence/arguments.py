@@ -1,6 +1,5 @@
 """Checks that the sequence operators share."""
 
-import operator
 import reprlib
 from typing import Any
 
@@ -9,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
-from jaxops.define._operands import check_uncut, concrete
+from jaxops._operands import check_uncut
+from jaxops._static import concrete, is_integer, is_traced
 
 
 def check_sequences(name: str, argument: str, x: Any) -> None:
@@ -26,9 +26,8 @@ def array_of(name: str, argument: str, x: Any) -> Any:
     """The data of a LoDTensor, an array, or a list of numbers, as something with a shape."""
     x = rows_of(x)
     if isinstance(x, list | tuple):
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
         try:
-            x = jnp.asarray(x) if traced else np.asarray(x)
+            x = jnp.asarray(x) if is_traced(x) else np.asarray(x)
         except (TypeError, ValueError):
             raise TypeError(f"{name}: {argument} must be an array, got {reprlib.repr(x)}") from None
     x = check_uncut(name, argument, x)
@@ -53,14 +52,6 @@ def output_size(name: str, argument: str, size: Any, least: int | None) -> Any:
     if size > np.iinfo(np.int32).max:
         raise ValueError(f"{name}: {argument} must fit in int32, got {size}")
     return int(size)
-
-
-def is_integer(value: Any) -> bool:
-    try:
-        operator.index(value)
-    except TypeError:
-        return False
-    return not isinstance(value, bool)
 
 
 def checked_pad_value(name: str, pad_value: Any, row_shape: tuple[int, ...], dtype: Any) -> Any:

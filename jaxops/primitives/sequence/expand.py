@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import define
+from jaxops._dtypes import working_dtype
 from jaxops._lod import LoDTensor, Tensor, unchecked_lod_tensor
-from jaxops.define._align import working_dtype
-from jaxops.define._operands import concrete
+from jaxops._static import concrete, is_integer
 from jaxops.primitives.sequence import arguments, segments
 
 
@@ -71,7 +71,7 @@ def _reference(y: LoDTensor, ref_level: Any) -> tuple[jax.Array, int]:
     """The offsets at ``ref_level``, and where they end, which the shapes alone tell."""
     arguments.check_sequences("sequence_expand", "y", y)
     depth = len(y.lod)
-    if not arguments.is_integer(ref_level) or not -depth <= ref_level < depth:
+    if not is_integer(ref_level) or not -depth <= ref_level < depth:
         raise ValueError(
             f"sequence_expand: ref_level must be a static integer from {-depth} to {depth - 1}, "
             f"got {ref_level!r}"
@@ -129,20 +129,16 @@ def _grad_formula(
 
 
 def _declare(name: str, formula: Any, transposed: Callable[[], define.Operator]) -> define.Operator:
-    def jvp(dx: jax.Array, result: Any, x: Any, *lod: jax.Array, **sizes: Any) -> jax.Array:
-        return operator(dx, *lod, **sizes)
-
     def transpose(ct: jax.Array, x: Any, *lod: jax.Array, copies: Any, rows: int) -> jax.Array:
         return transposed()(ct, *lod, copies=copies, rows=x.shape[0])
 
-    operator = define.structured(
+    return define.structured(
         name,
         formula,
         infer=lambda x, *lod, copies, rows: x.update(shape=(rows, *x.shape[1:])),
-        jvp=(jvp, None, None),
+        jvp=("linear", None, None),
         transpose=(transpose, None, None),
     )
-    return operator
 
 
 _expand: define.Operator = _declare("sequence_expand", _formula, lambda: _expand_grad)

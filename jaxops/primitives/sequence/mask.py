@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxops import define
 from jaxops._lod import Tensor
-from jaxops.define._operands import concrete
+from jaxops._static import concrete, is_integer
 from jaxops.primitives.sequence import arguments
 
 
@@ -29,7 +29,7 @@ def sequence_mask(x: Tensor, maxlen: int | None = None, dtype: DTypeLike = "int6
     lengths = arguments.array_of("sequence_mask", "x", x)
     if jnp.iscomplexobj(lengths):
         raise TypeError(f"sequence_mask: x must be real, got dtype {lengths.dtype}")
-    if arguments.is_integer(maxlen) and maxlen == -1:  # Paddle's other spelling of None.
+    if is_integer(maxlen) and maxlen == -1:  # Paddle's other spelling of None.
         maxlen = None
     longest = None
     if maxlen is None and (known := concrete(lengths)) is not None:

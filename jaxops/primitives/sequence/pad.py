@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._lod import LoDTensor, unchecked_lod_tensor
-from jaxops.define._operands import concrete
+from jaxops._static import concrete
 from jaxops.primitives.sequence import arguments, segments
 
 
@@ -139,14 +139,14 @@ _pad: define.Operator = define.structured(
     "sequence_pad",
     _pad_formula,
     infer=lambda x, offsets, *, maxlen: x.update(shape=(offsets.size - 1, maxlen, *x.shape[1:])),
-    jvp=(lambda dx, _, x, offsets, *, maxlen: _pad(dx, offsets, maxlen=maxlen), None),
+    jvp=("linear", None),
     transpose=(lambda ct, x, offsets, *, maxlen: _unpad(ct, offsets, rows=x.shape[0]), None),
 )
 _unpad: define.Operator = define.structured(
     "sequence_unpad",
     _unpad_formula,
     infer=lambda padded, offsets, *, rows: padded.update(shape=(rows, *padded.shape[2:])),
-    jvp=(lambda tangent, _, padded, offsets, *, rows: _unpad(tangent, offsets, rows=rows), None),
+    jvp=("linear", None),
     transpose=(
         lambda ct, padded, offsets, *, rows: _pad(ct, offsets, maxlen=padded.shape[1]),
         None,

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops import define
+from jaxops._dtypes import working_dtype
 from jaxops._lod import LoDTensor, Tensor
-from jaxops.define._align import working_dtype
 from jaxops.primitives.sequence import arguments, segments
 
 _POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
@@ -97,10 +97,9 @@ def _formula(x: jax.Array, offsets: jax.Array, *, pool_type: str) -> jax.Array:
 
 def _grad_formula(pooled: jax.Array, offsets: jax.Array, *, pool_type: str, rows: int) -> jax.Array:
     if pool_type in ("first", "last"):
-        target = jnp.zeros((rows, *pooled.shape[1:]), pooled.dtype).at[
-            _end_rows(offsets, pool_type)
-        ]
-        return target.set(pooled, mode="drop", wrap_negative_indices=False)
+        zeros = jnp.zeros((rows, *pooled.shape[1:]), pooled.dtype)
+        ends = _end_rows(offsets, pool_type)
+        return zeros.at[ends].set(pooled, mode="drop", wrap_negative_indices=False)
     shares = _normalised(pooled.astype(working_dtype(pooled.dtype)), offsets, pool_type)
     return segments.spread(shares.astype(pooled.dtype), offsets, rows)
 
@@ -139,7 +138,7 @@ _pool_grad: define.Operator = define.structured(
     "sequence_pool_grad",
     _grad_formula,
     infer=lambda pooled, offsets, *, rows, **_: pooled.update(shape=(rows, *pooled.shape[1:])),
-    jvp=(lambda tangent, _, pooled, offsets, **kw: _pool_grad(tangent, offsets, **kw), None),
+    jvp=("linear", None),
     transpose=(
         lambda ct, pooled, offsets, *, pool_type, rows: _pool(ct, offsets, pool_type=pool_type),
         None,

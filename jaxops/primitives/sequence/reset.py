@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._lod import LoDTensor, Tensor, unchecked_lod_tensor
-from jaxops.define._operands import concrete
+from jaxops._static import concrete
 from jaxops.primitives.sequence import arguments
 
 
@@ -47,10 +47,6 @@ def lod_reset(
         raise ValueError(f"lod_reset: {argument} gives no valid LoD for x: {cause}") from None
 
 
-_identity: define.Operator = define.structured(
-    "lod_reset",
-    lambda x: x,
-    infer=lambda x: x,
-    jvp=lambda dx, _, x: _identity(dx),
-    transpose=lambda ct, x: ct,
+_identity = define.structured(
+    "lod_reset", lambda x: x, infer=lambda x: x, jvp="linear", transpose=lambda ct, x: ct
 )

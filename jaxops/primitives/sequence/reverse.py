@@ -33,6 +33,6 @@ _reverse: define.Operator = define.structured(
     "sequence_reverse",
     _formula,
     infer=lambda x, offsets: x,
-    jvp=(lambda dx, _, x, offsets: _reverse(dx, offsets), None),
+    jvp=("linear", None),
     transpose=(lambda ct, x, offsets: _reverse(ct, offsets), None),
 )

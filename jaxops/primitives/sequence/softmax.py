@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import define
+from jaxops._dtypes import inexact_dtype, working_dtype
 from jaxops._lod import LoDTensor, unchecked_lod_tensor
-from jaxops.define._align import working_dtype
 from jaxops.primitives.sequence import arguments, segments
 from jaxops.primitives.sequence.pool import sum_over_sequence
 
@@ -38,7 +38,7 @@ def sequence_softmax(x: LoDTensor) -> LoDTensor:
 
 @define.composite
 def _widened_softmax(x: jax.Array, offsets: jax.Array) -> jax.Array:
-    dtype = jax.eval_shape(jnp.exp, x).dtype
+    dtype = inexact_dtype(x)
     flat = x.reshape(x.shape[0]).astype(working_dtype(dtype))
     return _softmax(flat, offsets).astype(dtype).reshape(x.shape)
 

@@ -1,4 +1,4 @@
-"""What the activation tests share: the parameter settings to try, and nested gradients."""
+"""What the activation tests share: the names, the parameter settings to try, and derivatives."""
 
 import functools
 import math
@@ -7,7 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.primitives import activations
+import jaxops
+from tests.calculus import nested_grad
+
+ACTIVATIONS = [
+    *("sigmoid", "log_sigmoid", "softplus", "silu", "swish", "gelu", "mish", "elu", "celu", "selu"),
+    *("softsign", "tanhshrink", "stanh", "relu", "relu6", "leaky_relu", "thresholded_relu"),
+    *("hardtanh", "hardsigmoid", "hardswish", "softshrink", "hardshrink"),
+]
 
 
 def case(name, **params):
@@ -31,16 +38,10 @@ SMOOTH_SCALED = [
 ]
 
 
-def nested(function, order):
-    for _ in range(order):
-        function = jax.grad(function)
-    return function
-
-
 @functools.cache
 def _compiled(name, highest, **params):
-    function = functools.partial(getattr(activations, name), **params)
-    return jax.jit(jax.vmap(lambda x: [nested(function, n)(x) for n in range(highest + 1)]))
+    function = functools.partial(getattr(jaxops, name), **params)
+    return jax.jit(jax.vmap(lambda x: [nested_grad(function, n)(x) for n in range(highest + 1)]))
 
 
 def orders(name, points, highest, **params):

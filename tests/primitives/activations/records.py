@@ -5,12 +5,12 @@ import functools
 import jax.numpy as jnp
 from jax.scipy.special import erf
 
-from jaxops.primitives import activations
+import jaxops
 from tests.primitives.record import FLOATS, Record
 
 
 def _record(name, formula, **params):
-    return Record(name, functools.partial(getattr(activations, name), **params), formula)
+    return Record(name, functools.partial(getattr(jaxops, name), **params), formula)
 
 
 def _sigmoid(x):
@@ -37,7 +37,7 @@ RECORDS = [
     _record("softsign", lambda x: x / (1 + jnp.abs(x))),
     _record("tanhshrink", lambda x: x - jnp.tanh(x)),
     _record("stanh", lambda x: 1.7159 * jnp.tanh(0.67 * x)),
-    Record("relu", activations.relu, lambda x: jnp.where(x > 0, x, 0), dtypes=[*FLOATS, "int32"]),
+    Record("relu", jaxops.relu, lambda x: jnp.where(x > 0, x, 0), dtypes=[*FLOATS, "int32"]),
     _record("relu6", lambda x: jnp.clip(x, 0, 6)),
     _record("leaky_relu", lambda x: jnp.where(x >= 0, x, 0.01 * x)),
     _record("thresholded_relu", lambda x: jnp.where(x > 1, x, -2), value=-2.0),

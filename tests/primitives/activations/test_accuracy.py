@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from jax.experimental import jet
 
+import jaxops
 from benchmarks import references
-from jaxops.primitives import activations
-from jaxops.primitives.activations import elu, sigmoid, softplus
-from tests.primitives.activations.cases import SMOOTH_DEFAULTS, SMOOTH_SCALED, nested, orders
+from jaxops import elu, sigmoid, softplus
+from tests.calculus import nested_grad
+from tests.primitives.activations.cases import SMOOTH_DEFAULTS, SMOOTH_SCALED, orders
 
 INF, NAN = math.inf, math.nan
 DTYPES = [np.float32, np.float64]
@@ -91,7 +92,7 @@ def test_limits_at_infinity_and_nan(name, params, dtype, x64):
 @pytest.mark.parametrize(("name", "params"), SMOOTH_DEFAULTS)
 def test_taylor_mode_reaches_order_7(name, params, x64):
     points = np.array([-30.0, -7.3, -1.1, -0.2, 1e-5, 0.6, 2.9, 15.0])
-    function = functools.partial(getattr(activations, name), **params)
+    function = functools.partial(getattr(jaxops, name), **params)
 
     @jax.jit
     def expand(x):
@@ -111,7 +112,9 @@ def test_taylor_mode_reaches_order_7(name, params, x64):
     ids=["one minus a sigmoid", "output plus one", "a chain of rules that ends"],
 )
 def test_hard_cases(function, order, x, expected, x64):
-    assert float(jax.jit(nested(function, order))(x)) == pytest.approx(expected, rel=2e-15, abs=0)
+    assert float(jax.jit(nested_grad(function, order))(x)) == pytest.approx(
+        expected, rel=2e-15, abs=0
+    )
 
 
 def test_softplus_is_exactly_linear_only_past_its_threshold(x64):

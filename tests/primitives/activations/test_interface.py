@@ -8,23 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops import LoDTensor, no_grad
-from jaxops.primitives import activations
-from tests.primitives.activations.cases import SMOOTH_DEFAULTS, nested
+from tests.calculus import nested_grad
+from tests.primitives.activations.cases import ACTIVATIONS, SMOOTH_DEFAULTS
 
 
-@pytest.mark.parametrize("name", activations.__all__)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_each_is_one_primitive_of_its_own_name_that_keeps_a_lod(name):
     tensor = LoDTensor(np.ones((3, 1), np.float32), [[0, 1, 3]])
-    jaxpr, result = jax.make_jaxpr(getattr(activations, name), return_shape=True)(tensor)
+    jaxpr, result = jax.make_jaxpr(getattr(jaxops, name), return_shape=True)(tensor)
     assert [equation.primitive.name for equation in jaxpr.eqns] == [name]
     assert jax.tree.structure(result) == jax.tree.structure(tensor)
 
 
-@pytest.mark.parametrize("name", activations.__all__)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_complex_input_is_refused(name):
     with pytest.raises(TypeError, match=f"{name}: x must be real, got dtype complex64"):
-        getattr(activations, name)(1j)
+        getattr(jaxops, name)(1j)
 
 
 @pytest.mark.parametrize(
@@ -48,35 +49,35 @@ def test_complex_input_is_refused(name):
 )
 def test_bad_parameters_are_named(name, params, error, message):
     with pytest.raises(error, match=re.escape(f"{name}: {message}")):
-        getattr(activations, name)(1.0, **params)
+        getattr(jaxops, name)(1.0, **params)
 
 
 def test_a_traced_parameter_gets_advice():
     with pytest.raises(TypeError, match=r"elu: alpha must be a concrete number.*static argument"):
-        jax.jit(activations.elu)(1.0, 0.5)
+        jax.jit(jaxops.elu)(1.0, 0.5)
 
 
 def test_any_concrete_scalar_is_a_parameter_and_leaves_the_dtype_alone():
     for slope in (2, np.float64(2), np.array(2), jnp.bfloat16(2)):
-        result = activations.leaky_relu(np.float16(-3), slope)
+        result = jaxops.leaky_relu(np.float16(-3), slope)
         assert (result, result.dtype) == (-6, np.float16)
 
 
 def test_gelu_takes_its_form_by_name():
     for word, flag in [("none", False), ("tanh", True)]:
-        assert activations.gelu(-3.0, word) == activations.gelu(-3.0, flag)
-    assert activations.gelu(-3.0) == activations.gelu(-3.0, False) != activations.gelu(-3.0, True)
+        assert jaxops.gelu(-3.0, word) == jaxops.gelu(-3.0, flag)
+    assert jaxops.gelu(-3.0) == jaxops.gelu(-3.0, False) != jaxops.gelu(-3.0, True)
 
 
 def test_the_grad_mode_is_followed():
     with no_grad():
-        assert jax.grad(lambda x: activations.relu(x) + activations.silu(x) + x)(1.0) == 1
+        assert jax.grad(lambda x: jaxops.relu(x) + jaxops.silu(x) + x)(1.0) == 1
 
 
 @pytest.mark.parametrize(("name", "params"), SMOOTH_DEFAULTS)
 def test_the_value_and_the_curvature_each_compile_to_one_loop(name, params):
     for order in (0, 2):
-        function = jax.vmap(nested(lambda x: getattr(activations, name)(x, **params), order))
+        function = jax.vmap(nested_grad(lambda x: getattr(jaxops, name)(x, **params), order))
         compiled = jax.jit(function).lower(jax.ShapeDtypeStruct((4096,), np.float32)).compile()
         entry = compiled.as_text().partition("ENTRY")[2]
         assert len(re.findall(r"= \w+\[4096\]\S* (?!parameter)", entry)) == 1

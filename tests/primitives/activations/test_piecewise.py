@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxops
 from benchmarks import references
-from jaxops.primitives import activations
 from tests.primitives.activations.cases import case, orders
 
 INF, NAN = math.inf, math.nan
@@ -77,12 +77,12 @@ def test_slopes_at_kinks_are_paddles(name, params, slopes):
     ],
 )
 def test_limits_at_infinity_and_nan(name, params, limits):
-    result = getattr(activations, name)(np.float32([-INF, INF, NAN]), **params)
+    result = getattr(jaxops, name)(np.float32([-INF, INF, NAN]), **params)
     np.testing.assert_array_equal(result, [*limits, NAN])
 
 
 def test_a_flat_piece_stops_an_infinite_gradient():
-    assert jax.jit(jax.grad(lambda x: jnp.sqrt(activations.relu(x))))(-1.0) == 0
+    assert jax.jit(jax.grad(lambda x: jnp.sqrt(jaxops.relu(x))))(-1.0) == 0
 
 
 @pytest.mark.parametrize(
@@ -94,5 +94,5 @@ def test_a_zero_factor_gives_a_constant(name, params):
 
 def test_value_and_slope_pick_the_same_piece_in_half_precision():
     just_above = jnp.bfloat16(0.1)  # 0.10009765625
-    function = jax.value_and_grad(lambda x: activations.thresholded_relu(x, threshold=0.1))
+    function = jax.value_and_grad(lambda x: jaxops.thresholded_relu(x, threshold=0.1))
     assert jax.jit(function)(just_above) == (just_above, 1)

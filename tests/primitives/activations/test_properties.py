@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from jaxops.primitives import activations as act
+import jaxops
+from tests.primitives.activations.cases import ACTIVATIONS
 
 EPS = np.finfo(np.float32).eps
 MODERATE = arrays(np.float32, 16, elements=st.floats(-80, 80, width=32, allow_subnormal=False))
@@ -21,13 +22,13 @@ def slope(function):
 
 
 def exact_softplus(x):
-    return act.softplus(x, threshold=math.inf)
+    return jaxops.softplus(x, threshold=math.inf)
 
 
 @jax.jit
 def odd_parts(x):
-    gated = [exact_softplus, act.silu, act.swish, act.gelu, lambda x: act.gelu(x, True)]
-    return [f(x) - f(-x) for f in [*gated, act.relu, act.hardswish, act.log_sigmoid]]
+    gated = [exact_softplus, jaxops.silu, jaxops.swish, jaxops.gelu, lambda x: jaxops.gelu(x, True)]
+    return [f(x) - f(-x) for f in [*gated, jaxops.relu, jaxops.hardswish, jaxops.log_sigmoid]]
 
 
 @given(FINITE)
@@ -39,14 +40,14 @@ def test_a_symmetric_gate_leaves_x_as_the_odd_part(x):
 @jax.jit
 def equal_pairs(x):
     return [
-        (slope(exact_softplus)(x), act.sigmoid(x)),
-        (slope(act.log_sigmoid)(x), act.sigmoid(-x)),
-        (slope(act.sigmoid)(x), act.sigmoid(x) * act.sigmoid(-x)),
-        (act.silu(x), x * act.sigmoid(x)),
-        (act.mish(x), x * jnp.tanh(exact_softplus(x))),
-        (act.celu(x), act.elu(x)),
-        (act.tanhshrink(x) + act.stanh(x, 1, 1), x),
-        (act.softshrink(x) + act.hardtanh(x, -0.5, 0.5), x),
+        (slope(exact_softplus)(x), jaxops.sigmoid(x)),
+        (slope(jaxops.log_sigmoid)(x), jaxops.sigmoid(-x)),
+        (slope(jaxops.sigmoid)(x), jaxops.sigmoid(x) * jaxops.sigmoid(-x)),
+        (jaxops.silu(x), x * jaxops.sigmoid(x)),
+        (jaxops.mish(x), x * jnp.tanh(exact_softplus(x))),
+        (jaxops.celu(x), jaxops.elu(x)),
+        (jaxops.tanhshrink(x) + jaxops.stanh(x, 1, 1), x),
+        (jaxops.softshrink(x) + jaxops.hardtanh(x, -0.5, 0.5), x),
     ]
 
 
@@ -58,7 +59,7 @@ def test_relatives_agree_in_relative_terms(x):
 
 @jax.jit
 def values_and_slopes(x):
-    functions = [getattr(act, name) for name in act.__all__]
+    functions = [getattr(jaxops, name) for name in ACTIVATIONS]
     return jnp.array([jax.vmap(jax.value_and_grad(f))(x) for f in functions])
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.primitives.environment import brute_force
+from tests.neighbors import brute_force
 
 # A narrower switch would magnify the rounding of float32 displacements beyond check_op's tolerance.
 RCUT, RCUT_SMTH, SEL = 3.0, 1.5, (2, 4)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from jaxops.primitives.environment import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
+from jaxops import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
 from tests.primitives.environment import plain
 from tests.primitives.record import Record
 

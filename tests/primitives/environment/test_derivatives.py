@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops.primitives.environment import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
+from jaxops import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
+from tests.compiling import quick_jit
 from tests.primitives.environment import plain
-from tests.primitives.environment.quick import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops.primitives.environment import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
-from tests.primitives.environment import brute_force
-from tests.primitives.environment.frames import ATOMS, INVALID, RCUT, SEL, VALID, random_frame
-from tests.primitives.environment.quick import quick_jit
+from jaxops import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
+from tests.compiling import quick_jit
+from tests.neighbors import brute_force
+from tests.neighbors.frames import ATOMS, INVALID, RCUT, SEL, VALID, random_frame
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -109,8 +109,8 @@ def test_an_invalid_concrete_frame_is_named(name):
         ({"davg": DAVG[:1]}, ValueError, "davg .* T=2, K=48"),
         ({"dstd": DSTD[:, 1:]}, ValueError, "dstd .* T=2, K=48"),
         ({"rcut": 0}, ValueError, "rcut must be positive"),
-        ({"rcut": np.nan}, ValueError, "rcut must be positive"),
-        ({"rcut": "3"}, TypeError, "rcut must be a static real number"),
+        ({"rcut": np.nan}, ValueError, "rcut must be finite"),
+        ({"rcut": "3"}, TypeError, "rcut must be a real number"),
         ({"rcut_smth": 3.5}, ValueError, "rcut_smth must be between 0 and rcut=3.0, got 3.5"),
         ({"sel": 48}, TypeError, "sel must be a sequence"),
         ({"sel": (20.0, 28.0)}, TypeError, "sel must be a sequence"),
@@ -128,7 +128,7 @@ def test_bad_arguments(change, error, message):
 
 def test_a_traced_cutoff_is_refused():
     operands = arguments(VALID["triclinic"][0])
-    with pytest.raises(TypeError, match="rcut must be a static"):
+    with pytest.raises(TypeError, match="rcut must be a concrete number, got traced"):
         jax.eval_shape(lambda rcut: environment(*operands, rcut=rcut), 3.0)
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from jaxops.primitives.environment import prod_force_se_a, prod_virial_se_a
-from tests.primitives.environment.quick import quick_jit
+from jaxops import prod_force_se_a, prod_virial_se_a
+from tests.compiling import quick_jit
 
 GOOD = {
     "net_deriv": np.ones((2, 3, 5, 4)),

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.primitives.environment import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
-from tests.primitives.environment.brute_force import canonical_order, reorder
-from tests.primitives.environment.quick import quick_jit
+from jaxops import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
+from tests.compiling import quick_jit
+from tests.neighbors.brute_force import canonical_order, reorder
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -3,9 +3,9 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
+import jaxops
 from jaxops import LoDTensor
 from jaxops._lod import unchecked_lod_tensor
-from jaxops.primitives import sequence
 from tests.primitives.record import FLOATS, Record
 from tests.primitives.sequence import loops
 
@@ -43,26 +43,26 @@ RECORDS = [
     # The linear types share their rules, and test_pool.py compares the gradients of all six.
     _record(
         "sequence_pool",
-        functools.partial(sequence.sequence_pool, pool_type="sqrt"),
+        functools.partial(jaxops.sequence_pool, pool_type="sqrt"),
         functools.partial(_pool, pool_type="sqrt"),
         X,
         linear=[0],
     ),
     _record(
         "sequence_pool_max",
-        functools.partial(sequence.sequence_pool, pool_type="max"),
+        functools.partial(jaxops.sequence_pool, pool_type="max"),
         functools.partial(_pool, pool_type="max"),
         X,
     ),
     _record(
         "sequence_softmax",
-        sequence.sequence_softmax,
+        jaxops.sequence_softmax,
         _keeping_lod(loops.softmax),
         LoDTensor(2 * ROWS[:, :1], X.lod),
     ),
     _record(
         "sequence_reverse",
-        sequence.sequence_reverse,
+        jaxops.sequence_reverse,
         _keeping_lod(loops.reverse),
         X,
         linear=[0],
@@ -70,14 +70,14 @@ RECORDS = [
     ),
     _record(
         "sequence_pad",
-        lambda x: sequence.sequence_pad(x, 0, maxlen=6),
+        lambda x: jaxops.sequence_pad(x, 0, maxlen=6),
         lambda x: _pad(x, 0),
         X,
         linear=[0],
     ),
     _record(
         "sequence_unpad",
-        functools.partial(sequence.sequence_unpad, rows=8),
+        functools.partial(jaxops.sequence_unpad, rows=8),
         _unpad,
         loops.pad(ROWS, X.lod[0], 9, 6),
         LENGTHS,
@@ -85,7 +85,7 @@ RECORDS = [
     ),
     _record(
         "sequence_expand",
-        functools.partial(sequence.sequence_expand, rows=10),
+        functools.partial(jaxops.sequence_expand, rows=10),
         _expand,
         X,
         REPEATS,
@@ -93,13 +93,13 @@ RECORDS = [
     ),
     _record(
         "sequence_mask",
-        functools.partial(sequence.sequence_mask, maxlen=4, dtype="int32"),
+        functools.partial(jaxops.sequence_mask, maxlen=4, dtype="int32"),
         lambda x: (jnp.arange(4) < x[:, None]).astype("int32"),
         LENGTHS,
     ),
     _record(
         "lod_reset",
-        sequence.lod_reset,
+        jaxops.lod_reset,
         lambda x, offsets: LoDTensor(x.data, [offsets]),
         X,
         np.int32([0, 5, 8]),

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops import LoDTensor
-from jaxops.primitives import sequence
 from tests.primitives.sequence import loops
 
 X = loops.column()
@@ -55,7 +55,7 @@ BATCH = np.zeros((2, 3))
 )
 def test_bad_input_is_refused_by_name(name, arguments, error, message):
     with pytest.raises(error, match=f"^{name}: {message}"):
-        getattr(sequence, name)(*arguments)
+        getattr(jaxops, name)(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -70,16 +70,16 @@ def test_bad_input_is_refused_by_name(name, arguments, error, message):
 )
 def test_a_size_that_depends_on_traced_values_must_be_static(name, arguments, size):
     with pytest.raises(TypeError, match=f"^{name}: .*pass {size} as a Python int.*static argument"):
-        jax.jit(getattr(sequence, name))(*arguments)
+        jax.jit(getattr(jaxops, name))(*arguments)
 
 
 def test_a_traced_lod_of_other_rows_is_refused():
     with pytest.raises(ValueError, match=r"lod_reset: x must have the 5 rows of y.*\(2, 3\)"):
-        jax.jit(sequence.lod_reset)(BATCH, X)
+        jax.jit(jaxops.lod_reset)(BATCH, X)
 
 
 def test_too_few_rows_are_refused():
     with pytest.raises(ValueError, match="sequence_unpad: rows must be at least 3, got 2"):
-        sequence.sequence_unpad(BATCH, [1, 2], rows=2)
+        jaxops.sequence_unpad(BATCH, [1, 2], rows=2)
     with pytest.raises(ValueError, match="sequence_expand: rows must be at least 13, got 12"):
-        sequence.sequence_expand(X, X, rows=12)
+        jaxops.sequence_expand(X, X, rows=12)

@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops import LoDTensor
-from jaxops.primitives.sequence import sequence_pool
+from jaxops import LoDTensor, sequence_pool
 from tests.primitives.sequence import loops
 
 OFFSETS = loops.offsets_of([2, 0, 3])

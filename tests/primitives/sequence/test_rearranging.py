@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxops import LoDTensor
-from jaxops.primitives.sequence import (
+from jaxops import (
+    LoDTensor,
     lod_reset,
     sequence_expand,
     sequence_mask,

@@ -4,8 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from jaxops import LoDTensor
-from jaxops.primitives.sequence import sequence_softmax
+from jaxops import LoDTensor, sequence_softmax
 from tests.primitives.sequence import loops
 
 

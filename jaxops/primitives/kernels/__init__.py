@@ -1,0 +1,1 @@
+"""Numerics for the operators' formulas. Nothing here is a primitive or gets differentiated."""

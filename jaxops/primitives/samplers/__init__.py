@@ -1,0 +1,1 @@
+"""The random operators, which take JAX's keys."""

@@ -1,0 +1,35 @@
+"""Compilation is nearly all that many tests cost, and most of that is LLVM's optimiser."""
+
+import contextlib
+from functools import partial
+
+import jax
+
+quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+@contextlib.contextmanager
+def quick_compilation():
+    """Skip XLA's optimisation, which is most of the cost of a test on a few atoms."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry whenever XLA compiles."""
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
