@@ -88,7 +88,7 @@ def training_input(training, validation, steps):
 def jaxops_dp(workdir, *arguments):
     print("\n$", shlex.join(["jaxops-dp", *arguments]), flush=True)
     # The same as the installed command, but certain to be this Python's.
-    command = [sys.executable, "-m", "jaxops._launcher", *arguments]
+    command = [sys.executable, "-m", "jaxops.deepmd", *arguments]
     if status := subprocess.run(command, cwd=workdir, check=False).returncode:
         sys.exit(status)
 

@@ -26,7 +26,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("jaxops-dp: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,15 +1,14 @@
 """The Python blocks of each page run as they stand, in order."""
 
 import re
-from pathlib import Path
 
 import jax
 import pytest
 
-from jaxops.deepmd._model_file import write_model
+from jaxops.deepmd._model_files.containers import write_model
+from tests.checkout import ROOT
 from tests.deepmd.model_by_hand import random_model
 
-ROOT = Path(__file__).parent.parent
 PAGES = {
     path.name: blocks
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,6 +1,7 @@
 import subprocess
 import sys
-from pathlib import Path
+
+from tests.checkout import ROOT
 
 SCRIPT = """
 import sys
@@ -21,6 +22,5 @@ assert jax.device_count("cpu") == 3
 
 
 def test_importing_loads_little_and_leaves_jax_as_it_was():
-    root = Path(__file__).parent.parent
-    done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=root, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

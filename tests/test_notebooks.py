@@ -1,10 +1,8 @@
-from pathlib import Path
-
 import nbclient
 import nbformat
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.checkout import ROOT
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

@@ -4,15 +4,14 @@ import importlib
 import inspect
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxops
 from jaxops.deepmd._commands.arguments import make_parser
+from tests.checkout import ROOT
 
-ROOT = Path(__file__).parent.parent
 MODULES = ["jaxops", "jaxops.define", "jaxops.testing", "jaxops.deepmd", "jaxops.deepmd.calculator"]
 
 

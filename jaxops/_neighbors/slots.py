@@ -12,6 +12,9 @@ from jaxops._neighbors.candidates import Candidates
 from jaxops._neighbors.frame import Frame, Slots, separation
 from jaxops._neighbors.lattice import dot
 
+MAX_SLOTS = 100_000
+"""The largest sum of ``sel``."""
+
 
 def slot_types(sel: Sequence[int]) -> np.ndarray:
     """The type that owns each slot."""

@@ -6,7 +6,7 @@ This package needs the extra of the same name: ``pip install ".[deepmd]"``.
 from jaxops.deepmd._errors import InputError
 
 try:
-    from jaxops.deepmd._deep_pot import DeepPot
+    from jaxops.deepmd._inference.deep_pot import DeepPot
 except ModuleNotFoundError as error:
     error.add_note('jaxops.deepmd needs its extra: pip install ".[deepmd]"')
     raise

@@ -8,8 +8,8 @@ from ase import Atoms
 from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from jaxops.deepmd._deep_pot import DeepPot
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._inference.deep_pot import DeepPot
 
 __all__ = ["DP"]
 

@@ -7,13 +7,9 @@ import itertools
 
 import numpy as np
 
-from jaxops.deepmd._model import (
-    Architecture,
-    Statistics,
-    embedding_layers,
-    fitting_layers,
-    new_model,
-)
+from jaxops.deepmd._model.architecture import Architecture, embedding_layers, fitting_layers
+from jaxops.deepmd._model.initial_weights import new_model
+from jaxops.deepmd._model.model import Statistics
 
 FORMULAS = {
     "tanh": np.tanh,

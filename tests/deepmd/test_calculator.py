@@ -1,7 +1,6 @@
 """The ASE calculator, and dynamics with it."""
 
 import runpy
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,14 +9,15 @@ from ase import Atoms
 from ase.calculators.calculator import PropertyNotImplementedError
 
 from jaxops.deepmd import InputError
-from jaxops.deepmd._model_file import write_model
+from jaxops.deepmd._model_files.containers import write_model
 from jaxops.deepmd.calculator import DP
+from tests.checkout import ROOT
 from tests.compiling import compilations, quick_compilation
-from tests.deepmd.inference import assert_close
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
+from tests.deepmd.potentials import assert_close
 
 COORD, BOX, ATYPE = random_frame()
-EXAMPLE = Path(__file__).parents[2] / "examples/nve_dynamics.py"
+EXAMPLE = ROOT / "examples/nve_dynamics.py"
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_file import read_model
+from jaxops.deepmd._model_files.containers import read_model
 from jaxops.deepmd._training.checkpoint import read_checkpoint
-from tests.deepmd.inference import assert_close
 from tests.deepmd.model_by_hand import by_hand, random_frame
+from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import train, weights, write_job
 
 pytestmark = pytest.mark.parametrize(

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from jaxops._launcher import main
-from jaxops.deepmd._model_file import read_model
+from jaxops.deepmd._model_files.containers import read_model
+from tests.checkout import ROOT
 from tests.deepmd.data_files import random_arrays, write_npy
 
 TYPES = (1, 0, 1, 1, 0)
@@ -100,7 +101,7 @@ def start_process(folder, *arguments, devices=1, signal=0, at_step=0):
     """Train in a real process."""
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment.update(
-        PYTHONPATH=str(Path(__file__).parents[2]),
+        PYTHONPATH=str(ROOT),
         JAX_PLATFORMS="cpu",
         JAX_NUM_CPU_DEVICES=str(devices),
     )

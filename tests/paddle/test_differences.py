@@ -1,13 +1,13 @@
 import asyncio
 import functools
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.checkout import ROOT
 from tests.paddle.differences import DIFFERENCES, ERROR, FATAL, markdown_tables
 
-GUIDE = Path(__file__).parents[2] / "docs" / "porting.md"
+GUIDE = ROOT / "docs" / "porting.md"
 DTYPES = {"f32": np.float32, "f64": np.float64, "i32": np.int32, "c128": np.complex128}
 EXAMPLES = [
     pytest.param(entry, f, id=f"{entry.example} {f or ''}".strip())

@@ -6,7 +6,6 @@ import importlib
 import inspect
 import pkgutil
 import types
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -16,9 +15,9 @@ from jax.extend.core import jaxprs_in_params
 import jaxops.primitives
 from jaxops.define import Operator
 from jaxops.testing import _check_op
+from tests.checkout import ROOT
 from tests.primitives.record import Record
 
-ROOT = Path(__file__).parents[2]
 RECORDS = [
     record
     for path in sorted(ROOT.glob("tests/primitives/**/records*.py"))

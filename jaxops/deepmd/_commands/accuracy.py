@@ -9,8 +9,8 @@ import numpy as np
 from jaxops.deepmd._commands.comparison import QUANTITIES, Pairs, compare
 from jaxops.deepmd._commands.messages import log
 from jaxops.deepmd._data import System, find_systems
-from jaxops.deepmd._deep_pot import DeepPot
-from jaxops.deepmd._training.outputs import check_writable, write_text
+from jaxops.deepmd._inference.deep_pot import DeepPot
+from jaxops.deepmd._outputs import check_writable, write_text
 
 
 class Errors:

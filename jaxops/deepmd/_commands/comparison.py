@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._deep_pot import DeepPot
+from jaxops.deepmd._data.geometry import survey_frames
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._geometry import survey_frames
+from jaxops.deepmd._inference.deep_pot import DeepPot
 
 
 class Quantity(NamedTuple):
@@ -49,9 +49,8 @@ def compare(potential: DeepPot, frames: Frames) -> Pairs:
     atoms = real.sum(axis=1, keepdims=True)
 
     def per_frame(label: np.ndarray | None, predicted: np.ndarray, divisor: np.ndarray) -> tuple:
-        return None if label is None else label.reshape(
-            predicted.shape
-        ) / divisor, predicted / divisor
+        label = None if label is None else label.reshape(predicted.shape) / divisor
+        return label, predicted / divisor
 
     one = np.ones(())
     pairs = {

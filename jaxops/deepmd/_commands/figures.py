@@ -6,9 +6,8 @@ from pathlib import Path
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from jaxops.deepmd._atomic_write import write_atomically
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._training.outputs import check_writable
+from jaxops.deepmd._outputs import check_writable, write_atomically
 
 
 def check_figure_path(path: Path) -> None:

@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from jaxops.deepmd._commands.messages import log
-from jaxops.deepmd._model_file import write_model
+from jaxops.deepmd._model_files.containers import write_model
+from jaxops.deepmd._outputs import check_distinct
 from jaxops.deepmd._training.checkpoint import read_checkpoint
-from jaxops.deepmd._training.outputs import check_distinct
 
 
 def run(options: Namespace) -> int:

@@ -4,9 +4,9 @@ import math
 from argparse import Namespace
 
 from jaxops.deepmd._data import find_systems
+from jaxops.deepmd._data.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import DescriptorInput
-from jaxops.deepmd._training.survey import combined, survey_each
 
 
 def run(options: Namespace) -> int:
@@ -18,7 +18,5 @@ def run(options: Namespace) -> int:
     print(f"type_map: {list(systems[0].type_map)}")
     print("min_nbor_dist:", f"{closest:f}" if math.isfinite(closest) else "beyond the cutoff")
     print(f"max_nbor_size: {list(survey.max_neighbors)}")
-    print(
-        f'sel with the margin of "auto": {list(DescriptorInput().auto_sel(survey.max_neighbors))}'
-    )
+    print('sel with the margin of "auto":', list(DescriptorInput().auto_sel(survey.max_neighbors)))
     return 0

@@ -13,9 +13,9 @@ import jax
 from jaxops.deepmd._commands.messages import FAULTS, log, report_fault
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import read_input
+from jaxops.deepmd._outputs import check_distinct
 from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.job import train
-from jaxops.deepmd._training.outputs import check_distinct
 
 
 def run(options: Namespace) -> int:

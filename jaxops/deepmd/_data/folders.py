@@ -3,8 +3,9 @@
 import os
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+import h5py
 import numpy as np
 
 from jaxops.deepmd._data.tables import (
@@ -65,11 +66,11 @@ class DiskFolder:
 class Hdf5Folder:
     """A group of an HDF5 file that is open."""
 
-    def __init__(self, name: str, group: Any) -> None:
+    def __init__(self, name: str, group: h5py.Group) -> None:
         self._group = group
         self.name = name
         self.identity: Hashable = group.id
-        entries = {key: hasattr(group.get(key), "keys") for key in group}
+        entries = {key: isinstance(group.get(key), h5py.Group) for key in group}
         self.files = [key for key, is_group in entries.items() if not is_group]
         self.folders = sorted(key for key, is_group in entries.items() if is_group)
 
@@ -109,7 +110,7 @@ def system_folders(location: str) -> Iterator[Folder]:
         raise InputError(f"{path}: a system is more than this file; name the folder of type.raw")
     with open_hdf5(path) as file:
         root = file.get(f"/{group}")
-        if not hasattr(root, "keys"):
+        if not isinstance(root, h5py.Group):
             raise InputError(
                 f"{path}: no group /{group}; the file's top level holds {list(file)[:10]}"
             )

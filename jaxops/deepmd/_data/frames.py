@@ -1,6 +1,7 @@
 """A batch of frames in memory."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,14 @@ class Frames:
 
     def __len__(self) -> int:
         return len(self.coord)
+
+    def __getitem__(self, part: slice) -> "Frames":
+        """Some of the frames, which `where` goes on naming as before."""
+        index = np.arange(len(self)) if self.index is None else self.index
+        fields: dict[str, Any] = {**vars(self), "index": index}
+        arrays = {name: x[part] for name, x in fields.items() if isinstance(x, np.ndarray)}
+        fields.update(arrays)
+        return Frames(**fields)
 
     @property
     def natoms(self) -> int:

@@ -29,11 +29,6 @@ class System:
     types: np.ndarray | TypeTranslation  # The latter if each frame has its own.
 
     @property
-    def mixed(self) -> bool:
-        """Whether the composition may change from frame to frame."""
-        return isinstance(self.types, TypeTranslation)
-
-    @property
     def nframes(self) -> int:
         """Frames in all sets."""
         return sum(frame_set.nframes for frame_set in self.sets)
@@ -47,9 +42,9 @@ class System:
         """The frames at these distinct positions in one set."""
         return self.sets[set_index].read(index, self.types)
 
-    def chunks(self, max_frames: int | None = None, limit: int | None = None) -> Iterator[Frames]:
+    def chunks(self, limit: int | None = None) -> Iterator[Frames]:
         """The first ``limit`` frames in order, in pieces of bounded size that span no two sets."""
-        size = max_frames or max(1, _ATOMS_PER_CHUNK // self.natoms)
+        size = max(1, _ATOMS_PER_CHUNK // self.natoms)
         left = self.nframes if limit is None else limit
         for set_index, frame_set in enumerate(self.sets):
             count = min(frame_set.nframes, left)

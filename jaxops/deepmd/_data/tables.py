@@ -6,8 +6,9 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
+import h5py
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
@@ -108,7 +109,7 @@ def npy_table(path: Path) -> Table:
     return MappedTable(str(path), path.absolute(), mapped.shape, mapped.dtype, mapped.offset, order)
 
 
-def hdf5_table(name: str, dataset: Any) -> Table:
+def hdf5_table(name: str, dataset: h5py.Dataset) -> Table:
     """Describe a dataset so that it can be read after its file is closed."""
     _check_numeric(name, dataset.dtype)
     path, shape = Path(dataset.file.filename).absolute(), dataset.shape or ()
@@ -162,10 +163,8 @@ def reading(name: str, expected: str = "UTF-8 text") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_hdf5(path: Path) -> Iterator[Any]:
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
     """Open an HDF5 file for reading, with any damage to it reported as an `InputError`."""
-    import h5py
-
     try:
         with h5py.File(path, "r") as file:
             yield file

@@ -1,6 +1,6 @@
 """Training inputs in deepmd-kit's versions 1 and 2, as JSON or YAML."""
 
-from jaxops.deepmd._input.reader import parse_input, read_input, read_model_section
+from jaxops.deepmd._input.reader import parse_input, read_input
 from jaxops.deepmd._input.sections import (
     BatchRule,
     DataInput,
@@ -29,5 +29,4 @@ __all__ = [
     "TrainingInput",
     "parse_input",
     "read_input",
-    "read_model_section",
 ]

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from jaxops.deepmd._errors import InputError
 
 MAX_INPUT_BYTES = 64 * 2**20
@@ -46,33 +48,32 @@ def _parse_json(content: bytes) -> Any:
         raise InputError(f"not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text, which each key converts to the type it needs.
+
+    YAML's own guesses make 1e-3 a string, the element No false and the folder 010 eight.
+    """
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag = super().resolve(kind, value, implicit)
+        is_guess = kind is yaml.ScalarNode and not tag.endswith((":null", ":merge"))
+        return self.DEFAULT_SCALAR_TAG if is_guess else tag
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node = super().compose_mapping_node(anchor)
+        keys = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or is_comment(key.value):
+                continue
+            if key.value in keys:
+                raise ValueError(f"line {key.start_mark.line + 1} gives {key.value} again")
+            keys.add(key.value)
+        return node
+
+
 def _parse_yaml(content: bytes) -> Any:
-    import yaml
-
-    class TextLoader(yaml.SafeLoader):
-        """Leaves scalars as text, which each key converts to the type it needs.
-
-        YAML's own guesses make 1e-3 a string, the element No false and the folder 010 eight.
-        """
-
-        def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-            tag = super().resolve(kind, value, implicit)
-            is_guess = kind is yaml.ScalarNode and not tag.endswith((":null", ":merge"))
-            return self.DEFAULT_SCALAR_TAG if is_guess else tag
-
-        def compose_mapping_node(self, anchor: Any) -> Any:
-            node = super().compose_mapping_node(anchor)
-            keys = set()
-            for key, _ in node.value:
-                if not isinstance(key, yaml.ScalarNode) or is_comment(key.value):
-                    continue
-                if key.value in keys:
-                    raise ValueError(f"line {key.start_mark.line + 1} gives {key.value} again")
-                keys.add(key.value)
-            return node
-
     try:
-        return yaml.load(content, TextLoader)
+        return yaml.load(content, _TextLoader)
     except (yaml.YAMLError, ValueError) as error:  # The latter from explicit tags, as in !!int.
         reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise InputError(f"not valid YAML: {reason}") from None

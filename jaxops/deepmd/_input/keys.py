@@ -17,6 +17,7 @@ from jaxops.deepmd._input.values import (
     positive,
     text,
 )
+from jaxops.deepmd._model.network import ACTIVATIONS
 
 MAX_TYPES = 256
 MAX_LAYERS = 64
@@ -49,9 +50,7 @@ def _section(value: Any) -> Any:
 _seed = nullable(values.seed)
 _width = integer(1, MAX_WIDTH)
 _precision = choice("float64", "float32", aliases={"default": "float64"})
-_activation = choice(
-    "tanh", "relu", "relu6", "softplus", "sigmoid", "silu", "gelu", "gelu_tf", "none", "linear"
-)
+_activation = choice(*ACTIVATIONS)
 
 TOP = Keys(
     "",

@@ -50,7 +50,7 @@ def parse_input(document: Any) -> TrainingInput:
 
 
 def read_model_section(section: Any, version: int = 2) -> ModelInput:
-    """The ``model`` section alone, such as a model file's ``model_def_script``."""
+    """The ``model`` section alone."""
     entries = checked_entries(section, keys.MODEL, required=("descriptor", "fitting_net"))
     names = entries.get("type_map") or ()
     for name in names:
@@ -96,9 +96,9 @@ def _descriptor(section: Any, version: int) -> DescriptorInput:
 def _fitting(section: Any, version: int) -> FittingInput:
     defaults: dict[str, Any] = {"rcond": 1e-3} if version == 1 else {}
     fitting = FittingInput(**defaults | checked_entries(section, keys.FITTING))
-    if len(fitting.trainable_layers) != len(fitting.neuron) + 1:
+    if isinstance(fitting.trainable, tuple) and len(fitting.trainable) != len(fitting.neuron) + 1:
         raise InputError(
-            f"model.fitting_net.trainable has {len(fitting.trainable_layers)} entries, but it "
+            f"model.fitting_net.trainable has {len(fitting.trainable)} entries, but it "
             f"needs {len(fitting.neuron) + 1}: one for each hidden layer and one for the output"
         )
     return fitting

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
+from jaxops._neighbors.slots import MAX_SLOTS
 from jaxops.deepmd._errors import InputError
 
-MAX_NEIGHBOR_SLOTS = 100_000
 MAX_WEIGHTS = 10**9
 
 
@@ -47,17 +47,10 @@ class FittingInput:
     activation_function: str = "tanh"
     resnet_dt: bool = True
     precision: str = "float64"
-    trainable: bool | tuple[bool, ...] = True
+    trainable: bool | tuple[bool, ...] = True  # A tuple includes the output layer.
     rcond: float | None = None
     seed: int | None = None
     atom_ener: tuple[float | None, ...] = ()  # May be shorter than the type map.
-
-    @property
-    def trainable_layers(self) -> tuple[bool, ...]:
-        """One flag for each hidden layer, and one for the output layer."""
-        if isinstance(self.trainable, bool):
-            return (self.trainable,) * (len(self.neuron) + 1)
-        return self.trainable
 
 
 @dataclass(frozen=True)
@@ -72,10 +65,9 @@ class ModelInput:
 
     def __post_init__(self) -> None:
         sel = self.descriptor.sel
-        if sel is not None and not 0 < sum(sel) <= MAX_NEIGHBOR_SLOTS:
+        if sel is not None and not 0 < sum(sel) <= MAX_SLOTS:
             raise InputError(
-                f"model.descriptor.sel is {list(sel)}; "
-                f"its sum must be from 1 to {MAX_NEIGHBOR_SLOTS}"
+                f"model.descriptor.sel is {list(sel)}; its sum must be from 1 to {MAX_SLOTS}"
             )
         ntypes = self.ntypes
         if ntypes is None:

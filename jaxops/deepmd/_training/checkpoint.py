@@ -10,10 +10,11 @@ import h5py
 import jax
 import numpy as np
 
-from jaxops.deepmd._atomic_write import write_atomically
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model import Architecture, Model, Params, Statistics, trainable_mask
-from jaxops.deepmd._network import Layer
+from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.model import Model, Params, Statistics, trainable_mask
+from jaxops.deepmd._model.network import Layer
+from jaxops.deepmd._outputs import write_atomically
 
 FORMAT_KEY = "jaxops_checkpoint"
 FORMAT_VERSION = 1

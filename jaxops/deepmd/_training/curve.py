@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._training.outputs import write_text
+from jaxops.deepmd._outputs import write_text
 
 COLUMN_OF_LABEL = {
     "energy": "rmse_e",

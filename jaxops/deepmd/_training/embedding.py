@@ -9,8 +9,8 @@ import logging
 
 import numpy as np
 
-from jaxops.deepmd._model import Model
-from jaxops.deepmd._partition import Partitioner
+from jaxops.deepmd._energy.partition import Partitioner
+from jaxops.deepmd._model.model import Model
 
 _log = logging.getLogger(__name__)
 

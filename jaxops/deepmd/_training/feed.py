@@ -4,13 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from jaxops.deepmd._data import LABELS, BatchStream, Frames, TrainingData
-from jaxops.deepmd._energy import needs_ordered_slots
-from jaxops.deepmd._model import Model
+from jaxops.deepmd._data import BatchStream, Frames, TrainingData
+from jaxops.deepmd._data.survey import SystemSurvey
+from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._training.shapes import Demand, Shape, choose_shapes
-from jaxops.deepmd._training.survey import SystemSurvey
 
 
 class Work(NamedTuple):
@@ -43,7 +40,7 @@ class Feed:
             [*training.values(), *validation.values()],
             model.architecture,
             devices,
-            needs_ordered_slots(model.architecture, model.statistics),
+            model.needs_ordered_slots,
         )
         self._training_shapes = dict(zip(training, shapes, strict=False))
         self._validation_shapes = dict(zip(validation, shapes[len(training) :], strict=True))
@@ -61,8 +58,8 @@ class Feed:
         assert self._data.validation is not None
         frames = _draw(self._data.validation, position)
         size, shape = self._piece_sizes[frames.source], self._validation_shapes[frames.source]
-        parts = (slice(start, start + size) for start in range(0, len(frames), size))
-        return frames, (Work(_sliced(frames, part), shape) for part in parts)
+        starts = range(0, len(frames), size)
+        return frames, (Work(frames[start : start + size], shape) for start in starts)
 
 
 def _demands(stream: BatchStream | None, surveys: Sequence[SystemSurvey]) -> dict[str, Demand]:
@@ -84,9 +81,3 @@ def _draw(stream: BatchStream, position: int) -> Frames:
     if stream.position != position:
         stream.seek(position)
     return next(stream)
-
-
-def _sliced(frames: Frames, part: slice) -> Frames:
-    arrays = {name: getattr(frames, name) for name in ("coord", "atype", "box", "index", *LABELS)}
-    present = {name: array[part] for name, array in arrays.items() if isinstance(array, np.ndarray)}
-    return Frames(**present, source=frames.source)

@@ -9,19 +9,22 @@ from pathlib import Path
 import jax
 
 from jaxops.deepmd._data import TrainingData, load_data
+from jaxops.deepmd._data.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._geometry import Survey
 from jaxops.deepmd._input import TrainingInput
-from jaxops.deepmd._model import Architecture
-from jaxops.deepmd._model_file import check_model_path, warn_if_converted_wrongly, write_model
+from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model_files.containers import (
+    check_model_path,
+    warn_if_converted_wrongly,
+    write_model,
+)
+from jaxops.deepmd._outputs import check_distinct, check_writable
 from jaxops.deepmd._training import origin
 from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.interrupts import deferred_interrupts
 from jaxops.deepmd._training.loop import Loop
-from jaxops.deepmd._training.outputs import check_distinct, check_writable
-from jaxops.deepmd._training.survey import combined, survey_each
 
 _log = logging.getLogger(__name__)
 
@@ -97,7 +100,7 @@ def _prepare(
     start = origin.starting_point(config, data, combined(training), model, resumed, exact)
     feed = Feed(data, training, validation, model, devices.count)
 
-    _warn_about_sel(model.architecture, combined(surveys))
+    model.architecture.warn_if_truncated(combined(surveys).max_neighbors)
     _warn_about_labels(config, data)
     warn_if_converted_wrongly(model.architecture)
     _describe(data, model.architecture, start.step, devices)
@@ -105,17 +108,6 @@ def _prepare(
     agreed = [start.step, start.settings, schedule, start.edges is None]
     check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.plans)]))
     return start, feed
-
-
-def _warn_about_sel(architecture: Architecture, survey: Survey) -> None:
-    needed = list(map(max, architecture.sel, survey.max_neighbors))
-    if needed != list(architecture.sel):
-        warnings.warn(
-            f"sel is {list(architecture.sel)}, but the data needs {needed} for the types "
-            f"{', '.join(architecture.type_map)}. Only the nearest neighbours are kept, so the "
-            "energy is not smooth",
-            stacklevel=1,
-        )
 
 
 def _warn_about_labels(config: TrainingInput, data: TrainingData) -> None:

@@ -13,11 +13,13 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._data import TrainingData
+from jaxops.deepmd._data.geometry import Survey
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._geometry import Survey
 from jaxops.deepmd._input import ModelInput, TrainingInput
-from jaxops.deepmd._model import Architecture, Model, embedding_layers, fitting_layers, new_model
-from jaxops.deepmd._model_file import read_model
+from jaxops.deepmd._model.architecture import Architecture, embedding_layers, fitting_layers
+from jaxops.deepmd._model.initial_weights import new_model
+from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._model_files.containers import read_model
 from jaxops.deepmd._training.checkpoint import Checkpoint, is_checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import shared_random_seed
 from jaxops.deepmd._training.embedding import first_edges

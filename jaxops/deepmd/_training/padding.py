@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._layout import Layout, make_layout
+from jaxops.deepmd._energy.layout import Layout, make_layout
 from jaxops.deepmd._training.shapes import Shape
 
 

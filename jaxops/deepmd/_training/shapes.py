@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxops._neighbors.plan import Plan, plan_search
-from jaxops.deepmd._model import Architecture
-from jaxops.deepmd._training.survey import SystemSurvey, combined
+from jaxops.deepmd._data.survey import SystemSurvey, combined
+from jaxops.deepmd._model.architecture import Architecture
 
 MAX_SHAPES = 8
 

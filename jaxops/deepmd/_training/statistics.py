@@ -10,9 +10,11 @@ from scipy.spatial import KDTree
 
 from jaxops._neighbors.lattice import reduce_boxes_on_host
 from jaxops.deepmd._data import BatchStream, Frames
+from jaxops.deepmd._data.geometry import with_images
+from jaxops.deepmd._energy.layout import count_types
 from jaxops.deepmd._input import TrainingInput
-from jaxops.deepmd._layout import count_types
-from jaxops.deepmd._model import Architecture, Statistics
+from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.model import Statistics
 
 _SMALLEST_DEVIATION = 0.01
 
@@ -62,13 +64,8 @@ def _pairs(
     """The centre, the neighbour and the displacement of every pair within the cutoff."""
     points, owner = coord, np.arange(len(coord))
     if box is not None:
-        dual, spacing = (array[0] for array in reduce_boxes_on_host(box[None]))
-        basis, margin = np.linalg.inv(dual).T, rcut / spacing
-        fraction = (coord @ dual.T) % 1
-        reach = np.ceil(margin).astype(int)
-        images = fraction + np.indices(2 * reach + 1).reshape(3, -1, 1).transpose(1, 2, 0) - reach
-        near = (np.abs(images - 0.5) <= 0.5 + margin).all(axis=-1)
-        coord, points, owner = fraction @ basis, images[near] @ basis, np.nonzero(near)[1]
+        dual, spacing = reduce_boxes_on_host(box[None])
+        coord, points, owner = with_images(coord, np.zeros_like(owner), dual, rcut / spacing)
     pairs = KDTree(coord).sparse_distance_matrix(KDTree(points), rcut, output_type="ndarray")
     pairs = pairs[(pairs["v"] > 1e-8) & (pairs["v"] < rcut)]  # An atom is not its own neighbour.
     return pairs["i"], owner[pairs["j"]], points[pairs["j"]] - coord[pairs["i"]]

@@ -11,10 +11,11 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxops._neighbors.plan import Plan
-from jaxops.deepmd._energy import Prediction, predict
+from jaxops.deepmd._energy.predict import Prediction, predict
+from jaxops.deepmd._energy.table import make_table
 from jaxops.deepmd._input import OptimizerInput
-from jaxops.deepmd._model import Architecture, Params, Statistics, trainable_mask
-from jaxops.deepmd._table import make_table
+from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.model import Params, Statistics, trainable_mask
 from jaxops.deepmd._training.devices import AXIS
 from jaxops.deepmd._training.embedding import TOLERANCE
 from jaxops.deepmd._training.loss import squared_errors

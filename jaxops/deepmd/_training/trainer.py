@@ -13,7 +13,7 @@ import optax
 from jaxops._neighbors.plan import Plan
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import TrainingInput
-from jaxops.deepmd._model import Model
+from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._training import schedule
 from jaxops.deepmd._training.checkpoint import Checkpoint
 from jaxops.deepmd._training.devices import Devices

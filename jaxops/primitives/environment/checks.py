@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._neighbors import lattice
+from jaxops._neighbors.slots import MAX_SLOTS
 from jaxops._static import concrete, static_number
-
-MAX_SLOTS = 100_000
-"""The largest sum of ``sel``."""
 
 _MAX_INDEX = 2**31 - 1
 

@@ -19,6 +19,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jaxops import define
+from jaxops._neighbors.slots import slot_types
 
 Sel = tuple[int, ...]
 
@@ -61,8 +62,7 @@ def _locate(edges: jax.Array, descrpt: jax.Array, sel: Sel) -> _Places:
         values.at[piece].get(mode="promise_in_bounds", wrap_negative_indices=False)
         for values in ((edges[1:] + edges[:-1]) / 2, 2 / jnp.diff(edges))
     )
-    kinds = np.repeat(np.arange(len(sel), dtype=np.int32), sel)
-    block = jnp.arange(s.shape[0], dtype=np.int32)[:, None] * len(sel) + kinds
+    block = jnp.arange(s.shape[0], dtype=np.int32)[:, None] * len(sel) + slot_types(sel)
     return _Places(block * pieces + piece, (s - centre) * dx_ds, dx_ds)
 
 

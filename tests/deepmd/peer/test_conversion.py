@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_file import read_model, write_model
-from tests.deepmd.inference import assert_close
+from jaxops.deepmd._model_files.containers import read_model, write_model
+from tests.checkout import ROOT
 from tests.deepmd.model_by_hand import random_frame, random_model
+from tests.deepmd.potentials import assert_close
 
 PEER = os.environ.get("JAXOPS_DEEPMD_KIT", "")
 MODEL = os.environ.get("JAXOPS_DEEPMD_MODEL", "")
@@ -79,8 +80,8 @@ def test_a_model_trained_here(shared, water, tmp_path):
         "numb_steps": 20,
     }
     (tmp_path / "input.json").write_text(json.dumps(settings))
-    train = "-m", "jaxops._launcher", "train", "input.json"
-    run(tmp_path, sys.executable, *train, PYTHONPATH=str(Path(__file__).parents[3]))
+    train = "-m", "jaxops.deepmd", "train", "input.json"
+    run(tmp_path, sys.executable, *train, PYTHONPATH=str(ROOT))
     assert_same_there(tmp_path / "model.dp", tmp_path, water)
 
 

@@ -1,0 +1,1 @@
+"""A model's energies, forces and virials as compiled code, for training and inference alike."""

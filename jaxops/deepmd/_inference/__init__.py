@@ -1,0 +1,1 @@
+"""`DeepPot`, and the host's work around each compiled call."""

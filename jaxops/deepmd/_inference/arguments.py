@@ -1,0 +1,71 @@
+"""The coordinates, cells and types that a user passes, as a batch of frames."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxops.deepmd._data.frames import Frames
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._model.architecture import Architecture
+
+
+def as_frames(
+    architecture: Architecture, coords: Any, cells: Any, atom_types: Any, mixed_type: bool = False
+) -> Frames:
+    """Check the shapes and the types. The geometry is left to the neighbour search."""
+    atype = _type_indices(architecture, atom_types, mixed_type)
+    natoms = atype.shape[-1]
+    coord = _per_frame("coords", coords, natoms, f" for the {natoms} atoms of atom_types")
+    box = None if cells is None else _per_frame("cells", cells, 3, ", or None for no periodicity")
+    for name, array in [("cells", box), ("atom_types", atype)]:
+        if array is not None and len(array) not in (1, len(coord)):
+            raise InputError(f"coords has {len(coord)} frames, but {name} has {len(array)}")
+    atype = np.broadcast_to(atype, coord.shape[:2])
+    return Frames(coord, atype, None if box is None else np.broadcast_to(box, (len(coord), 3, 3)))
+
+
+def _as_array(name: str, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name} is not a rectangular array: {error}") from error
+
+
+def _per_frame(name: str, value: Any, rows: int, hint: str) -> np.ndarray:
+    """An array (F, rows, 3), given flat or not and with or without the axis of frames."""
+    array = _as_array(name, value)
+    if array.dtype.kind not in "iuf":
+        raise InputError(f"{name} must hold real numbers, but has dtype {array.dtype}")
+    one_frame = [(rows, 3), (3 * rows,)]
+    if array.shape not in one_frame and array.shape[1:] not in one_frame:
+        raise InputError(
+            f"{name} has shape {array.shape}; it must be (frames, {rows}, 3) or "
+            f"(frames, {3 * rows}){hint}"
+        )
+    return array.astype(np.float64, copy=False).reshape(-1, rows, 3)
+
+
+def _type_indices(architecture: Architecture, atom_types: Any, mixed_type: bool) -> np.ndarray:
+    """The model's index of each atom's type, (F, N) if `mixed_type` and (1, N) otherwise."""
+    given = np.atleast_2d(_as_array("atom_types", atom_types))
+    if given.ndim > 2 or given.shape[1] == 0 or (len(given) != 1 and not mixed_type):
+        raise InputError(
+            f"atom_types has shape {np.shape(atom_types)}; it must be (atoms,), or (frames, atoms) "
+            "with mixed_type=True, for at least one atom"
+        )
+    names, ntypes = architecture.type_map, architecture.ntypes
+    if given.dtype.kind in "iuf":
+        indices, known = given, np.isin(given, np.arange(-1 if mixed_type else 0, ntypes))
+    else:
+        indices = np.full(given.shape, -1)
+        for index, name in enumerate(names):
+            indices[given.astype(str) == name] = index
+        known = indices >= 0
+    if not known.all():
+        frame, atom = np.argwhere(~known)[0]
+        raise InputError(
+            f"atom_types: atom {atom}{f' of frame {frame}' if mixed_type else ''} has type "
+            f"{given.item(frame, atom)!r}, but the model's types are 0 to {ntypes - 1}"
+            + (f", named {list(names)}" if names else "")
+        )
+    return indices.astype(np.int32)

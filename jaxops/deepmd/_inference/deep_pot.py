@@ -1,0 +1,120 @@
+"""Inference with a model file, behind the interface of deepmd-kit's DeepPot."""
+
+import os
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._inference.arguments import as_frames
+from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy_function
+from jaxops.deepmd._inference.evaluator import Evaluator
+from jaxops.deepmd._model.model import Params
+from jaxops.deepmd._model_files.containers import read_model
+
+
+class DeepPot:
+    """An se_a potential from a .dp or .yaml file. Units are Å and eV.
+
+    It switches JAX's 64-bit mode on for its own work and changes no global setting.
+
+    Args:
+        model_file: The path of the model.
+        exact: Run the embedding nets on every neighbour. By default `eval` uses a faster table
+            of them, which in float64 agrees to 1e-6 eV and eV/Å on up to 500 atoms. Where no
+            table does, it runs the nets after all, and logs a warning to ``jaxops.deepmd``.
+
+    Raises:
+        InputError: If the file is missing, damaged, or a kind of model that is not supported.
+    """
+
+    def __init__(self, model_file: str | os.PathLike[str], *, exact: bool = False) -> None:
+        self._model = read_model(model_file)
+        self._evaluate = Evaluator(self._model, exact=exact)
+
+    def eval(
+        self,
+        coords: ArrayLike,
+        cells: ArrayLike | None,
+        atom_types: ArrayLike,
+        atomic: bool = False,
+        fparam: None = None,
+        aparam: None = None,
+        mixed_type: bool = False,
+    ) -> tuple[np.ndarray, ...]:
+        """Evaluate F frames of N atoms.
+
+        Args:
+            coords: (F, N, 3) or (F, 3N). A single frame needs no first axis.
+            cells: (F, 3, 3) or (F, 9) with the lattice vectors as rows, one cell for all frames,
+                or None for open boundaries.
+            atom_types: (N,) indices into the model's type map, or names from it.
+            atomic: Also return each atom's energy and virial.
+            fparam: Must be None; models with frame parameters are not supported.
+            aparam: Must be None; nor are those with atomic parameters.
+            mixed_type: ``atom_types`` is (F, N), and -1 marks a padding atom.
+
+        Returns:
+            Energy (F, 1), force (F, N, 3), virial (F, 9) and, if ``atomic``, atom energy (F, N, 1)
+            and atom virial (F, N, 9), as float64 NumPy arrays in the order of the input.
+
+        Raises:
+            InputError: For a wrong shape, an unknown type, a coordinate that is not finite,
+                coincident atoms, or a cell that is singular or past the limits.
+
+        Warns:
+            UserWarning: If an atom has more neighbours than ``sel``, with the value needed.
+        """
+        for name, value in [("fparam", fparam), ("aparam", aparam)]:
+            if value is not None:
+                raise InputError(f"{name} was given, but this model takes none")
+        frames = as_frames(self._model.architecture, coords, cells, atom_types, mixed_type)
+        energies, force, virials = self._evaluate(frames, bool(atomic))
+        virials = virials.reshape(*virials.shape[:2], 9)
+        totals = energies.sum(axis=1, keepdims=True), force, virials.sum(axis=1)
+        return (*totals, energies[..., None], virials) if atomic else totals
+
+    def energy_function(
+        self, coords: ArrayLike, cell: ArrayLike | None, atom_types: ArrayLike
+    ) -> EnergyFunction:
+        """A pure function ``energy(params, coords, cell)`` for ``jit``, ``grad`` and ``vmap``.
+
+        The arguments, as for `eval`, are one example frame. It fixes the atoms' types and whether
+        there is a cell, and sizes the neighbour search with room for twice its density.
+
+        The function returns a scalar and is differentiable to any order in all its arguments. It
+        gives NaN for a geometry that `eval` would refuse, and where a neighbour would be dropped
+        unannounced. For a float64 model it needs JAX's 64-bit mode, and raises without.
+        """
+        example = as_frames(self._model.architecture, coords, cell, atom_types)
+        return make_energy_function(self._model, example)
+
+    @property
+    def params(self) -> Params:
+        """A copy of the nets' weights, as the pytree that `energy_function`'s result takes."""
+        return jax.tree.map(np.array, self._model.params)
+
+    def get_type_map(self) -> list[str]:
+        """The name of each type index."""
+        return list(self._model.architecture.type_map)
+
+    def get_ntypes(self) -> int:
+        """The number of atom types."""
+        return self._model.architecture.ntypes
+
+    def get_rcut(self) -> float:
+        """The cutoff radius."""
+        return self._model.architecture.rcut
+
+    def get_sel(self) -> list[int]:
+        """The most neighbours of each type that the model sees."""
+        return list(self._model.architecture.sel)
+
+    def get_dim_fparam(self) -> int:
+        """The number of frame parameters, which is 0 for every supported model."""
+        return 0
+
+    def get_dim_aparam(self) -> int:
+        """The number of atomic parameters, which is 0 for every supported model."""
+        return 0

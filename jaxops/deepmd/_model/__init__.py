@@ -1,0 +1,1 @@
+"""What an se_a model consists of."""

@@ -1,0 +1,1 @@
+"""Models in deepmd-kit's portable formats, .dp and .yaml."""

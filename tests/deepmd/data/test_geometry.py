@@ -1,0 +1,100 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxops.deepmd._data import Frames, find_systems, geometry
+from jaxops.deepmd._data.geometry import Survey, survey_frames
+from jaxops.deepmd._errors import InputError
+
+
+def brute_force(coord, atype, box, rcut, ntypes):
+    """Counts and the least distance, for atoms inside cells whose faces are over rcut / 3 apart."""
+    cells = np.array(list(itertools.product(range(-4, 5), repeat=3)))
+    counts, least = np.zeros(ntypes, int), np.inf
+    for frame, types in enumerate(atype):
+        x, types = coord[frame][types >= 0], types[types >= 0]
+        shifts = np.zeros((1, 3)) if box is None else cells @ box[frame]
+        r = np.linalg.norm(x[None, :, None] + shifts - x[:, None, None], axis=-1)
+        within = (r > 0) & (r < rcut)
+        least = min(least, r[within].min(initial=np.inf))
+        per_type = [within[:, types == t].sum(axis=(1, 2)).max(initial=0) for t in range(ntypes)]
+        counts = np.maximum(counts, per_type)
+    return tuple(counts), least
+
+
+@given(st.integers(0, 2**32), st.booleans(), st.sampled_from([1, 2**18]))
+def test_any_cell_agrees_with_brute_force(seed, periodic, points_per_tree):
+    random = np.random.default_rng(seed)
+    box = np.eye(3) * random.uniform(2, 9, (3, 1, 3)) + random.uniform(-0.3, 0.3, (3, 3, 3))
+    box[0] *= -1
+    coord = random.uniform(size=(3, 6, 3)) @ box
+    atype = random.integers(-1, 3, (3, 6))
+    counts, least = brute_force(coord, atype, box if periodic else None, 4.0, 4)
+    frames = Frames(coord, atype)
+    if periodic:  # The same crystal, with atoms far outside a strongly sheared cell.
+        shear = np.array([[1, 0, 0], [37, 1, 0], [-20, 55, 1]])
+        frames = Frames(coord + random.integers(-50, 50, (3, 6, 3)) @ box, atype, shear @ box)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(geometry, "_POINTS_PER_TREE", points_per_tree)
+        survey = survey_frames(frames, 4.0, 4)
+    assert survey.max_neighbors == counts
+    assert survey.min_distance == pytest.approx(least, abs=1e-8)
+    assert survey.max_type_counts == tuple((atype == t).sum(axis=1).max() for t in range(4))
+
+
+def test_water_has_deepmd_kits_neighbour_counts(shared):
+    systems = find_systems([shared / f"deepmd/water/data_{n}" for n in range(3)])
+    total = Survey.empty(2)
+    for system in systems:
+        for frames in system.chunks():
+            total |= survey_frames(frames, 6.0, 2)
+    assert total.max_neighbors == (38, 72)
+
+
+@pytest.mark.parametrize("box", [None, 1e6, 60.0])
+def test_a_large_lattice_and_a_shell_exactly_at_the_cutoff(box):
+    coord = 2.0 * np.indices((30, 30, 30)).reshape(1, 3, -1).swapaxes(1, 2)
+    cell = None if box is None else box * np.eye(3)[None]
+    survey = survey_frames(Frames(coord, np.zeros((1, 30**3), int), cell), 3.0, 1)
+    assert survey == Survey((6 + 12,), (30**3,), pytest.approx(2.0))
+    pair = Frames(coord[:, :2], np.zeros((1, 2), int))
+    assert survey_frames(pair, 2.0, 1) == Survey((0,), (2,), np.inf)
+
+
+@pytest.mark.parametrize(
+    ("field", "position", "value", "message"),
+    [
+        ("coord", 2, [0, np.nan, 0], r", atom 2: the coordinates \[0.0, nan, 0.0\]"),
+        ("coord", 0, [1e300, 0, 0], ", atom 0: the coordinates"),
+        ("coord", 0, [3, 3, 3], r": atoms 0 and 2 coincide \("),
+        ("coord", 2, [7 + 1e-6, -3, 2], ": atoms 1 and 2 coincide through the periodic boundary"),
+        ("atype", 1, 2, ": atom 1 has type 2"),
+        ("box", ..., 0, ": the cell .* is singular"),
+        ("box", 2, [5, 5, 0], ": the cell .* is singular"),
+        ("box", 2, [0, 0, np.nan], ": the cell .* must be finite"),
+        ("box", 2, [0, 0, 1e-4], ": the cell .* is too thin.* 32768 periodic images"),
+    ],
+)
+def test_a_fault_names_the_frame_and_the_atoms(field, position, value, message):
+    arrays = {
+        "coord": np.tile([[1.0], [2.0], [3.0]], (2, 1, 3)),
+        "atype": np.array([[0, 1, 1]] * 2),
+        "box": np.tile(5 * np.eye(3), (2, 1, 1)),
+    }
+    arrays[field][1, position] = value
+    with pytest.raises(InputError, match=f"water/set.000, frame 17{message}"):
+        survey_frames(Frames(**arrays, source="water/set.000", index=np.array([3, 17])), 4.0, 2)
+
+
+@pytest.mark.parametrize(
+    ("spacing", "box", "message"),
+    [(0, None, "coincide"), (0.01, None, "100000 neighbours"), (0.01, 1, "too small for its")],
+)
+def test_a_heap_of_atoms_is_refused_without_comparing_all_pairs(spacing, box, message):
+    coord = spacing * np.indices((50, 50, 50), float).reshape(1, 3, -1).swapaxes(1, 2)
+    frames = Frames(coord, np.zeros((1, 50**3), int), box and np.eye(3)[None])
+    with pytest.raises(InputError, match=message):
+        survey_frames(frames, 6.0, 1)

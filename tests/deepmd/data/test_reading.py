@@ -1,0 +1,262 @@
+import os
+import tracemalloc
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxops.deepmd._data import find_systems
+from jaxops.deepmd._errors import InputError
+from tests.deepmd.data_files import random_arrays, write_hdf5, write_npy, write_raw
+
+
+def read_all(path, type_map=None):
+    return [frames for system in find_systems(path, type_map) for frames in system.chunks()]
+
+
+def assert_holds(frames, arrays, rows=slice(None)):
+    for stem, values in arrays.items():
+        assert_array_equal(getattr(frames, stem).ravel(), values[rows].ravel(), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("location", "sources"),
+    [
+        ("raw", "a"),
+        ("npy", "a"),
+        ("system.hdf5", "a"),
+        ("multi.hdf5", "ab"),
+        ("multi.hdf5#/H4O0C2", "b"),
+        ("multi.hdf5#H3O2C1/", "a"),
+        ("mixed", "ab"),
+        ("nopbc", "c"),
+    ],
+)
+def test_each_format_gives_dpdatas_source_arrays(shared, location, sources):
+    expected = np.load(shared / "deepmd/formats/expected.npz")
+    type_map = ["C", "N", "H", "O"]
+    chunks = read_all(f"{shared}/deepmd/formats/{location}", type_map)
+    for field in ("coord", "box", "energy", "force", "virial"):
+        if f"{sources[0]}_{field}" not in expected:
+            assert all(getattr(frames, field) is None for frames in chunks)
+            continue
+        found = np.concatenate([getattr(frames, field) for frames in chunks])
+        assert found.dtype == np.float64
+        assert_allclose(found, np.concatenate([expected[f"{s}_{field}"] for s in sources]), 1e-15)
+    elements = [
+        expected["type_map"][expected[f"{s}_atype"]]
+        for s in sources
+        for _ in expected[f"{s}_energy"]
+    ]
+    assert_array_equal(np.array(type_map)[np.concatenate([f.atype for f in chunks])], elements)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        write_npy,
+        write_raw,
+        write_hdf5,
+        lambda path, arrays: write_hdf5(path, arrays, compression="gzip"),
+        lambda path, arrays: write_hdf5(path, arrays, dtype=">f8"),
+        lambda path, arrays: write_npy(path, {k: np.asfortranarray(v) for k, v in arrays.items()}),
+    ],
+)
+def test_frames_come_in_the_order_asked_for(tmp_path, write):
+    arrays = random_arrays(6)
+    (system,) = find_systems(write(tmp_path / "données #1", arrays))
+    for index in ([4, 0, 3], [2, 1], [5]):
+        assert_holds(system.read(0, np.array(index)), arrays, index)
+
+
+@pytest.mark.parametrize("write", [write_npy, write_hdf5])
+def test_a_lone_frame_needs_no_frame_axis(tmp_path, write):
+    arrays = random_arrays(1)
+    shapes = {"coord": (3, 3), "box": (3, 3), "energy": (), "force": (9,)}
+    (frames,) = read_all(
+        write(tmp_path / "s", {k: v.reshape(shapes[k]) for k, v in arrays.items()})
+    )
+    assert frames.coord.shape == (1, 3, 3)
+    assert_holds(frames, arrays)
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: "\ufeff\n" + text.replace("\n", "\n \n,,\n"),
+        lambda text: "# énergies, in eV\n" + text.replace("\n", " # ok\n"),
+        lambda text: text.replace(" ", ",").rstrip(),
+        lambda text: text.replace(" ", "; ").replace("\n", ";\n"),
+        lambda text: "  " + text.replace(" ", "\t").replace("e", "D"),
+        lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").replace("O", "o"),
+    ],
+)
+def test_text_as_people_save_it(tmp_path, resave):
+    arrays = random_arrays()
+    for path in write_raw(tmp_path, arrays).iterdir():
+        path.write_bytes(resave(path.read_text()).encode())
+    (frames,) = read_all(tmp_path, ["H", "O"])
+    assert_holds(frames, arrays)
+    assert_array_equal(frames.atype, [[1, 0, 0]] * 4)
+
+
+def test_chunks_respect_sets_and_the_limit(tmp_path, monkeypatch):
+    without_forces = random_arrays(3)
+    del without_forces["force"]
+    write_npy(tmp_path, random_arrays(3), random_arrays(0), without_forces)
+    (system,) = find_systems(tmp_path)
+    monkeypatch.setattr("jaxops.deepmd._data.system._ATOMS_PER_CHUNK", 2 * system.natoms)
+    chunks = list(system.chunks(limit=4))
+    assert [frames.energy.tolist() for frames in chunks] == [[0, 1], [2], [0]]
+    assert [frames.force is None for frames in chunks] == [False, False, True]
+    assert chunks[1].where(0) == f"{tmp_path}/set.000, frame 2"
+
+
+def test_search_is_recursive_in_name_order_and_survives_links(tmp_path):
+    for name in ("all/b", "all/a/deep", "all/a", "all/.backup/a", "elsewhere"):
+        write_npy(tmp_path / name, random_arrays(1))
+    (tmp_path / "all/c").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "all/a/up").symlink_to(tmp_path / "all")
+    found = find_systems([tmp_path / "elsewhere", tmp_path / "all"])
+    names = [str(Path(system.name).relative_to(tmp_path)) for system in found]
+    assert names == ["elsewhere", "all/a", "all/a/deep", "all/b", "all/c"]
+
+
+def test_nopbc_in_hdf5_overrides_the_box(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", random_arrays(), group="open")
+    with h5py.File(path, "a") as file:
+        file["open/nopbc"] = True
+    assert read_all(path)[0].box is None
+
+
+def test_padding_atoms_are_cleared(tmp_path):
+    arrays = random_arrays(2) | {"real_atom_types": np.array([[1, 0, -1], [0, 0, 1]])}
+    arrays["atom_ener"] = np.ones((2, 3))
+    arrays["coord"][0, 6:] = np.nan
+    (frames,) = read_all(write_npy(tmp_path, arrays, types=(0, 0, 0)), ["H", "O"])
+    assert_array_equal(frames.atype, [[0, 1, -1], [1, 1, 0]])
+    assert_array_equal(frames.atom_energy, [[1, 1, 0], [1, 1, 1]])
+    assert not frames.coord[0, 2].any() and not frames.force[0, 2].any()
+
+
+def test_type_maps(tmp_path):
+    def system(name, **types):
+        return write_npy(tmp_path / name, random_arrays(1), **types)
+
+    unnamed = system("unnamed", names=None)
+    water = system("water", names=("O", "H", "Xe"))
+    swapped = system("swapped", names=("H", "O"))
+    assert read_all(unnamed, ["H", "O"])[0].atype.tolist() == [[0, 1, 1]]
+    assert read_all(water, ["H", "O"])[0].atype.tolist() == [[1, 0, 0]]  # No atom is Xe.
+    assert find_systems([unnamed, water])[0].type_map == ("O", "H", "Xe")
+    assert find_systems(unnamed, ntypes=3)[0].type_map == ("Type_0", "Type_1", "Type_2")
+    with pytest.raises(InputError, match=r"swapped numbers its types.*give a type_map"):
+        find_systems([water, swapped])
+    with pytest.raises(InputError, match=r"water/type.raw: atom 1 is H .* \['O', 'C'\]"):
+        find_systems(water, ["O", "C"])
+    with pytest.raises(InputError, match=r"unnamed/type.raw: atom 1 has type 1"):
+        find_systems(unnamed, ["O"])
+
+
+def with_value(stem, position, value):
+    values = random_arrays()[stem]
+    values[position] = value
+    return {stem: values}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (with_value("coord", (2, 4), np.nan), "coord.npy, frame 2, atom 1: nan"),
+        (with_value("force", (3, [0, 8]), np.inf), "force.npy, frame 3, atoms 0, 2: inf"),
+        (with_value("energy", 1, np.nan), "energy.npy, frame 1: nan"),
+        ({"coord": np.ones((4, 12))}, r"coord.npy: its shape is \(4, 12\).* 9 for the 3 atoms"),
+        ({"force": np.ones((9, 4))}, r"force.npy: its shape is \(9, 4\)"),
+        ({"virial": np.ones((4, 6))}, r"virial.npy: its shape is \(4, 6\)"),
+        ({"energy": np.ones(3)}, "energy.npy has 3 frames, but .*coord.npy has 4"),
+        ({"energy": np.array(list("abcd"))}, "energy.npy: holds <U1 values"),
+        ({"energy": np.array([None] * 4)}, "energy.npy: not a whole .npy file of numbers"),
+        ({"box": None}, "box.npy is missing.*nopbc"),
+        ({"real_atom_types": np.full((4, 3), 2)}, "types.npy, frame 0: atom 0 has type 2"),
+        ({"real_atom_types": np.full((4, 3), -1)}, "frame 0: every atom is padding"),
+    ],
+)
+def test_faulty_arrays(tmp_path, changes, message):
+    arrays = {k: v for k, v in (random_arrays() | changes).items() if v is not None}
+    with pytest.raises(InputError, match=f"set.000/.*{message}"):
+        read_all(write_npy(tmp_path, arrays))
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("energy.raw", "Energies\n1\n2\n3\n4", "energy.raw, line 1: 'Energies' is not a number"),
+        ("energy.raw", "1\n2\n\n3 4\n5", r"energy.raw, line 4 \(frame 2\): 2 numbers"),
+        ("energy.raw", "1,5\n2,5\n3,5\n4,5", "decimals take a point"),
+        ("energy.raw", "1\n2,5\n3\n4", "decimals take a point"),
+        ("energy.raw", "", "energy.raw has 0 frames"),
+        ("type.raw", "O H H", "type.raw: 'O' is not a number"),
+        ("type.raw", "0 -1 1", "type.raw: atom 1 has type -1"),
+        ("type.raw", "0 0.5 1", "type.raw: atom 1 has type 0.5"),
+        ("type.raw", "1 2 2", "type.raw: atom 1 has type 2, but type_map.raw names"),
+        ("type.raw", "\n", "type.raw: the file is empty"),
+        ("type_map.raw", "", "type_map.raw: the file is empty"),
+        ("nopbc.txt", "", "rename it to nopbc"),
+        ("VIRIAL.RAW", "", "rename it to virial.raw"),
+    ],
+)
+def test_faulty_text(tmp_path, file, text, message):
+    (write_raw(tmp_path, random_arrays()) / file).write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_all(tmp_path)
+
+
+@pytest.mark.parametrize("kept", [0, 0.1, 0.9])
+def test_truncated_files(tmp_path, kept):
+    folder = write_npy(tmp_path / "s", random_arrays())
+    (opened_earlier,) = find_systems(folder)
+    archive = write_hdf5(tmp_path / "s.h5", random_arrays())
+    for location, file in ((folder, folder / "set.000/force.npy"), (archive, archive)):
+        os.truncate(file, int(kept * file.stat().st_size))
+        with pytest.raises(InputError, match=file.name):
+            read_all(location)
+    with pytest.raises(InputError, match=r"force\.npy"):
+        list(opened_earlier.chunks())
+
+
+def test_locations_without_data(tmp_path):
+    write_hdf5(tmp_path / "a.h5", random_arrays(), group="water")
+    write_npy(tmp_path / "types_only")
+    write_npy(tmp_path / "no_frames", random_arrays(0))
+    (tmp_path / "empty").mkdir()
+    for location, message in {
+        "absent": "no such folder",
+        "empty": "no system found",
+        "types_only": r"no set\.\* and no coord.raw",
+        "types_only/type.raw": "name the folder",
+        "no_frames": "no frames",
+        "a.h5#/ice": r"no group /ice.*\['water'\]",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            find_systems(f"{tmp_path}/{location}")
+
+
+@pytest.mark.parametrize("write", [write_npy, write_raw, write_hdf5])
+def test_data_stays_on_disk_and_no_file_stays_open(tmp_path, write):
+    arrays = random_arrays(400, 100)
+    path = write(tmp_path / "s", arrays, types=[0] * 100)
+    open_before = len(list(Path("/dev/fd").iterdir()))
+    tracemalloc.start()
+    try:
+        (system,) = find_systems(path)
+        frames = system.read(0, np.array([399, 7]))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_holds(frames, arrays, [399, 7])
+    assert peak < arrays["coord"].nbytes / 4
+    assert len(list(Path("/dev/fd").iterdir())) <= open_before

@@ -1,0 +1,77 @@
+"""Layers and initial weights."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+from scipy import stats
+
+from jaxops.deepmd._model.architecture import embedding_layers, fitting_layers
+from jaxops.deepmd._model.model import trainable_mask
+from jaxops.deepmd._model.network import ACTIVATIONS, apply_net
+from tests.deepmd.model_by_hand import FORMULAS, net_by_hand, random_model
+
+
+def test_every_activation_has_the_right_value_and_slope(x64):
+    x = np.array([-25, -6.5, -1.2, -0.1, 0.3, 2.0, 5.9, 6.1, 21, 25])
+    results = jax.jit(lambda x: {k: jax.jvp(f, (x,), (x**0,)) for k, f in ACTIVATIONS.items()})(x)
+    assert results.keys() == FORMULAS.keys()
+    for name, (value, slope) in results.items():
+        expected = FORMULAS[name](x + 1e-30j)
+        np.testing.assert_allclose(value, expected.real, 1e-13, 1e-14, err_msg=name)
+        np.testing.assert_allclose(slope, expected.imag / 1e-30, 1e-13, 1e-14, err_msg=name)
+
+
+def test_only_equal_and_doubled_widths_have_a_shortcut_and_a_time_step():
+    layers = embedding_layers([2, 2, 3, 6, 5], resnet_dt=True)
+    assert [layer.shortcut for layer in layers] == [True, True, False, True, False]
+    assert [layer.timestep for layer in layers] == [True, True, False, True, False]
+    *hidden, output = fitting_layers(8, [4, 4, 1], resnet_dt=False)
+    assert [layer.shortcut for layer in hidden] == [False, True, False]
+    assert not any(layer.timestep for layer in hidden)
+    assert (output.shortcut, output.activation) == (False, "none")
+
+
+def test_a_net_with_every_kind_of_layer(x64):
+    rng = np.random.default_rng(0)
+    layers = embedding_layers([1, 2, 2, 3, 6], resnet_dt=True)
+    weights = [{k: rng.normal(size=s) for k, s in layer.shapes.items()} for layer in layers]
+    x = rng.normal(size=(5, 1))
+    result = jax.jit(apply_net, static_argnums=0)(layers, weights, x)
+    np.testing.assert_allclose(result, net_by_hand(layers, weights, x), rtol=0, atol=1e-14)
+
+
+def test_initial_weights_have_the_specified_distributions():
+    params = random_model(neuron=(50, 100), fitting=(300, 300)).params
+    embedding, fitting = params["embedding"][1], params["fitting"][2][1]
+    for values, mean, std in [
+        (embedding["w"], 0, 150**-0.5),
+        (embedding["b"], 0, 1),
+        (embedding["idt"], 1, 0.001),
+        (fitting["w"], 0, 600**-0.5),
+        (fitting["b"], 0, 1),
+        (fitting["idt"], 0.1, 0.001),
+    ]:
+        assert stats.kstest(values.ravel(), stats.norm(mean, std).cdf).pvalue > 1e-3
+    # No stretch of the random stream is used twice, within a net or between nets.
+    matrices = [net[1]["w"].ravel() for net in params["fitting"]]
+    assert np.unique(matrices).size > 0.95 * np.size(matrices)
+
+
+def test_initial_weights_depend_on_the_seed_alone():
+    def weights(**settings):
+        return np.concatenate([w.ravel() for w in jax.tree.leaves(random_model(**settings).params)])
+
+    with jax.enable_x64(True):
+        first = weights(seed=2**40)
+    np.testing.assert_array_equal(weights(seed=2**40), first)
+    np.testing.assert_array_equal(weights(seed=2**40, dtype="float32"), first.astype(np.float32))
+    assert (weights(seed=0) != first).all()
+
+
+def test_the_trainable_mask_matches_the_weights():
+    model = random_model()
+    frozen = fitting_layers(8, (6, 6), trainable=[False, True, False])
+    mask = trainable_mask(replace(model.architecture, fitting=frozen))
+    assert jax.tree.structure(mask) == jax.tree.structure(model.params)
+    assert [layer["w"] for layer in mask["fitting"][1]] == [False, True, False]
