@@ -7,6 +7,7 @@ from jaxops import define
 from jaxops._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from jaxops._lod import LoDTensor
 from jaxops._predicates import is_floating_point, is_initialized
+from jaxops._public import publish as _publish
 from jaxops.primitives.activations.elu import celu, elu, selu
 from jaxops.primitives.activations.gelu import gelu
 from jaxops.primitives.activations.hyperbolic import stanh, tanhshrink
@@ -44,6 +45,8 @@ from jaxops.primitives.sequence.reverse import sequence_reverse
 from jaxops.primitives.sequence.softmax import sequence_softmax
 from jaxops.primitives.tanh import tanh
 from jaxops.primitives.tanh_grad import tanh_double_grad, tanh_grad, tanh_triple_grad
+
+__version__ = "0.1.0"
 
 __all__ = [
     "LoDTensor",
@@ -105,6 +108,8 @@ __all__ = [
     "truncated_gaussian_random",
     "uniform_random",
 ]
+
+_publish(__name__)
 
 if _typing.TYPE_CHECKING:
     from jaxops import testing

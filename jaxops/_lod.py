@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxops._operands import check_uncut
 from jaxops._static import is_traced
 
+Data = ArrayLike | Sequence[Any]
 Levels = Sequence[ArrayLike | Sequence[int]]
 
 
@@ -21,11 +22,15 @@ class LoDTensor:
     ``lod`` holds one array of offsets per level, outermost first. Sequence ``i`` of the last level
     is ``data[lod[-1][i]:lod[-1][i + 1]]``; an outer level indexes the next level's sequences.
     Each level starts at 0, never decreases, and ends at the count of what it indexes. Concrete
-    offsets that break these rules raise ``ValueError``; traced ones cannot be checked.
+    offsets that break these rules raise ``ValueError``. Traced ones cannot raise, and make the
+    floating results of sequence operators NaN.
+
+    With ``spare_rows=True`` the last level may end before the rows do. The rest belong to no
+    sequence, so batches with different totals can share one shape and one compilation.
 
     The tensor is an immutable pytree whose offsets are leaves, so new offsets of the same length
     do not recompile. They are integers: differentiate with respect to ``data``, or pass
-    ``allow_int=True`` to ``jax.grad``.
+    ``allow_int=True`` to ``jax.grad``. ``jax.tree.map`` would change them too; use `with_data`.
 
     >>> x = LoDTensor.from_lengths(jnp.arange(5.0), [[2, 0, 3]])
     >>> x.lod
@@ -34,30 +39,19 @@ class LoDTensor:
 
     __slots__ = ("_data", "_lod")
 
-    def __init__(self, data: ArrayLike, lod: Levels) -> None:
+    def __init__(self, data: Data, lod: Levels, *, spare_rows: bool = False) -> None:
         rows = _as_rows(data)
-        levels = _as_levels("lod", lod)
-        if levels and rows.ndim == 0:
-            raise ValueError("LoDTensor: data must have an axis of rows, got a 0-d array")
-        for depth, offsets in enumerate(levels):
-            if offsets.size < 2:
-                raise ValueError(
-                    f"LoDTensor: lod[{depth}] needs at least two offsets, got {offsets.size}"
-                )
-        for depth, offsets in enumerate(levels):
-            if depth + 1 < len(levels):
-                _check_offsets(depth, offsets, levels[depth + 1].size - 1, "sequences below it")
-            else:
-                _check_offsets(depth, offsets, rows.shape[0], "rows")
+        levels = _as_levels("LoDTensor: lod", lod)
+        _check_levels("LoDTensor: lod", levels, rows.shape, spare_rows)
         with jax.ensure_compile_time_eval():  # Concrete offsets stay concrete under jit.
             self._lod = tuple(jnp.asarray(offsets.astype(np.int32)) for offsets in levels)
         self._data = rows
 
     @classmethod
-    def from_lengths(cls, data: ArrayLike, lengths: Levels) -> "LoDTensor":
+    def from_lengths(cls, data: Data, lengths: Levels, *, spare_rows: bool = False) -> "LoDTensor":
         """Build a tensor from each level's sequence lengths instead of its offsets."""
         lod = []
-        for depth, level in enumerate(_as_levels("lengths", lengths)):
+        for depth, level in enumerate(_as_levels("LoDTensor: lengths", lengths)):
             if isinstance(level, np.ndarray) and (level < 0).any():
                 raise ValueError(
                     f"LoDTensor: lengths[{depth}] must not be negative, got {level.min()}"
@@ -65,7 +59,22 @@ class LoDTensor:
             lod.append(
                 level.__array_namespace__().cumulative_sum(_widen(level), include_initial=True)
             )
-        return cls(data, lod)
+        return cls(data, lod, spare_rows=spare_rows)
+
+    def with_data(self, data: Data) -> "LoDTensor":
+        """The same sequences over other data, which has as many rows, of any shape and dtype.
+
+        >>> x = LoDTensor.from_lengths(jnp.ones((3, 2)), [[1, 2]])
+        >>> x.with_data(x.data @ jnp.ones((2, 5))).shape
+        (3, 5)
+        """
+        rows = _as_rows(data)
+        if self._lod and rows.shape[:1] != self.shape[:1]:
+            raise ValueError(
+                f"LoDTensor: data must have the {self.shape[0]} rows that it replaces, "
+                f"got shape {rows.shape}"
+            )
+        return unchecked_lod_tensor(rows, self._lod)
 
     @property
     def data(self) -> jax.Array:
@@ -78,9 +87,25 @@ class LoDTensor:
         return self._lod
 
     @property
+    def lengths(self) -> tuple[jax.Array, ...]:
+        """The int32 lengths of each level's sequences, as `from_lengths` takes them."""
+        with jax.ensure_compile_time_eval():
+            return tuple(jnp.diff(offsets) for offsets in self._lod)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of ``data``."""
         return self._data.shape
+
+    @property
+    def ndim(self) -> int:
+        """The rank of ``data``."""
+        return self._data.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements in ``data``."""
+        return self._data.size
 
     @property
     def dtype(self) -> np.dtype:
@@ -92,6 +117,11 @@ class LoDTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """``np.array(x)`` gives the rows, as in Paddle."""
+        if is_traced(self._data):
+            raise TypeError(
+                "LoDTensor: only jaxops operators take it; give .data to any other function, "
+                "and put the result back with .with_data"
+            )
         return np.asarray(self._data, dtype, copy=copy)
 
     def __repr__(self) -> str:
@@ -108,6 +138,12 @@ def unchecked_lod_tensor(data: Any, lod: Sequence[Any]) -> LoDTensor:
     tensor = object.__new__(LoDTensor)
     tensor._data, tensor._lod = data, tuple(lod)
     return tensor
+
+
+def check_lod(name: str, argument: str, x: LoDTensor) -> None:
+    """Check again a tensor that JAX may have rebuilt from other leaves, as ``tree.map`` does."""
+    subject = f"{name}: {argument}.lod"
+    _check_levels(subject, _as_levels(subject, x.lod), x.shape, spare_rows=True)
 
 
 def rows_of(x: Any) -> Any:
@@ -141,9 +177,9 @@ def _widen(level: Any) -> Any:
     return level.astype(np.int64 if isinstance(level, np.ndarray) else np.int32)
 
 
-def _as_levels(argument: str, levels: Any) -> list[Any]:
+def _as_levels(subject: str, levels: Any) -> list[Any]:
     """Each level as a 1-D integer array: NumPy's if it is concrete, JAX's if it is traced."""
-    expected = f"LoDTensor: {argument} must be a list of levels, each a 1-D sequence of integers"
+    expected = f"{subject} must be a list of levels, each a 1-D sequence of integers"
     if not isinstance(levels, list | tuple) and np.ndim(levels) != 2:
         raise ValueError(f"{expected}, got {reprlib.repr(levels)}")
     if isinstance(levels, jax.Array) and not is_traced(levels):
@@ -155,24 +191,38 @@ def _as_levels(argument: str, levels: Any) -> list[Any]:
         except ValueError:  # Unevenly nested.
             array = None
         if array is None or array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise ValueError(f"{expected}, got {argument}[{depth}] = {reprlib.repr(level)}")
+            raise ValueError(f"{expected}, got {reprlib.repr(level)} as level {depth}")
         arrays.append(array)
     return arrays
 
 
-def _check_offsets(depth: int, offsets: Any, count: int, counted: str) -> None:
-    if not isinstance(offsets, np.ndarray):
-        return
-    prefix = f"LoDTensor: lod[{depth}] must"
-    if offsets[0] != 0:
-        raise ValueError(f"{prefix} start at 0, got {offsets[0]}")
-    if (drops := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
-        before, after = offsets[drops[0] : drops[0] + 2]
-        raise ValueError(f"{prefix} never decrease, got {before} then {after} at index {drops[0]}")
-    if not jax.export.is_symbolic_dim(count) and offsets[-1] != count:
-        raise ValueError(f"{prefix} end at the {count} {counted}, got {offsets[-1]}")
-    if offsets[-1] > np.iinfo(np.int32).max:
-        raise ValueError(f"{prefix} fit in int32, got {offsets[-1]}")
+def _check_levels(
+    subject: str, levels: list[Any], shape: tuple[int, ...], spare_rows: bool
+) -> None:
+    if levels and not shape:
+        raise ValueError(f"{subject} needs data with an axis of rows, got a 0-d array")
+    for depth, offsets in enumerate(levels):
+        if offsets.size < 2:
+            raise ValueError(f"{subject}[{depth}] needs at least two offsets, got {offsets.size}")
+    for depth, offsets in enumerate(levels):
+        if not isinstance(offsets, np.ndarray):
+            continue
+        prefix, end = f"{subject}[{depth}] must", offsets[-1]
+        if offsets[0] != 0:
+            raise ValueError(f"{prefix} start at 0, got {offsets[0]}")
+        for drop in np.flatnonzero(offsets[1:] < offsets[:-1])[:1]:
+            before, after = offsets[drop : drop + 2]
+            raise ValueError(f"{prefix} never decrease, got {before} then {after} at index {drop}")
+        is_last = depth == len(levels) - 1
+        count = shape[0] if is_last else levels[depth + 1].size - 1
+        if not jax.export.is_symbolic_dim(count) and end != count:
+            if not is_last:
+                raise ValueError(f"{prefix} end at the {count} sequences below it, got {end}")
+            if end > count or not spare_rows:
+                hint = "; if the rest are padding, pass spare_rows=True" if end < count else ""
+                raise ValueError(f"{prefix} end at the {count} rows, got {end}{hint}")
+        if end > np.iinfo(np.int32).max:
+            raise ValueError(f"{prefix} fit in int32, got {end}")
 
 
 jax.tree_util.register_pytree_with_keys(

@@ -32,20 +32,16 @@ def check_array(operator: str, argument: str, value: Any) -> Any:
         # JAX's transformations pass constants on as subclasses, which carry a dtype.
         return jnp.asarray(value) if hasattr(value, "dtype") else value + 0
     hint = "; convert it with jnp.asarray" if isinstance(value, list | tuple) else ""
+    if isinstance(value, type | np.dtype):  # As from Flax, which calls init(key, shape, dtype).
+        hint = "; if that is the dtype, pass it by keyword"
     raise TypeError(
         f"{operator}: {argument} must be an array or a number, "
         f"got {type(value).__name__} {reprlib.repr(value)}{hint}"
     )
 
 
-def check_count(operator: str, names: Sequence[str], operands: Sequence[Any]) -> None:
-    if len(operands) != len(names):
-        raise TypeError(f"{operator}: expected the operands {tuple(names)}, got {len(operands)}")
-
-
 def check_numbers(operator: str, names: Sequence[str], operands: Sequence[Any]) -> list[Any]:
     """Check operands that will be promoted together, refusing integers that would be cut."""
-    check_count(operator, names, operands)
     checked, at_risk = list(operands), []
     for i, x in enumerate(operands):
         checked[i] = x = check_array(operator, names[i], x)
@@ -116,8 +112,8 @@ def _fitted(operator: str, argument: str, value: Any, kinds: tuple[Any, ...]) ->
     return dtype.type(value) if type(value) is int and lowest == 0 and dtype.itemsize > 2 else value
 
 
-def as_float(operator: str, argument: str, value: int) -> float:
-    if abs(value) > sys.float_info.max:
+def as_float(operator: str, argument: str, value: int | float) -> float:
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise ValueError(
             f"{operator}: {argument} holds an integer of {value.bit_length()} bits, "
             "which does not fit a float"

@@ -43,7 +43,7 @@ def static_number(name: str, argument: str, value: Any, *, finite: bool = True) 
         )
     if type(value) not in (float, int) and not _is_real_scalar(value):
         raise TypeError(f"{name}: {argument} must be a real number, got {reprlib.repr(value)}")
-    result = as_float(name, argument, value) if type(value) is int else float(value)
+    result = as_float(name, argument, value)
     if math.isnan(result) or (finite and math.isinf(result)):
         requirement = "be finite" if finite else "not be NaN"
         raise ValueError(f"{name}: {argument} must {requirement}, got {result}")

@@ -32,7 +32,7 @@ def test_lengths_become_offsets(lengths):
         ([[1, 5]], "start at 0, got 1"),
         ([[0, 3, 2, 5]], "never decrease, got 3 then 2"),
         ([np.uint8([0, 3, 2, 5])], "never decrease, got 3 then 2"),
-        ([[0, 4]], "end at the 5 rows, got 4"),
+        ([[0, 4]], "end at the 5 rows, got 4; .* spare_rows=True"),
         ([[0, 2**32 + 5]], "end at the 5 rows"),
         ([[0, 5], [0, 2, 5]], "end at the 2 sequences below it, got 5"),
         ([0, 2, 5], "list of levels"),
@@ -80,6 +80,26 @@ def test_numpy_gets_the_rows_only_when_asked():
         np.testing.assert_array_equal(rows, ROWS, strict=True)
     with pytest.raises(TypeError, match="LoDTensor"):
         ROWS + x
+    with pytest.raises(TypeError, match=r"LoDTensor: .* give \.data"):
+        jax.jit(jnp.asarray)(x)
+
+
+def test_spare_rows_are_allowed_on_request_and_missing_ones_never():
+    x = LoDTensor.from_lengths(ROWS, [[2], [1, 3]], spare_rows=True)
+    assert offsets(x) == [[0, 2], [0, 1, 4]]
+    with pytest.raises(ValueError, match=r"end at the 5 rows, got 6$"):
+        LoDTensor(ROWS, [[0, 6]], spare_rows=True)
+    with pytest.raises(ValueError, match="end at the 2 sequences below it, got 1"):
+        LoDTensor(ROWS, [[0, 1], [0, 2, 5]], spare_rows=True)
+
+
+def test_other_data_keeps_the_sequences():
+    x = LoDTensor.from_lengths(ROWS, [[2], [1, 3]], spare_rows=True)
+    other = x.with_data(np.ones((5, 2, 3), np.int8))
+    assert (other.shape, other.ndim, other.size, other.dtype) == ((5, 2, 3), 3, 30, np.int8)
+    assert [level.tolist() for level in other.lengths] == [[2], [1, 3]]
+    with pytest.raises(ValueError, match=r"data must have the 5 rows .* got shape \(4, 1\)"):
+        x.with_data(ROWS[:4])
 
 
 def test_new_offsets_do_not_recompile():

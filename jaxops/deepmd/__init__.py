@@ -3,6 +3,7 @@
 This package needs the extra of the same name: ``pip install ".[deepmd]"``.
 """
 
+from jaxops._public import publish as _publish
 from jaxops.deepmd._errors import InputError
 
 try:
@@ -12,3 +13,6 @@ except ModuleNotFoundError as error:
     raise
 
 __all__ = ["DeepPot", "InputError"]
+
+
+_publish(__name__)

@@ -11,8 +11,9 @@ from jaxops._dtypes import Dtypes, working_dtype
 from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
 from jaxops._operands import check_numbers
 from jaxops.define._align import align, with_mesh
-from jaxops.define._operator import JvpRules, Operator
+from jaxops.define._operator import Operator
 from jaxops.define._primitive import Function, Rules, as_tuple, register
+from jaxops.define._signature import JvpRules, Signature
 from jaxops.define._taylor import compose_series
 
 
@@ -87,11 +88,9 @@ def smooth(
     >>> float(jax.grad(jax.grad(jax.grad(exp2x)))(0.0))
     8.0
     """
-    if not callable(derivative) or "order" not in inspect.signature(derivative).parameters:
-        raise TypeError(f"{name}: derivative must take the keyword order, got {derivative!r}")
 
-    def jvp(dx: jax.Array, /, *x: jax.Array, order: int = 0, **params: Any) -> jax.Array:
-        return dx * higher(*x, order=order + 1, **params)
+    def jvp(dx: jax.Array, x: jax.Array, /, *, order: int = 0, **params: Any) -> jax.Array:
+        return dx * higher(x, order=order + 1, **params)
 
     def taylor(primals: Any, series: Any, /, *, order: int = 0, **params: Any) -> Any:
         (x,), (inner,) = primals, series
@@ -103,16 +102,25 @@ def smooth(
         result = (higher if order else value).primitive.bind(x, **params)
         return result, compose_series(derivatives, inner)
 
+    _check_smooth(name, formula, derivative)
     value = _Elementwise(name, formula, jvp, None, dtypes, taylor=taylor)
     higher = _Elementwise(f"{name}_derivative", derivative, jvp, None, dtypes, taylor=taylor)
-    if len(value._operand_names) != 1:
-        raise TypeError(f"{name}: formula must take one operand, got {value._operand_names}")
-    if higher._defaults.keys() != {*value._defaults, "order"} or "order" in value._defaults:
-        raise TypeError(
-            f"{name}: derivative must take the keywords of the formula, {list(value._defaults)}, "
-            f"and order besides, got {list(higher._defaults)}"
-        )
     return value
+
+
+def _check_smooth(name: str, formula: Function, derivative: Function) -> None:
+    given = Signature(name, "formula", formula)
+    if len(given.operands) != 1 or "order" in given.params:
+        raise TypeError(
+            f"{name}: formula must take one operand, then after a * any parameters but order, "
+            f"got the signature {inspect.signature(formula)}"
+        )
+    higher, wanted = Signature(name, "derivative", derivative), ["order", *given.params]
+    if len(higher.operands) != 1 or higher.params.keys() != {*wanted}:
+        raise TypeError(
+            f"{name}: derivative must take ({', '.join([*given.operands, '*', *wanted])}), "
+            f"got the signature {inspect.signature(derivative)}"
+        )
 
 
 class _Elementwise(Operator):
@@ -130,27 +138,29 @@ class _Elementwise(Operator):
         taylor: Function | None = None,
     ) -> None:
         super().__init__(name, formula)
-        self._check_formulas(formula, cpu_formula)
+        if cpu_formula is not None:
+            self._signature.check("cpu_formula", cpu_formula)
         if dtypes not in get_args(Dtypes):
             raise ValueError(f"{name}: dtypes must be one of {get_args(Dtypes)}, got {dtypes!r}")
         self._dtypes, self._outputs = dtypes, outputs
-        transpose = self._rules("transpose", transpose, ["cotangent"])
-        rules = self._jvp_rules(jvp, transpose, ["tangent"])
+        self._transposes = self._signature.rules("transpose", transpose, ["cotangent"])
+        rules = self._signature.jvp_rules(self, jvp, self._transposes, ["tangent"])
         self.primitive = register(
             name,
-            self._operand_names,
+            self._signature.operands,
             outputs=outputs,
             abstract_eval=self._abstract_eval,
             lowering=self._lowering(formula),
             cpu_lowering=cpu_formula and self._lowering(cpu_formula),
             batch=_batch,
             jvp=[rule and _ignoring_result(rule) for rule in rules],
-            transpose=transpose,
+            transpose=self._transposes,
             taylor=taylor,
         )
 
-    def __call__(self, *operands: Any, **params: Any) -> Any:
-        arrays = check_numbers(self.name, self._operand_names, [rows_of(x) for x in operands])
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        operands, params = self._signature.split(arguments, keywords)
+        arrays = check_numbers(self.name, self._signature.operands, [rows_of(x) for x in operands])
         result = self._run(arrays, params)
         if isinstance(operands[0], LoDTensor):
             return jax.tree.map(lambda rows: self._with_lod(rows, operands[0]), result)
@@ -159,13 +169,13 @@ class _Elementwise(Operator):
     def _with_lod(self, rows: jax.Array, source: LoDTensor) -> LoDTensor:
         if source.lod and (rows.ndim, rows.shape[0]) != (len(source.shape), source.shape[0]):
             raise ValueError(
-                f"{self.name}: broadcasting {self._operand_names[0]} from shape {source.shape} to "
-                f"{rows.shape} would change the rows that its LoD describes"
+                f"{self.name}: broadcasting {self._signature.operands[0]} from shape "
+                f"{source.shape} to {rows.shape} would change the rows that its LoD describes"
             )
         return unchecked_lod_tensor(rows, source.lod)
 
     def _bind(self, *operands: Any, **params: Any) -> Any:
-        aligned = align(self.name, self._operand_names, operands, self._dtypes)
+        aligned = align(self.name, self._signature.operands, operands, self._dtypes)
         result = self.primitive.bind(*aligned, **params)
         return tuple(result) if self._outputs > 1 else result
 
@@ -176,13 +186,18 @@ class _Elementwise(Operator):
 
     def _lowering(self, formula: Function) -> Function:
         def lowering(*operands: jax.Array, **params: Any) -> list[jax.Array]:
-            dtype = operands[0].dtype
-            widened = [x.astype(working_dtype(dtype)) for x in operands]
-            results = [jnp.asarray(y).astype(dtype) for y in as_tuple(formula(*widened, **params))]
-            self._check_results(results, [operands[0]] * self._outputs)
+            widened = [x.astype(working_dtype(x.dtype)) for x in operands]
+            results = [_like(operands[0], y) for y in as_tuple(formula(*widened, **params))]
+            self._check_results(results, [operands[0]] * self._outputs, "as its operands are")
             return results
 
         return lowering
+
+
+def _like(operand: jax.Array, result: Any) -> jax.Array:
+    if isinstance(result, int | float | complex):  # Such as a polynomial's last derivative.
+        return jnp.full_like(operand, result)
+    return jnp.asarray(result).astype(operand.dtype)
 
 
 def _batch(to_front: Function, operands: Sequence[Any], dims: Any, /, **params: Any) -> Any:

@@ -4,20 +4,20 @@ import abc
 import functools
 import inspect
 import reprlib
+import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import jax
 from jax.extend.core import Primitive
 
 from jaxops._grad_mode import detach, is_grad_enabled
 from jaxops.define._primitive import Function, Rules
+from jaxops.define._signature import Signature
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Params = tuple[tuple[str, Any], ...]
-JvpRule = Function | Literal["linear"] | None
-JvpRules = JvpRule | Sequence[JvpRule]
 
 # Newer JAX reads True as "inline while lowering", which would leave jaxprs full of nested jits.
 _INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
@@ -49,34 +49,35 @@ def composite(function: _Function) -> _Function:
 class Operator(abc.ABC):
     """What the declaring functions return: call it with operands, then keyword parameters.
 
+    Like a function, it has its formula's docstring, and is copied and pickled by reference. For
+    pickle to find it, assign it to a module-level variable of the same name.
+
     Attributes:
         name: The name in jaxprs and in error messages.
         kind: ``"elementwise"``, ``"random"`` or ``"structured"``.
         primitive: The ``jax.extend.core.Primitive`` that a call binds.
     """
 
+    name: str
     kind: ClassVar[str]
     primitive: Primitive
+    _transposes: Rules = ()
 
-    def __init__(self, name: str, formula: Function, *, supplied: Sequence[str] = ()) -> None:
-        """Read operands and static parameters off the formula, less those ``supplied`` to it."""
+    def __init__(self, name: str, formula: Function) -> None:
         if not isinstance(name, str) or not name.isidentifier():
             raise ValueError(f"define: name must be an identifier, got {name!r}")
-        if not callable(formula):
-            raise TypeError(f"{name}: formula must be callable, got {reprlib.repr(formula)}")
+        self._signature = Signature(name, "formula", formula)
         self.name = self.__name__ = name
-        parameters = inspect.signature(formula).parameters.values()
-        self._operand_names = tuple(
-            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        )
-        self._defaults = {
-            p.name: p.default
-            for p in parameters
-            if p.kind is p.KEYWORD_ONLY and p.name not in supplied
-        }
+        self.__doc__, self.__signature__ = formula.__doc__, inspect.signature(formula)
+        self.__module__ = _declaring_module()
+        if not self._signature.operands:
+            raise TypeError(
+                f"{name}: formula must name each operand as a positional parameter, "
+                f"got the signature {self.__signature__}"
+            )
 
         def staged(*operands: Any, params: Params = ()) -> Any:
-            return self._bind(*operands, **self._with_defaults(dict(params)))
+            return self._bind(*operands, **self._signature.with_defaults(dict(params)))
 
         staged.__name__ = staged.__qualname__ = name
         self._staged = composite(staged)
@@ -91,14 +92,8 @@ class Operator(abc.ABC):
     def __repr__(self) -> str:
         return f"<{self.kind} operator {self.name}>"
 
-    def _check_formulas(self, formula: Function, cpu_formula: Function | None) -> None:
-        if not self._operand_names:
-            raise TypeError(
-                f"{self.name}: formula must name each operand as a positional parameter, "
-                f"got the signature {inspect.signature(formula)}"
-            )
-        if cpu_formula is not None:
-            self._check_signature("cpu_formula", cpu_formula)
+    def __reduce__(self) -> str:
+        return self.name
 
     def _run(self, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
         if not params:
@@ -113,72 +108,19 @@ class Operator(abc.ABC):
                 ) from None
         return self._staged(*operands, params=tuple(params.items()))
 
-    def _with_defaults(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        if unknown := sorted(params.keys() - self._defaults.keys()):
-            raise TypeError(f"{self.name}: there is no parameter {unknown[0]}")
-        complete = {**self._defaults, **params}
-        if missing := [name for name, v in complete.items() if v is inspect.Parameter.empty]:
-            raise TypeError(f"{self.name}: the parameter {missing[0]} is missing")
-        return complete
-
-    def _rules(self, argument: str, rules: Any, leading: Sequence[str]) -> Rules:
-        """One rule or None per operand. Each takes ``leading``, the operands and the parameters."""
-        listed = self._one_per_operand(rules)
-        if len(listed) != len(self._operand_names) or not all(
-            rule is None or callable(rule) for rule in listed
-        ):
-            raise TypeError(
-                f"{self.name}: {argument} must hold a function or None for each of the formula's "
-                f"operands {self._operand_names}, got {reprlib.repr(rules)}"
-            )
-        for operand, rule in zip(self._operand_names, listed, strict=True):
-            if rule is not None:
-                self._check_signature(f"the {argument} rule for {operand}", rule, leading)
-        return listed
-
-    def _one_per_operand(self, rules: Any) -> list[Any]:
-        if rules is None:
-            return [None] * len(self._operand_names)
-        return list(rules) if isinstance(rules, list | tuple) else [rules]
-
-    def _jvp_rules(self, jvp: JvpRules, transpose: Rules, leading: Sequence[str]) -> Rules:
-        """As `_rules`, where "linear" stands for the operator with the tangent in that place."""
-
-        def itself(index: int) -> Function:
-            if transpose[index] is None:
-                raise TypeError(
-                    f"{self.name}: jvp says 'linear' for {self._operand_names[index]}, "
-                    "which therefore needs a transpose rule, got None"
-                )
-
-            def rule(*arguments: Any, **params: Any) -> Any:
-                operands = list(arguments[len(leading) :])
-                operands[index] = arguments[0]
-                return self(*operands, **params)
-
-            return rule
-
-        listed = self._one_per_operand(jvp)
-        if "linear" in listed and len(listed) == len(transpose):
-            jvp = [itself(i) if rule == "linear" else rule for i, rule in enumerate(listed)]
-        return self._rules("jvp", jvp, leading)
-
-    def _check_signature(self, role: str, function: Function, leading: Sequence[str] = ()) -> None:
-        """A mismatch would otherwise surface at the first derivative, from deep inside JAX."""
-        if not callable(function):
-            raise TypeError(f"{self.name}: {role} must be callable, got {reprlib.repr(function)}")
-        positional, signature = [*leading, *self._operand_names], inspect.signature(function)
-        try:
-            signature.bind(*positional, **self._defaults)
-        except TypeError:
-            keywords = ["*", *self._defaults] if self._defaults else []
-            raise TypeError(
-                f"{self.name}: {role} must take ({', '.join([*positional, *keywords])}), "
-                f"got the signature {signature}"
-            ) from None
-
-    def _check_results(self, results: Sequence[Any], expected: Sequence[Any]) -> None:
+    def _check_results(self, results: Sequence[Any], expected: Sequence[Any], reason: str) -> None:
         """JAX would report a formula that contradicts abstract evaluation as invalid MLIR."""
-        got, wanted = ([(x.shape, str(x.dtype)) for x in xs] for xs in (results, expected))
+        got, wanted = (
+            ", ".join(f"{x.dtype}{list(x.shape)}" for x in xs) for xs in (results, expected)
+        )
         if got != wanted:
-            raise TypeError(f"{self.name}: formula must return {wanted}, got {got}")
+            raise TypeError(f"{self.name}: formula must return {wanted}, {reason}, got {got}")
+
+
+def _declaring_module() -> str:
+    """Where pickle is to look for an operator's name. Its formula may come from elsewhere."""
+    modules = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return next(name for name in modules if not name.startswith(f"{__package__}."))

@@ -103,10 +103,17 @@ def register(
             for x, wanted in zip(operands, linear, strict=True)
         ]
         with _rule_settings():
-            return [
+            results = [
                 rule(cotangent, *known, **params) if rule is not None and wanted else None
                 for rule, wanted in zip(transpose, linear, strict=True)
             ]
+        for operand_name, x, result in zip(operand_names, known, results, strict=True):
+            if result is not None and (got := getattr(result, "shape", type(result))) != x.shape:
+                raise TypeError(
+                    f"{name}: the transpose rule for {operand_name} must return one array of "
+                    f"shape {x.shape}, got {got}"
+                )
+        return results
 
     primitive.def_abstract_eval(lambda *avals, **params: packed(abstract_eval(*avals, **params)))
     primitive.def_impl(functools.partial(_run_eagerly, primitive))

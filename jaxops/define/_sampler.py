@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxops._dtypes import check_dtypes, working_dtype
-from jaxops._operands import as_float, check_count, check_numbers
+from jaxops._operands import as_float, check_numbers
 from jaxops._static import static_shape
 from jaxops.define._align import broadcasts_to, vary_together, with_mesh
 from jaxops.define._operator import Operator
@@ -72,21 +72,23 @@ class _Sampler(Operator):
         outputs: int,
         allow_complex: bool,
     ) -> None:
-        super().__init__(name, formula, supplied=("dtype",))
-        parameters = inspect.signature(formula).parameters
-        takes_dtype = "dtype" in parameters and "dtype" not in self._operand_names
-        if not (self._operand_names and takes_dtype) or {"shape", "out_sharding"} & {*parameters}:
+        super().__init__(name, formula)
+        signature, parameters = self._signature, self.__signature__.parameters
+        if "dtype" not in signature.params or {"key", "shape", "out_sharding"} & {*parameters}:
             raise TypeError(
-                f"{name}: formula must take (bits, *operands, dtype, **params), with no shape or "
-                f"out_sharding, got the signature {inspect.signature(formula)}"
+                f"{name}: formula must take (bits, *operands, dtype, **params), with no key, shape "
+                f"or out_sharding, got the signature {self.__signature__}"
             )
-        self._operand_names = self._operand_names[1:]
+        # The formula's bits and dtype are supplied here, and are not for rules.
+        signature.operands = signature.operands[1:]
+        del signature.params["dtype"]
+        self.__signature__ = _call_signature(self.__signature__)
         self._formula, self._outputs, self._allow_complex = formula, outputs, allow_complex
-        rules = self._rules("jvp", jvp, ["tangent", "draw"])
-        self._defaults.update(shape=(), dtype=None, out_sharding=None)
+        rules = self._signature.rules("jvp", jvp, ["tangent", "draw"])
+        self._signature.params.update(shape=(), dtype=None, out_sharding=None)
         self.primitive = register(
             name,
-            ("key", *self._operand_names),
+            ("key", *self._signature.operands),
             outputs=outputs,
             abstract_eval=self._abstract_eval,
             lowering=self._lowering,
@@ -96,18 +98,22 @@ class _Sampler(Operator):
             transpose=[None] * (1 + len(rules)),
         )
 
-    def __call__(self, *arguments: Any, dtype: Any = None, **params: Any) -> Any:
-        if len(arguments) < 2:
-            raise TypeError(f"{self.name}: expected a key and a shape, got {len(arguments)} values")
-        key, shape, *operands = arguments
+    def __call__(
+        self,
+        key: Any = None,
+        shape: Any = None,
+        *arguments: Any,
+        dtype: Any = None,
+        **keywords: Any,
+    ) -> Any:
+        operands, params = self._signature.split(arguments, keywords)
         if not isinstance(key, jax.Array | np.ndarray):
             raise self._bad_key(reprlib.repr(key))
-        check_count(self.name, self._operand_names, operands)
         operands = [
             as_float(self.name, argument, x) if type(x) is int else x
-            for argument, x in zip(self._operand_names, operands, strict=True)
+            for argument, x in zip(self._signature.operands, operands, strict=True)
         ]
-        operands = check_numbers(self.name, self._operand_names, operands)
+        operands = check_numbers(self.name, self._signature.operands, operands)
         params.update(shape=self._checked_shape(shape), dtype=self._checked_dtype(dtype))
         mesh = getattr(params.get("out_sharding"), "mesh", None)
         if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty:
@@ -159,7 +165,7 @@ class _Sampler(Operator):
 
     def _bind(self, *arguments: Any, **params: Any) -> Any:
         key, *operands = arguments
-        check_dtypes(self.name, self._operand_names, operands, "float")
+        check_dtypes(self.name, self._signature.operands, operands, "float")
         if params["dtype"] is None:
             with jax.numpy_dtype_promotion("standard"):
                 params["dtype"] = jnp.result_type(float, *operands)
@@ -174,7 +180,7 @@ class _Sampler(Operator):
             raise TypeError(f"{self.name}: out_sharding must be a PartitionSpec, got {spec!r}")
         shape, working = params["shape"], _real_working_dtype(params["dtype"])
         expanded = []
-        for argument, operand in zip(self._operand_names, operands, strict=True):
+        for argument, operand in zip(self._signature.operands, operands, strict=True):
             x = jnp.asarray(operand).astype(working)
             if not broadcasts_to(x.shape, shape):
                 raise ValueError(
@@ -240,8 +246,20 @@ class _Sampler(Operator):
         results = as_tuple(self._formula(bits, *lax.optimization_barrier(operands), **params))
         if len(results) == len(expected):
             results = tuple(x.astype(y.dtype) for x, y in zip(results, expected, strict=True))
-        self._check_results(results, expected)
+        self._check_results(results, expected, "as its bits are shaped")
         return list(results)
+
+
+def _call_signature(formula: inspect.Signature) -> inspect.Signature:
+    """What ``help`` shows: the formula's, with a key and a shape in the place of the bits."""
+    bits, *rest = formula.parameters.values()
+    first = [inspect.Parameter(name, bits.kind) for name in ("key", "shape")]
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+        for name in ("dtype", "out_sharding")
+    ]
+    parameters = [*first, *(p for p in rest if p.name != "dtype"), *options]
+    return inspect.Signature(sorted(parameters, key=lambda p: p.kind))
 
 
 def _placed(operand: jax.Array, sharding: NamedSharding) -> jax.Array:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxops._operands import check_count, check_uncut
+from jaxops._operands import check_uncut
 from jaxops.define._align import vary_together, with_mesh
-from jaxops.define._operator import JvpRules, Operator
+from jaxops.define._operator import Operator
 from jaxops.define._primitive import Function, Rules, as_tuple, register
+from jaxops.define._signature import JvpRules
 
 # For each enclosing vmap, outermost first: which operands have that leading axis.
 Mapped = tuple[tuple[bool, ...], ...]
@@ -70,28 +71,31 @@ class _Structured(Operator):
         cpu_formula: Function | None,
     ) -> None:
         super().__init__(name, formula)
-        self._check_formulas(formula, cpu_formula)
-        if "mapped" in self._defaults:
+        if cpu_formula is not None:
+            self._signature.check("cpu_formula", cpu_formula)
+        if "mapped" in self._signature.params:
             raise TypeError(f"{name}: formula must not have a parameter mapped, which vmap uses")
-        self._check_signature("infer", infer)
+        self._signature.check("infer", infer)
         self._infer, self._outputs = infer, outputs
-        transpose = self._rules("transpose", transpose, ["cotangent"])
-        rules = self._jvp_rules(jvp, transpose, ["tangent", "result"])
+        self._transposes = self._signature.rules("transpose", transpose, ["cotangent"])
+        rules = self._signature.jvp_rules(self, jvp, self._transposes, ["tangent", "result"])
         self.primitive = register(
             name,
-            self._operand_names,
+            self._signature.operands,
             outputs=outputs,
             abstract_eval=self._abstract_eval,
             lowering=self._lowering(formula),
             cpu_lowering=cpu_formula and self._lowering(cpu_formula),
             batch=_batch,
             jvp=[rule and _mapped_jvp(rule, i) for i, rule in enumerate(rules)],
-            transpose=[rule and _mapped_transpose(rule, i) for i, rule in enumerate(transpose)],
+            transpose=[
+                rule and _mapped_transpose(rule, i) for i, rule in enumerate(self._transposes)
+            ],
         )
 
-    def __call__(self, *operands: Any, **params: Any) -> Any:
-        check_count(self.name, self._operand_names, operands)
-        named = zip(self._operand_names, operands, strict=True)
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        operands, params = self._signature.split(arguments, keywords)
+        named = zip(self._signature.operands, operands, strict=True)
         return self._run([check_uncut(self.name, name, x) for name, x in named], params)
 
     def _bind(self, *operands: Any, **params: Any) -> Any:
@@ -123,7 +127,7 @@ class _Structured(Operator):
         def lowering(*operands: jax.Array, mapped: Mapped = (), **params: Any) -> Any:
             results = _over(mapped, lambda *xs: as_tuple(formula(*xs, **params)), *operands)
             expected = self._abstract_eval(*map(jax.typeof, operands), mapped=mapped, **params)
-            self._check_results(results, expected)
+            self._check_results(results, expected, "as infer says")
             return results
 
         return lowering

@@ -10,7 +10,9 @@ import jax
 from jax.typing import DTypeLike
 
 from jaxops._grad_mode import enable_grad
+from jaxops._lod import LoDTensor
 from jaxops.testing._checks import CHECKS, run_checks
+from jaxops.testing._compare import summary
 from jaxops.testing._examples import main_dtype_first, subject_for
 from jaxops.testing._subject import Subject
 
@@ -44,7 +46,8 @@ def check_op(
 
     ``serialization`` needs flatbuffers, and the three sharding checks need several devices. A check
     that cannot run gives a warning, or a ``RuntimeError`` if ``only`` names it. Checks of
-    derivatives apply only if an operand and a result are floating or complex.
+    derivatives apply only if an operand and a result are floating or complex, so a structured
+    operator whose examples are all integers must not list a float in ``dtypes``.
 
     Args:
         op: A function of its operands; bind static parameters with ``functools.partial``. A random
@@ -56,11 +59,13 @@ def check_op(
         *examples: One per operand. Elementwise: the values to try, away from jumps and kinks; by
             default a dozen between -4 and 7. Structured: arrays or pytrees such as ``LoDTensor``,
             whose shapes and integers are kept. Random: a number per parameter of the distribution.
-        kind: By default that of an operator from `jaxops.define`, and otherwise elementwise.
+        kind: By default that of an operator from `jaxops.define`. Any other function is taken as
+            structured if an example is a ``LoDTensor``, and otherwise as elementwise.
         dtypes: Those that the operator takes; add integer and complex ones here. Most checks run
             in JAX's default float if it is listed, and otherwise in the first.
         order: The highest derivative to compare. Random operators are checked at the first.
         linear: The positions of the operands in which ``op`` is linear, and so has a transpose.
+            A declared operator's transpose rules are tried even without this.
         tolerance: The error allowed in a value, in machine epsilons, relative to the expected
             element plus a typical one. Each derivative order is allowed four times more.
         only: Run these checks and no others.
@@ -80,11 +85,14 @@ def check_op(
         raise TypeError(f"check_op: op must be callable, got {reprlib.repr(op)}")
     declared = getattr(op, "func", op)  # Through functools.partial.
     name = name or getattr(declared, "__name__", None) or repr(op)
-    kind = kind or getattr(declared, "kind", None) or "elementwise"
+    kind = kind or getattr(declared, "kind", None) or _kind_of(examples)
     if kind not in CHECKS:
         raise ValueError(f"check_op: kind must be one of {tuple(CHECKS)}, got {kind!r}")
     if not callable(reference) and (kind != "random" or reference is not None):
-        raise TypeError(f"check_op: reference must be callable, got {reprlib.repr(reference)}")
+        raise TypeError(
+            f"check_op: reference must be callable, got {reprlib.repr(reference)}; "
+            f"only kind='random' may do without, and {name} is taken as {kind}"
+        )
     if type(order) is not int or order < 1:
         raise ValueError(f"check_op: order must be an integer from 1, got {order!r}")
     if not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
@@ -107,6 +115,10 @@ def check_op(
         if only is not None:
             raise RuntimeError(message)
         warnings.warn(f"{message}, or pass skip={names}", stacklevel=2)
+
+
+def _kind_of(examples: Sequence[Any]) -> Literal["elementwise", "structured"]:
+    return "structured" if any(isinstance(x, LoDTensor) for x in examples) else "elementwise"
 
 
 def _selected(kind: str, only: Any, skip: Any, *, has_reference: bool) -> list[str]:
@@ -133,6 +145,9 @@ def _try_reference(name: str, subject: Subject) -> None:
     try:
         truth = subject.truth
     except Exception as error:
-        raise ValueError(f"check_op: the reference for {name} fails on the examples") from error
+        raise ValueError(
+            f"check_op: the reference for {name} fails on the examples, with {summary(error)}. It "
+            f"must be written in jax.numpy, and take the operands of kind={subject.kind!r}"
+        ) from error
     if not any((y == y).any() for y in truth.value):
         raise ValueError(f"check_op: the reference for {name} gives no number on the examples")

@@ -34,8 +34,8 @@ _EVERY_KIND: list[Check] = [
 ]
 _DETERMINISTIC: list[Check] = [
     _inputs.values,
-    _inputs.dtypes,
     *_DERIVATIVES,
+    _inputs.dtypes,
     _batching.control_flow,
     _export.symbolic_shapes,
     _sharding.auto_sharding,

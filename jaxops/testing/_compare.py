@@ -29,8 +29,12 @@ def step(label: str) -> Iterator[None]:
     except Failure as failure:
         raise Failure(f"{label}: {failure}") from failure.__cause__
     except Exception as error:
-        summary = str(error).strip().partition("\n")[0]
-        raise Failure(f"{label}: raised {type(error).__name__}: {summary}") from error
+        raise Failure(f"{label}: raised {summary(error)}") from error
+
+
+def summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def require(condition: bool, finding: str) -> None:

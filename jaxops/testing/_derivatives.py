@@ -17,6 +17,13 @@ def jvp(s: Subject) -> Iterator[Probe]:
     def forward(*leaves: Any) -> Any:
         return jax.jvp(s.of_floats(leaves), (floats(leaves),), (s.direction,))
 
+    def doubled(*leaves: Any) -> Any:
+        twice = [v + v for v in s.direction]
+        tangents = jax.jvp(s.of_floats(leaves), (floats(leaves),), (twice,))[1]
+        return tangents, [t + t for t in forward(*leaves)[1]]
+
+    label = "a rule must be linear in its first argument, the tangent; doubling that"
+    yield Probe(label, doubled, s.leaves, order=1)
     yield Probe("jvp", forward, s.leaves, (floats(s.truth.value), s.truth.tangent), order=1)
 
 
@@ -71,6 +78,14 @@ def transpose(s: Subject) -> Iterator[Probe]:
 
         return _transposed_twice(linear, [leaves[i] for i in positions], s.weights)
 
+    def by_its_rule(position: int, *leaves: Any) -> Any:
+        """Once only, as the operator may be linear in several operands together."""
+
+        def affine(x: Any) -> Any:
+            return floats(s.call(*replace(leaves, [position], [x])))
+
+        return jax.linear_transpose(affine, leaves[position])(s.weights)
+
     tangent, gradient = s.truth.tangent, s.truth.gradients[0]
     label = "linearize, then linear_transpose once and twice"
     yield Probe(label, linearized, s.leaves, (tangent, gradient, tangent), order=1)
@@ -78,6 +93,9 @@ def transpose(s: Subject) -> Iterator[Probe]:
         label = f"linear_transpose in operand {operand}, once and twice"
         expected = [gradient[s.moving.index(i)] for i in positions], floats(s.truth.value)
         yield Probe(label, functools.partial(itself, positions), s.leaves, expected, order=1)
+    for i in s.transposable:
+        rule, label = functools.partial(by_its_rule, i), f"the transpose rule for operand {i}"
+        yield Probe(label, rule, s.leaves, [gradient[s.moving.index(i)]], order=1)
 
 
 def _transposed_twice(linear: Any, xs: Arrays, cotangents: Arrays) -> Any:

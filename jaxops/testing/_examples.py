@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.testing._random import Random, takes
-from jaxops.testing._subject import Elementwise, Subject, convert, is_float
+from jaxops.testing._subject import Elementwise, Subject, convert, is_float, is_inexact
 
 # Both signs, and clear of the round numbers at which functions have kinks.
 _POINTS = (0.83, -1.37, 2.21, -0.29, 3.43, -2.63, 0.11, 1.69, -0.71, 6.47, -3.79, 0.41)
@@ -24,7 +24,17 @@ def subject_for(
     positions = range(0 if kind == "random" else len(operands))
     if not isinstance(linear, list | tuple) or not all(i in positions for i in linear):
         raise ValueError(f"check_op: linear must list positions of operands, got {linear!r}")
-    return make(op, reference, operands, **options)
+    subject = make(op, reference, operands, **options)
+    if (
+        kind == "structured"
+        and not subject.moving
+        and is_inexact(np.zeros((), options["dtypes"][0]))
+    ):
+        raise ValueError(
+            "check_op: the examples hold no floats, so no derivative would be checked; write "
+            "floats, or list only integers in dtypes"
+        )
+    return subject
 
 
 def main_dtype_first(dtypes: Any) -> list[np.dtype]:

@@ -113,6 +113,13 @@ class Subject:
             for operand in linear
         }
 
+    @property
+    def transposable(self) -> list[int]:
+        """The operands outside `linear` for which a declared operator has a transpose rule."""
+        declared = getattr(self.op, "func", self.op)  # Through functools.partial.
+        rules = () if getattr(self.op, "args", ()) else getattr(declared, "_transposes", ())
+        return [i for i in self.moving if i < len(rules) and rules[i] and i not in self.linear]
+
     def operands(self, leaves: Any) -> tuple[Any, ...]:
         return jax.tree.unflatten(self._tree, leaves)
 

@@ -1,5 +1,9 @@
 """A mistake in a declaration is reported under the operator's name."""
 
+import copy
+import inspect
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +11,8 @@ import pytest
 from jax.experimental import jet
 
 from jaxops import define
+from tests.calculus import derivatives
+from tests.define.operators import hypot
 
 KEY, X = jax.random.key(0), np.ones(3, np.float32)
 
@@ -35,6 +41,10 @@ def tangent(op):
     return jax.eval_shape(lambda x: jax.jvp(op, (x,), (x,)), X)
 
 
+def transposed(rule):
+    return jax.linear_transpose(structured(transpose=rule), X)(X)
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
@@ -45,12 +55,18 @@ def tangent(op):
         (lambda: elementwise(dtypes="int"), ValueError, "dtypes must be one of .* 'int'"),
         (lambda: elementwise(outputs=0), ValueError, "outputs must be .* got 0"),
         (lambda: elementwise(cpu_formula=1), TypeError, "cpu_formula must be callable"),
-        (lambda: smooth(same, same), TypeError, "derivative must take the keyword order"),
-        (lambda: smooth(lambda x, *, a: x, lambda x, *, order: x), TypeError, r"deriv.*\['a'\]"),
+        (lambda: smooth(same, same), TypeError, r"derivative must take \(x, \*, order\),"),
+        (lambda: smooth(lambda x, *, a: x, lambda x, *, order: x), TypeError, "der.*order, a"),
+        (lambda: smooth(same, lambda x, order: x), TypeError, r"derivative must take \(x, \*, o"),
+        (
+            lambda: smooth(lambda x, a=1: x, same),
+            TypeError,
+            r"formula must take one operand, .* \*",
+        ),
         (lambda: structured(infer=None), TypeError, "infer must be callable"),
         (lambda: structured(lambda x, *, mapped: x), TypeError, "formula must not have .* mapped"),
         (lambda: sampler(lambda bits: bits), TypeError, r"formula must take \(bits"),
-        (lambda: sampler(lambda bits, *, dtype, shape: 0), TypeError, "formula .* no shape"),
+        (lambda: sampler(lambda bits, *, dtype, shape: 0), TypeError, "formula .* no key, sh"),
         (lambda: elementwise(jvp=same), TypeError, r"the jvp rule for x must take \(tangent, x\),"),
         (lambda: structured(jvp=lambda d, x: d), TypeError, r"the jvp .*\(tangent, result, x\)"),
         (lambda: structured(transpose=same), TypeError, r"the transpose .*\(cotangent, x\)"),
@@ -59,15 +75,17 @@ def tangent(op):
         (lambda: elementwise(jvp="linear"), TypeError, "jvp says 'linear' for x, .* transpose"),
         (lambda: elementwise(jvp="liner"), TypeError, "jvp must hold .* 'liner'"),
         # These show at the first call.
-        (lambda: elementwise(lambda x: x[:1])(X), TypeError, r"formula must return .*\(3,\)"),
+        (lambda: elementwise(lambda x: x[:1])(X), TypeError, r"formula must return float32\[3\]"),
         (lambda: elementwise(outputs=2)(X), TypeError, "formula must return"),
-        (lambda: structured(lambda x: x > 0)(X), TypeError, "formula must return .*bool"),
+        (lambda: structured(lambda x: x > 0)(X), TypeError, "formula must .* infer .*bool"),
         (lambda: structured(infer=lambda x: x.shape)(X), TypeError, "infer must return 1"),
         (lambda: sampler(lambda bits, *, dtype: bits())(KEY, [2]), TypeError, "formula must ret"),
         (lambda: sampler(lambda bits, *, dtype: bits(256))(KEY, [2]), ValueError, "bits .* 256"),
         (lambda: tangent(elementwise(jvp=lambda d, x: (d, d))), TypeError, "a jvp .* 1 tangents"),
         (lambda: tangent(elementwise(jvp=lambda d, x: d[:2])), TypeError, r"a jvp .* \(2,\)"),
         (lambda: jax.linear_transpose(elementwise(), X)(X), TypeError, "cannot .* linear in x"),
+        (lambda: transposed(lambda ct, x: ct[1:]), TypeError, r"the transpose .* \(3,\), got \(2,"),
+        (lambda: transposed(lambda ct, x: (ct,)), TypeError, "the transpose .* one array .*tuple"),
     ],
 )
 def test_mistake(mistake, error, message):
@@ -132,3 +150,28 @@ def test_half_precision_is_computed_in_float32():
 def test_infer_may_name_a_64_bit_dtype_while_x64_is_off():
     op = structured(lambda x: x.argmax(), infer=lambda x: jax.ShapeDtypeStruct((), np.int64))
     assert op(np.array([1.0, 3.0, 2.0])) == 1
+
+
+def test_a_constant_derivative_holds_for_every_element():
+    def derivative(x, *, order):
+        return 2 * x if order == 1 else 2.0 if order == 2 else 0
+
+    square = smooth(lambda x: x * x, derivative)
+    np.testing.assert_array_equal(derivatives(square, 3 * X, [1, 2, 3]), [6 * X, 2 * X, 0 * X])
+
+
+def test_an_operator_is_copied_and_pickled_by_reference():
+    assert copy.deepcopy(hypot) is hypot
+    assert pickle.loads(pickle.dumps(hypot)) is hypot
+    with pytest.raises(pickle.PicklingError, match="mine"):
+        pickle.dumps(elementwise())
+
+
+def test_help_shows_the_formula():
+    def formula(bits, low=0.0, *, dtype, steps=2):
+        """Draws nothing."""
+
+    op = sampler(formula)
+    expected = "(key, shape, low=0.0, *, steps=2, dtype=None, out_sharding=None)"
+    assert (str(inspect.signature(op)), op.__doc__) == (expected, "Draws nothing.")
+    assert str(inspect.signature(hypot)) == "(x, y)"

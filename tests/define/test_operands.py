@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops import LoDTensor
+from jaxops import LoDTensor, define
 from tests.define.operators import growth, hypot, product_and_factor, segment_sum
 
 X = np.ones(3, np.float32)
@@ -21,7 +21,13 @@ def product(x, y):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: hypot(X), TypeError, r"hypot: expected the operands \('x', 'y'\), got 1"),
+        (lambda: hypot(X), TypeError, "hypot: the operand y is missing"),
+        (lambda: hypot(X, X, x=X), TypeError, "hypot: the operand x was given twice"),
+        (
+            lambda: growth(X, 2.0),
+            TypeError,
+            r"growth: the operands are \(x\), but 2 .* rate by key",
+        ),
         (lambda: hypot(X, [1, 2, 3]), TypeError, "hypot: y must be an array .* jnp.asarray"),
         (lambda: hypot(None, X), TypeError, "hypot: x must be an array .* None"),
         (lambda: hypot(np.array(["a"]), X), TypeError, "hypot: x must be an array"),
@@ -108,3 +114,8 @@ def test_every_result_keeps_the_lod_of_the_first_operand():
 def test_debug_settings_name_the_operator(setting, operand, found):
     with setting(True), pytest.raises(FloatingPointError, match=rf"\({found}\) .* in growth"):
         growth(operand, rate=np.inf)
+
+
+def test_operands_may_come_by_keyword_or_by_default():
+    difference = define.elementwise("difference", lambda x, y=1.0: x - y, jvp=None)
+    assert [difference(5.0), difference(5.0, y=2.0), difference(y=5.0, x=2.0)] == [4, 3, -3]

@@ -56,8 +56,8 @@ def test_the_operands_decide_the_dtype_unless_it_is_given():
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
-        ((KEY,), {}, TypeError, "expected a key and a shape"),
-        ((KEY, (2,)), {}, TypeError, r"expected the operands \('scale',\), got 0"),
+        ((KEY,), {"scale": 1.0}, TypeError, "shape must be a sequence .* got None"),
+        ((KEY, (2,)), {}, TypeError, "the operand scale is missing"),
         ((0, (2,), 1.0), {}, TypeError, "key must be one key .* got 0"),
         ((np.zeros(2), (2,), 1.0), {}, TypeError, "key must be one key .* float32"),
         ((np.zeros((3, 2), np.uint32), (2,), 1.0), {}, TypeError, "key must .* jax.vmap"),

@@ -114,7 +114,8 @@ def test_the_docstring_lists_the_checks_of_each_kind():
         ((jnp.sin, jnp.sin, []), {}, ValueError, "must not be empty"),
         ((jnp.sin, jnp.sin, "1.5"), {}, TypeError, "must hold numbers, got '1.5'"),
         ((jnp.add, jnp.add, [1, 2], [1, 2, 3]), {}, ValueError, "examples must broadcast"),
-        ((jnp.sin, np.sin), {}, ValueError, "the reference for sin fails"),
+        ((jnp.sin, np.sin), {}, ValueError, "the reference for sin fails .* TracerArrayConv"),
+        ((jnp.cumsum, jnp.cumsum, np.arange(3)), {"kind": "structured"}, ValueError, "no floats"),
         ((jnp.log, jnp.log, -1.0), {"order": 1}, ValueError, "gives no number"),
         ((uniform, None, [1, 2]), {"kind": "random"}, ValueError, "examples must be numbers"),
         ((uniform, None, 1), {"kind": "random", "only": "distribution"}, ValueError, "a reference"),
@@ -123,3 +124,8 @@ def test_the_docstring_lists_the_checks_of_each_kind():
 def test_a_bad_argument_is_named(arguments, options, error, message):
     with pytest.raises(error, match=f"check_op: .*{message}"):
         check_op(*arguments, **options)
+
+
+def test_a_lod_tensor_as_an_example_means_a_structured_operator():
+    x = jaxops.LoDTensor([1.0, 4.0, 9.0], [[0, 3]])
+    check_op(jaxops.sequence_reverse, lambda x: x.with_data(x.data[::-1]), x, only=["values"])

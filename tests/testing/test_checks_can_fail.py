@@ -279,3 +279,25 @@ def test_every_check_is_shown_to_fail():
     shown = {CHECKS["elementwise"][check] for check, *_ in ELEMENTWISE}
     shown |= {CHECKS["random"][check] for check, *_ in RANDOM}
     assert shown == {check for checks in CHECKS.values() for check in checks.values()}
+
+
+@pytest.mark.parametrize("rule", [lambda dx, x: 2 * x, lambda x, dx: 2 * x * x * dx])
+def test_a_rule_that_forgets_or_misplaces_its_tangent_is_told_so(rule):
+    with fails("jvp", "linear in its first argument, the tangent"):
+        check_op(define.elementwise("square", jnp.square, jvp=rule), jnp.square)
+
+
+def test_a_declared_transpose_is_tried_even_if_no_derivative_uses_it():
+    def running_sum(transpose):
+        return define.structured(
+            "running_sum",
+            lambda x: jnp.cumsum(x),
+            infer=lambda x: x,
+            jvp=lambda dx, result, x: jnp.cumsum(dx),
+            transpose=transpose,
+        )
+
+    arguments = jnp.cumsum, np.array([1.0, 4.0, 9.0])
+    check_op(running_sum(lambda ct, x: lax.cumsum(ct, reverse=True)), *arguments, only="transpose")
+    with fails("transpose", "the transpose rule for operand 0: got"):
+        check_op(running_sum(lambda ct, x: ct), *arguments, only="transpose")

@@ -1,7 +1,7 @@
 """Zero random elements while training."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from jaxops._static import is_integer
 from jaxops.primitives.samplers.bernoulli import happens, is_probability
 from jaxops.primitives.samplers.parameters import require
 
-_MODES = ("upscale_in_train", "downscale_in_infer")
+Mode = Literal["upscale_in_train", "downscale_in_infer"]
+_MODES = get_args(Mode)
 
 
 def dropout(
@@ -27,7 +28,7 @@ def dropout(
     p: ArrayLike = 0.5,
     axis: int | Sequence[int] | None = None,
     training: bool = True,
-    mode: str = "upscale_in_train",
+    mode: Mode = "upscale_in_train",
 ) -> Tensor:
     """Zero each element with probability ``p``, as Paddle's ``dropout``, from a JAX key.
 

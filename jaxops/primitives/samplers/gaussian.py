@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import define
 from jaxops.primitives.samplers.normal_functions import quantile_ratio, rounded, two_sided_tail
-from jaxops.primitives.samplers.parameters import require
+from jaxops.primitives.samplers.parameters import require, require_in_range
 
 
 def gaussian_random(
@@ -46,7 +46,9 @@ def gaussian_random(
     """
     require("gaussian_random", "mean must not be NaN", lambda x: x == x, mean=mean)
     require("gaussian_random", "std must be finite and not negative", is_valid_std, std=std)
-    return _gaussian_random(key, shape, mean, std, dtype=dtype, out_sharding=out_sharding)
+    draws = _gaussian_random(key, shape, mean, std, dtype=dtype, out_sharding=out_sharding)
+    require_in_range("gaussian_random", draws, mean=mean, std=std)
+    return draws
 
 
 def is_valid_std(std: Any) -> Any:

@@ -1,13 +1,17 @@
 """Checks on a distribution's parameters: an error where they are concrete, NaN where traced."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxops._operands import check_array
+from jaxops._operands import as_float, check_array
 from jaxops._static import is_traced
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def require(operator: str, requirement: str, holds: Callable[..., Any], **values: Any) -> None:
@@ -21,10 +25,21 @@ def require(operator: str, requirement: str, holds: Callable[..., Any], **values
     raise ValueError(f"{operator}: {requirement}, got {got}{place}")
 
 
+def require_in_range(operator: str, draws: jax.Array, **values: Any) -> None:
+    """Refuse a finite parameter that the dtype in which the draws were computed cannot hold."""
+    if jnp.finfo(draws.dtype).bits <= 32:
+        for name, value in values.items():
+            require(operator, f"{name} must fit float32", _fits_float32, **{name: value})
+
+
+def _fits_float32(x: Any) -> Any:
+    return (abs(x) <= _LARGEST_FLOAT32) | (abs(x) == math.inf)
+
+
 def known(operator: str, holds: Callable[..., Any], **values: Any) -> bool | None:
     """Whether ``holds(*values)`` is true everywhere, or None if that cannot be told yet."""
     if all(type(value) in (float, int) for value in values.values()):
-        return bool(holds(*values.values()))
+        return bool(holds(*(as_float(operator, name, value) for name, value in values.items())))
     for name, value in values.items():
         check_array(operator, name, value)
     if is_traced(values):

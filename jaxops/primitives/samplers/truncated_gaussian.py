@@ -23,7 +23,7 @@ from jaxops.primitives.samplers.normal_functions import (
     tail_quantile,
     two_sided_tail,
 )
-from jaxops.primitives.samplers.parameters import known, require
+from jaxops.primitives.samplers.parameters import known, require, require_in_range
 
 _NAME = "truncated_gaussian_random"
 # A bound this many standard deviations from the anchor changes no draw and no gradient.
@@ -62,9 +62,11 @@ def truncated_gaussian_random(
         require(_NAME, f"{name} must not be NaN", lambda x: x == x, **{name: bound})
     require(_NAME, "a must not exceed b", lambda a, b: a <= b, a=a, b=b)
     central = known(_NAME, lambda mean, a, b: (a <= mean) & (mean <= b), mean=mean, a=a, b=b)
-    return _truncated_gaussian_random(
+    draws = _truncated_gaussian_random(
         key, shape, mean, std, a, b, dtype=dtype, out_sharding=out_sharding, central=bool(central)
     )
+    require_in_range(_NAME, draws, mean=mean, std=std)
+    return draws
 
 
 class _Standardised(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
+from jaxops._lod import LoDTensor, check_lod, rows_of, unchecked_lod_tensor
 from jaxops._operands import check_uncut
 from jaxops._static import concrete, is_integer, is_traced
 
@@ -20,6 +20,7 @@ def check_sequences(name: str, argument: str, x: Any) -> None:
         )
     if not x.lod:
         raise ValueError(f"{name}: {argument} must have a level of offsets, got lod=[]")
+    check_lod(name, argument, x)
 
 
 def array_of(name: str, argument: str, x: Any) -> Any:
@@ -81,7 +82,7 @@ def fill(x: jax.Array, where: jax.Array, pad: jax.Array) -> jax.Array:
 
 
 def nan_unless(fits: jax.Array, x: jax.Array) -> jax.Array:
-    """Traced sizes cannot raise, so a result that lost rows is NaN, if its dtype has one."""
+    """Traced offsets cannot raise, so where they do not fit, a result is NaN if it can be."""
     return jnp.where(fits, x, np.nan) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 

@@ -39,6 +39,8 @@ def sequence_expand(
     levels = x.lod if isinstance(x, LoDTensor) else ()
     if len(levels) > 1:
         raise ValueError(f"sequence_expand: x must have one level or none, got {len(levels)}")
+    if levels:
+        arguments.check_sequences("sequence_expand", "x", x)
     if data.ndim == 0:
         raise ValueError("sequence_expand: x must have an axis of rows, got a 0-d array")
     repeats, copies = _reference(y, ref_level)
@@ -103,7 +105,7 @@ def _sources(
     row = segments.row_numbers(rows)
     source = jnp.where(row < expanded[-1], row + segments.spread(shift, expanded, rows), -1)
     # A total past int32 wraps round, and is negative on its way.
-    return source, jnp.all((expanded >= 0) & (expanded <= rows))
+    return source, segments.fits(repeats, copies) & jnp.all((expanded >= 0) & (expanded <= rows))
 
 
 def _formula(
@@ -111,8 +113,9 @@ def _formula(
 ) -> jax.Array:
     """With ``copies=None``, each row of x stands alone and ``offsets`` is not read."""
     if copies is None:
-        return segments.spread(x, repeats, rows)
+        return arguments.nan_unless(segments.fits(repeats, rows), segments.spread(x, repeats, rows))
     source, fits = _sources(offsets, repeats, copies, rows)
+    fits &= segments.fits(offsets, x.shape[0])
     return arguments.nan_unless(fits, segments.take_rows(x, source))
 
 
@@ -121,8 +124,10 @@ def _grad_formula(
 ) -> jax.Array:
     wide = ct.astype(working_dtype(ct.dtype))
     if copies is None:
-        return segments.reduce_rows(wide, repeats, "add").astype(ct.dtype)
+        total = segments.reduce_rows(wide, repeats, "add").astype(ct.dtype)
+        return arguments.nan_unless(segments.fits(repeats, ct.shape[0]), total)
     source, fits = _sources(offsets, repeats, copies, ct.shape[0])
+    fits &= segments.fits(offsets, rows)
     total = jnp.zeros((rows, *ct.shape[1:]), wide.dtype)
     total = total.at[source].add(wide, mode="drop", wrap_negative_indices=False)
     return arguments.nan_unless(fits, total.astype(ct.dtype))

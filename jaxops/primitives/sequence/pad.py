@@ -111,8 +111,7 @@ def _unpad_by_lengths(
 
 
 def _fits(offsets: jax.Array, rows: int, maxlen: int) -> jax.Array:
-    lengths = segments.lengths_of(offsets)
-    return jnp.all((lengths >= 0) & (lengths <= maxlen)) & (offsets[-1] <= rows)
+    return segments.fits(offsets, rows) & jnp.all(segments.lengths_of(offsets) <= maxlen)
 
 
 def _in_use(offsets: jax.Array, maxlen: int) -> jax.Array:

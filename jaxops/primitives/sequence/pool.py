@@ -86,6 +86,10 @@ def _normalised(totals: jax.Array, offsets: jax.Array, pool_type: str) -> jax.Ar
 
 
 def _formula(x: jax.Array, offsets: jax.Array, *, pool_type: str) -> jax.Array:
+    return arguments.nan_unless(segments.fits(offsets, x.shape[0]), _reduced(x, offsets, pool_type))
+
+
+def _reduced(x: jax.Array, offsets: jax.Array, pool_type: str) -> jax.Array:
     if pool_type in ("first", "last"):
         return segments.take_rows(x, _end_rows(offsets, pool_type))
     wide = x.astype(np.uint8 if x.dtype == np.bool_ else working_dtype(x.dtype))
@@ -96,6 +100,7 @@ def _formula(x: jax.Array, offsets: jax.Array, *, pool_type: str) -> jax.Array:
 
 
 def _grad_formula(pooled: jax.Array, offsets: jax.Array, *, pool_type: str, rows: int) -> jax.Array:
+    pooled = arguments.nan_unless(segments.fits(offsets, rows), pooled)
     if pool_type in ("first", "last"):
         zeros = jnp.zeros((rows, *pooled.shape[1:]), pooled.dtype)
         ends = _end_rows(offsets, pool_type)

@@ -43,7 +43,7 @@ def lod_reset(
     try:
         return LoDTensor(data, lod)
     except ValueError as error:
-        cause = str(error).removeprefix("LoDTensor: ")
+        cause = str(error).removeprefix("LoDTensor: ").partition("; if the rest")[0]
         raise ValueError(f"lod_reset: {argument} gives no valid LoD for x: {cause}") from None
 
 

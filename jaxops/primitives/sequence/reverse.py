@@ -26,7 +26,8 @@ def sequence_reverse(x: LoDTensor) -> LoDTensor:
 def _formula(x: jax.Array, offsets: jax.Array) -> jax.Array:
     row = segments.row_numbers(x.shape[0])
     mirrored = segments.spread(offsets[:-1] + offsets[1:] - 1, offsets, x.shape[0]) - row
-    return segments.take_rows(x, jnp.where(row < offsets[-1], mirrored, row))
+    y = segments.take_rows(x, jnp.where(row < offsets[-1], mirrored, row))
+    return arguments.nan_unless(segments.fits(offsets, x.shape[0]), y)
 
 
 _reverse: define.Operator = define.structured(

@@ -25,6 +25,11 @@ def lengths_of(offsets: jax.Array) -> jax.Array:
     return offsets[1:] - offsets[:-1]
 
 
+def fits(offsets: jax.Array, rows: int) -> jax.Array:
+    """Whether offsets start at 0, never decrease, and end within the rows."""
+    return (offsets[0] == 0) & jnp.all(lengths_of(offsets) >= 0) & (offsets[-1] <= rows)
+
+
 def offsets_of(lengths: jax.Array) -> jax.Array:
     return jnp.pad(lax.cumsum(lengths), (1, 0))
 

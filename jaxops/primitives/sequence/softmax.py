@@ -47,7 +47,8 @@ def _formula(x: jax.Array, offsets: jax.Array) -> jax.Array:
     rows = x.shape[0]
     weights = jnp.exp(x - segments.spread(segments.reduce_rows(x, offsets, "max"), offsets, rows))
     totals = segments.spread(segments.reduce_rows(weights, offsets, "add"), offsets, rows)
-    return jnp.where(segments.row_numbers(rows) < offsets[-1], weights / totals, 0)
+    y = jnp.where(segments.row_numbers(rows) < offsets[-1], weights / totals, 0)
+    return arguments.nan_unless(segments.fits(offsets, rows), y)
 
 
 def _jvp(dx: jax.Array, y: jax.Array, x: jax.Array, offsets: jax.Array) -> jax.Array:

@@ -5,7 +5,6 @@ import numpy as np
 
 import jaxops
 from jaxops import LoDTensor
-from jaxops._lod import unchecked_lod_tensor
 from tests.primitives.record import FLOATS, Record
 from tests.primitives.sequence import loops
 
@@ -16,7 +15,7 @@ REPEATS = LoDTensor.from_lengths(np.zeros(4, np.int32), [[2, 1, 1]])
 
 
 def _keeping_lod(reference):
-    return lambda x: unchecked_lod_tensor(reference(x.data, x.lod[0]), x.lod)
+    return lambda x: x.with_data(reference(x.data, x.lod[0]))
 
 
 def _pool(x, pool_type):
@@ -96,6 +95,7 @@ RECORDS = [
         functools.partial(jaxops.sequence_mask, maxlen=4, dtype="int32"),
         lambda x: (jnp.arange(4) < x[:, None]).astype("int32"),
         LENGTHS,
+        dtypes=["int32"],
     ),
     _record(
         "lod_reset",

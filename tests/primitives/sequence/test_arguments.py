@@ -4,6 +4,7 @@ import pytest
 
 import jaxops
 from jaxops import LoDTensor
+from tests.compiling import quick_jit
 from tests.primitives.sequence import loops
 
 X = loops.column()
@@ -83,3 +84,33 @@ def test_too_few_rows_are_refused():
         jaxops.sequence_unpad(BATCH, [1, 2], rows=2)
     with pytest.raises(ValueError, match="sequence_expand: rows must be at least 13, got 12"):
         jaxops.sequence_expand(X, X, rows=12)
+
+
+CALLS = {
+    "sum": lambda x: jaxops.sequence_pool(x, "sum"),
+    "max": lambda x: jaxops.sequence_pool(x, "max"),
+    "last": lambda x: jaxops.sequence_pool(x, "last"),
+    "softmax": lambda x: jaxops.sequence_softmax(x).data,
+    "reverse": lambda x: jaxops.sequence_reverse(x).data,
+    "pad": lambda x: jaxops.sequence_pad(x, 0.0, 9)[0],
+    "expand": lambda x: jaxops.sequence_expand(x, X, rows=40).data,
+    "expand by": lambda y: jaxops.sequence_expand(y.data[:3], y),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_offsets_that_do_not_fit_give_nan_when_traced_and_raise_when_concrete(call):
+    @quick_jit
+    def value_and_gradient(data, offsets):
+        return jax.value_and_grad(lambda data: call(LoDTensor(data, [offsets])).sum())(data)
+
+    value, gradient = value_and_gradient(X.data, np.int32([0, 1, 3, 4]))
+    assert np.isfinite(value) and np.isfinite(gradient).all()
+    for offsets in ([0, 2, 3, 7], [0, 4, 3, 5], [1, 2, 3, 5]):
+        assert np.isnan(value_and_gradient(X.data, np.int32(offsets))[0])
+    with pytest.raises(ValueError, match=r"^sequence_\w+: [xy]\.lod\[0\] must end at the 5 rows"):
+        call(jax.tree.map(lambda leaf: 2 * leaf, X))
+    with pytest.raises(
+        ValueError, match=r"^sequence_\w+: [xy]\.lod must .* 1-D sequence of integers"
+    ):
+        call(jax.tree.map(lambda leaf: leaf.astype(np.float16), X))
