@@ -28,6 +28,7 @@ lint: $(VENV)/.has-deepmd $(VENV)/.has-lint
 	$(RUN) -m ruff check
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 docs: $(VENV)/.has-docs
 	$(RUN) -m mkdocs build

@@ -69,14 +69,25 @@ def sampler_calls(ours, stock, dtype, size):
     }
 
 
-def gaussian_calls(dtype, size):
-    calls = sampler_calls(jaxops.gaussian_random, jax.random.normal, dtype, size)
-    calls["NumPy"] = functools.partial(np.random.default_rng(0).standard_normal, size, dtype)
+def plain_calls(ours, stock, in_numpy, in_eager, dtype, size):
+    """PyTorch and Paddle share the name ``in_eager``."""
+    calls = sampler_calls(ours, stock, dtype, size)
+    calls["NumPy"] = functools.partial(getattr(np.random.default_rng(0), in_numpy), size, dtype)
     if torch:
-        calls["PyTorch"] = lambda: torch.randn(size, dtype=getattr(torch, dtype))
+        calls["PyTorch"] = functools.partial(
+            getattr(torch, in_eager), size, dtype=getattr(torch, dtype)
+        )
     if paddle:
-        calls["Paddle"] = lambda: paddle.randn([size], dtype)
+        calls["Paddle"] = functools.partial(getattr(paddle, in_eager), [size], dtype)
     return calls
+
+
+gaussian_calls = functools.partial(
+    plain_calls, jaxops.gaussian_random, jax.random.normal, "standard_normal", "randn"
+)
+uniform_calls = functools.partial(
+    plain_calls, jaxops.uniform_random, jax.random.uniform, "random", "rand"
+)
 
 
 def truncated_calls(a, b, dtype, size):
@@ -94,16 +105,6 @@ def truncated_calls(a, b, dtype, size):
         calls["Paddle"] = lambda: paddle._C_ops.truncated_gaussian_random(
             [size], 0.0, 1.0, 0, a, b, getattr(paddle, dtype), paddle.CPUPlace()
         )
-    return calls
-
-
-def uniform_calls(dtype, size):
-    calls = sampler_calls(jaxops.uniform_random, jax.random.uniform, dtype, size)
-    calls["NumPy"] = functools.partial(np.random.default_rng(0).random, size, dtype)
-    if torch:
-        calls["PyTorch"] = lambda: torch.rand(size, dtype=getattr(torch, dtype))
-    if paddle:
-        calls["Paddle"] = lambda: paddle.rand([size], dtype)
     return calls
 
 

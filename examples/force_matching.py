@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from absl import app, flags, logging
 
 import jaxops
@@ -70,24 +71,21 @@ def train(key, frames, types, steps):
     def loss(weights, frame):
         return jnp.mean((predict(weights, frame.positions, frame.sides, types) - frame.forces) ** 2)
 
+    adam = optax.adam(optax.exponential_decay(0.02, steps, 0.03), b2=0.99)
+
     @jax.jit
-    def adam_step(weights, mean, square, frame, step):
+    def adam_step(weights, state, frame):
         value, gradient = jax.value_and_grad(loss)(weights, frame)
-        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradient)
-        square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, square, gradient)
-        rate = 0.02 * 0.03 ** (step / steps) * jnp.sqrt(1 - 0.99**step) / (1 - 0.9**step)
-        weights = jax.tree.map(
-            lambda w, m, s: w - rate * m / (jnp.sqrt(s) + 1e-8), weights, mean, square
-        )
-        return weights, mean, square, value
+        updates, state = adam.update(gradient, state)
+        return optax.apply_updates(weights, updates), state, value
 
     type_count = int(types.max()) + 1
     weights = initial_weights(key, type_count * (type_count + 1) // 2)
-    mean = square = jax.tree.map(jnp.zeros_like, weights)
+    state = adam.init(weights)
     order = np.random.default_rng(SEED.value).integers(len(frames.forces), size=steps)
     for step, index in enumerate(order, start=1):
         frame = Frames(*(array[index] for array in frames))
-        weights, mean, square, value = adam_step(weights, mean, square, frame, step)
+        weights, state, value = adam_step(weights, state, frame)
         if step == 1 or step % max(steps // 10, 1) == 0:
             print(f"step {step:5d}/{steps}  force RMSE {value**0.5:.3f} eV/Å", flush=True)
     return weights

@@ -11,6 +11,7 @@ import ase.io
 import numpy as np
 from ase import Atoms, units
 from ase.build import molecule
+from ase.md.velocitydistribution import Stationary, thermalize_momenta
 from ase.md.verlet import VelocityVerlet
 
 from jaxops.deepmd import InputError
@@ -29,13 +30,6 @@ def water_box(per_side: int, rng: np.random.Generator) -> Atoms:
     return atoms
 
 
-def heat(atoms: Atoms, kelvin: float, rng: np.random.Generator) -> None:
-    """Draw thermal velocities, with the centre of mass at rest."""
-    masses = atoms.get_masses()[:, None]
-    momenta = rng.normal(size=(len(atoms), 3)) * np.sqrt(masses * units.kB * kelvin)
-    atoms.set_momenta(momenta - masses * momenta.sum(axis=0) / masses.sum())
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a .dp or .yaml model")
@@ -51,7 +45,8 @@ def main(arguments: list[str] | None = None) -> None:
     atoms = (
         ase.io.read(options.structure) if options.structure else water_box(options.per_side, rng)
     )
-    heat(atoms, options.temperature, rng)
+    thermalize_momenta(atoms, options.temperature, rng=rng)
+    Stationary(atoms)
     totals = []
 
     def report() -> None:
@@ -66,6 +61,8 @@ def main(arguments: list[str] | None = None) -> None:
         dynamics.attach(report, interval=options.interval)
         print(f"#{'time/fs':>9} {'potential/eV':>16} {'kinetic/eV':>14} {'total/eV':>16}")
         dynamics.run(options.steps)
+        if options.steps % options.interval:
+            report()
     except InputError as error:
         parser.exit(1, f"error: {error}\n")
     print(f"# the total stays within {1e3 * np.ptp(totals) / len(atoms):.2g} meV/atom")

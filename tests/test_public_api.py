@@ -2,13 +2,17 @@
 
 import importlib
 import inspect
+import pickle
+import re
 import subprocess
 import sys
+from argparse import SUPPRESS
 
 import jax
 import numpy as np
 
 import jaxops
+from jaxops.deepmd import DeepPot
 from jaxops.deepmd._commands.arguments import make_parser
 from tests.checkout import ROOT
 
@@ -21,30 +25,48 @@ def signature(function):
 
 
 def describe(name, value):
-    if inspect.isclass(value):
-        yield f"class {name}"
-        for member, item in vars(value).items():
-            if not member.startswith("_") or (
-                member == "__init__" and not inspect.isabstract(value)
-            ):
-                yield from describe(f"{name}.{member}", getattr(item, "__func__", item))
-    else:
+    if not inspect.isclass(value):
         yield f"{name}{signature(value)}" if callable(value) else name
+        return
+    yield f"class {name}"
+    for member, item in (inspect.get_annotations(value) | dict(vars(value))).items():
+        if member == "__init__" and not inspect.isabstract(value):
+            yield from describe(f"{name}.{member}", item)
+        elif (
+            member in vars(value) and not member.startswith("_") and hasattr(value.__base__, member)
+        ):
+            yield f"{name}.{member}"  # Its signature is the base class's to change.
+        elif not member.startswith("_"):
+            item = getattr(item, "__func__", item) if member in vars(value) else None
+            yield from describe(f"{name}.{member}", item)
 
 
 def public_api():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
-    (commands,) = (action.choices for action in make_parser()._actions if action.choices)
-    for command, parser in commands.items():
-        for action in parser._actions:
-            yield f"jaxops-dp {command} {' '.join(action.option_strings) or action.dest}"
+    yield from options("jaxops-dp", make_parser())
+
+
+def options(command, parser):
+    for action in parser._actions:
+        for name, subcommand in (action.choices or {}).items():
+            yield from options(f"{command} {name}", subcommand)
+        default = f" = {action.default}" if action.default not in (None, False, SUPPRESS) else ""
+        for name in action.option_strings or [action.metavar]:
+            yield f"{command} {name}{default}"
 
 
 def test_names_and_signatures_are_those_promised():
     """Add new lines to the file freely. Changing or removing one breaks users' programs."""
     assert sorted(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_pickles_name_no_private_module():
+    """So that they still load once those have moved."""
+    public = [getattr(jaxops, name) for name in jaxops.__all__ if name not in ("define", "testing")]
+    for value in [*public, DeepPot]:
+        assert re.fullmatch(rb"cjaxops(\.deepmd)?\n\w+\np0\n\.", pickle.dumps(value, protocol=0))
 
 
 def test_an_exported_function_runs_without_jaxops(tmp_path):

@@ -1,15 +1,17 @@
 """An ASE calculator for se_a models."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
+from ase.outputs import Properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference.deep_pot import DeepPot
+from jaxops.deepmd import DeepPot, InputError
 
 __all__ = ["DP"]
 
@@ -17,8 +19,9 @@ __all__ = ["DP"]
 class DP(Calculator):
     """Energy, forces and stress from a .dp or .yaml model, as ``deepmd.calculator.DP``.
 
-    If any of ``atoms.pbc`` is set, all three directions are periodic, so a slab needs vacuum.
-    Moving the atoms or the cell compiles nothing anew, unless a capacity has to grow.
+    If any of ``atoms.pbc`` is set, all three directions are periodic, so a slab needs vacuum, and
+    gets a warning if it has less than the cutoff. Moving the atoms or the cell compiles nothing
+    anew, unless a capacity has to grow.
 
     Args:
         model: The path of the model file.
@@ -28,9 +31,16 @@ class DP(Calculator):
 
     Attributes:
         dp: The `DeepPot` that does the work.
+        type_dict: The type index in use for each symbol.
     """
 
-    implemented_properties = ["energy", "free_energy", "forces", "virial", "stress"]  # noqa: RUF012
+    implemented_properties = [  # noqa: RUF012
+        *("energy", "free_energy", "forces", "virial", "stress"),
+        *("energies", "stresses"),
+    ]
+    discard_results_on_any_change = True
+    dp: DeepPot
+    type_dict: dict[str, int]
 
     def __init__(
         self,
@@ -41,10 +51,19 @@ class DP(Calculator):
         exact: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(label=label, **kwargs)
-        self.dp = DeepPot(model, exact=exact)
-        by_name = {symbol: index for index, symbol in enumerate(self.dp.get_type_map())}
-        self.type_dict = dict(type_dict or by_name)
+        if not isinstance(label, str | None):
+            raise InputError(f"label must be a string, got {label!r}; pass type_dict by keyword")
+        super().__init__(label=label, model=model, type_dict=type_dict, exact=exact, **kwargs)
+
+    def set(self, **kwargs: Any) -> dict[str, Any]:
+        """Change ``model``, ``type_dict`` or ``exact``. ASE records them in its trajectories."""
+        if kwargs.keys() & {"model", "type_dict", "exact"}:
+            settings = {**(self.parameters or {}), **kwargs}
+            kwargs["model"] = os.fspath(settings["model"])
+            dp = DeepPot(settings["model"], exact=settings["exact"])
+            self.dp, self.type_dict = dp, _type_indices(dp, settings["type_dict"])
+            self.reset()  # The file may have changed under the same name.
+        return super().set(**kwargs)
 
     def calculate(
         self,
@@ -52,27 +71,71 @@ class DP(Calculator):
         properties: Sequence[str] = ("energy",),
         system_changes: Sequence[str] = all_changes,
     ) -> None:
-        """Fill ``results`` with every property that the atoms have."""
+        """Fill ``results`` with the totals, and with each atom's share if that is asked for."""
         super().calculate(atoms, properties, system_changes)
         self.results = {}  # If these atoms are refused, no earlier number may pass for theirs.
         current: Any = self.atoms
         symbols = current.get_chemical_symbols()
-        if unknown := sorted(set(symbols) - self.type_dict.keys()):
+        if unknown := sorted({*symbols} - self.type_dict.keys()):
             raise InputError(
                 f"atom {symbols.index(unknown[0])} is {unknown[0]}, which is not among the model's "
                 f"types {list(self.type_dict)}; pass type_dict if the model names them otherwise"
             )
         cell = current.cell.array if current.pbc.any() else None
+        if cell is not None and not current.pbc.all():
+            _check_vacuum(current, self.dp.get_rcut())
         types = [self.type_dict[symbol] for symbol in symbols]
-        energy, forces, virial = self.dp.eval(current.positions, cell, types)
+        atomic = "energies" in properties or "stresses" in properties
+        energy, forces, virial, *shares = self.dp.eval(current.positions, cell, types, atomic)
         self.results = {
             "energy": float(energy[0, 0]),
             "free_energy": float(energy[0, 0]),
             "forces": forces[0],
             "virial": virial.reshape(3, 3),
         }
+        if atomic:
+            self.results["energies"] = shares[0].ravel()
         if cell is not None:
-            stress = -self.results["virial"] / current.get_volume()
-            self.results["stress"] = full_3x3_to_voigt_6_stress(stress)
-        elif "stress" in properties:
+            self.results["stress"] = _stress(virial, current)[0]
+            if atomic:
+                self.results["stresses"] = _stress(shares[1], current)
+        elif "stress" in properties or "stresses" in properties:
             raise PropertyNotImplementedError("stress needs a periodic cell; set atoms.pbc")
+
+    def export_properties(self) -> Properties:
+        """The results but for the virial, which is deepmd-kit's name and not one of ASE's."""
+        return Properties({name: x for name, x in self.results.items() if name != "virial"})
+
+
+def _type_indices(dp: DeepPot, given: Any) -> dict[str, int]:
+    own = {symbol: index for index, symbol in enumerate(dp.get_type_map())}
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"type_dict must map each symbol to its index, as {own}, got {given!r}")
+    for symbol, index in (given or {}).items():
+        if own.get(symbol, index) != index:
+            message = (
+                f"type_dict makes {symbol} type {index}, but the model has it as {own[symbol]}"
+            )
+            warnings.warn(message, stacklevel=2)
+    return dict(given or own)
+
+
+def _check_vacuum(atoms: Any, rcut: float) -> None:
+    """Along an axis that ASE takes as open, only vacuum keeps the images apart."""
+    if atoms.cell.rank < 3:
+        raise InputError(
+            f"atoms.cell {atoms.cell.array.tolist()} must have three vectors, as every direction "
+            f"is periodic once one is; give the open ones more than {rcut:g} Å of vacuum"
+        )
+    dual = atoms.cell.reciprocal().array
+    gaps = (1 - np.ptp(atoms.positions @ dual.T, axis=0)) / np.linalg.norm(dual, axis=1)
+    for axis in np.flatnonzero(~atoms.pbc & (gaps < rcut)):
+        warnings.warn(
+            f"atoms.pbc[{axis}] is False, but every direction is periodic once one is, and the "
+            f"vacuum along it is less than the cutoff of {rcut:g} Å, so images may interact",
+            stacklevel=2,
+        )
+
+
+def _stress(virials: np.ndarray, atoms: Any) -> np.ndarray:
+    return full_3x3_to_voigt_6_stress(-virials.reshape(-1, 3, 3) / atoms.get_volume())

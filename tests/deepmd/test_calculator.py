@@ -1,7 +1,10 @@
 """The ASE calculator, and dynamics with it."""
 
+import pickle
 import runpy
+import warnings
 
+import ase.io
 import jax
 import numpy as np
 import pytest
@@ -37,15 +40,60 @@ def atoms(path):
     return Atoms(["CHO"[kind] for kind in ATYPE], COORD, cell=BOX, pbc=True, calculator=DP(path))
 
 
-@pytest.mark.parametrize("pbc", [True, [True, False, False]])
-def test_every_property(model, atoms, pbc):
-    atoms.pbc = pbc
+def test_every_property(model, atoms):
     energies, force, virial = by_hand(model, COORD, BOX, ATYPE, reach=1)
+    stress = -virial[[0, 4, 8, 5, 2, 1]] / np.linalg.det(BOX)
     assert_close(atoms.get_potential_energy(), energies.sum())
     assert_close(atoms.get_potential_energy(force_consistent=True), energies.sum())
     assert_close(atoms.get_forces(), force)
     assert_close(atoms.calc.get_property("virial", atoms), virial.reshape(3, 3))
-    assert_close(atoms.get_stress(), -virial[[0, 4, 8, 5, 2, 1]] / np.linalg.det(BOX))
+    assert_close(atoms.get_stress(), stress)
+    assert_close(atoms.get_properties(["forces"])["forces"], force)
+    assert_close(atoms.get_potential_energies(), energies)
+    assert_close(atoms.get_stresses().sum(axis=0), stress)
+
+
+def test_one_periodic_axis_makes_all_periodic_and_too_little_vacuum_warns(model, atoms):
+    atoms.pbc = [True, True, False]
+    with pytest.warns(UserWarning, match=r"atoms.pbc\[2\] is False, .* vacuum"):
+        assert_close(atoms.get_forces(), by_hand(model, COORD, BOX, ATYPE, reach=1)[1])
+    atoms.center(vacuum=model.architecture.rcut / 2 + 0.01, axis=2)
+    with warnings.catch_warnings(action="error"):
+        atoms.get_forces()
+    atoms.cell[2] = 0
+    with pytest.raises(InputError, match="must have three vectors"):
+        atoms.get_forces()
+
+
+def test_a_pickled_calculator_gives_the_same_bits_without_the_file(model, atoms, tmp_path):
+    write_model(model, path := tmp_path / "gone.dp")
+    atoms.calc = DP(path)
+    atoms.get_forces()
+    path.unlink()
+    other = pickle.loads(pickle.dumps(atoms))
+    for each in (atoms, other):
+        each.rattle(0.01, seed=1)
+    np.testing.assert_array_equal(other.get_forces(), atoms.get_forces())
+
+
+def test_setting_the_model_loads_it_and_trajectories_record_it(atoms, tmp_path):
+    atoms.get_forces()
+    write_model(other := random_model(seed=5), path := tmp_path / "other.dp")
+    atoms.calc.set(model=path)
+    assert_close(atoms.get_forces(), by_hand(other, COORD, BOX, ATYPE, reach=1)[1])
+    with pytest.raises(InputError, match=r"absent\.dp"):
+        atoms.calc.set(model="absent.dp")
+    atoms.write(tmp_path / "atoms.traj")
+    assert ase.io.read(tmp_path / "atoms.traj").calc.parameters["model"] == str(path)
+
+
+def test_a_type_dict_that_is_misplaced_or_contradicts_the_model(path):
+    with pytest.raises(InputError, match="pass type_dict by keyword"):
+        DP(path, {"C": 0})
+    with pytest.raises(InputError, match="type_dict must map each symbol"):
+        DP(path, type_dict=["C", "H", "O"])
+    with pytest.warns(UserWarning, match="type_dict makes O type 0, but the model has it as 2"):
+        DP(path, type_dict={"O": 0})
 
 
 @quick_compilation()

@@ -1,7 +1,7 @@
 """What an operator's author writes to have it put through `jaxops.testing.check_op`.
 
-Any ``tests/primitives/**/records*.py`` may list records, and ``tests/test_every_primitive.py`` runs
-them all (``-k name`` picks one)::
+Any ``tests/primitives/**/records*.py`` may list records, and ``test_every_primitive.py`` runs them
+all (``-k name`` picks one)::
 
     RECORDS = [
         Record("tanh", jaxops.tanh, jnp.tanh),

@@ -1,5 +1,6 @@
 """``jaxops-dp test``: a model's errors on labelled data, in deepmd-kit's figures."""
 
+import os
 from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from jaxops.deepmd._commands.comparison import QUANTITIES, Pairs, compare
 from jaxops.deepmd._commands.messages import log
 from jaxops.deepmd._data import System, find_systems
+from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._outputs import check_writable, write_text
 
@@ -39,6 +41,8 @@ class Details:
     """The files of ``-d``: a row of labels and predictions for each frame or atom."""
 
     def __init__(self, prefix: str) -> None:
+        if prefix.endswith(("/", os.sep)):
+            raise InputError(f"-d is {prefix!r}, but it must end in a file prefix, as {prefix}test")
         self._paths = {name: Path(f"{prefix}.{name}.out") for name in QUANTITIES}
         self._last_system: dict[str, System] = {}
         check_writable(self._paths["e"])
@@ -64,6 +68,10 @@ def run(options: Namespace) -> int:
     details = Details(options.detail_file) if options.detail_file else None
     potential = DeepPot(options.model, exact=options.exact)
     systems = find_systems(options.system, potential.get_type_map())
+    if not details and not any(system.labels for system in systems):
+        raise InputError(
+            f"{systems[0].name} has no labels to compare with; -d PREFIX writes the predictions"
+        )
     pooled = Errors()
     for system in systems:
         if not system.labels:

@@ -5,11 +5,17 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
+from jaxops import __version__
+
 _SYSTEM_HELP = "a system, an HDF5 file, or a folder to search for systems"
 
 
 def make_parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="jaxops-dp", description="Train and test DeePMD se_a potentials.")
+    # Without abbreviations, a new option cannot make an old command line ambiguous.
+    parser = ArgumentParser(
+        prog="jaxops-dp", description="Train and test DeePMD se_a potentials.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"jaxops {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name, module, add_arguments, summary in (
         ("train", "train", _train, "train a model from a deepmd-kit input file"),
@@ -18,7 +24,9 @@ def make_parser() -> ArgumentParser:
         ("neighbor-stat", "neighbor_stat", _neighbor_stat, "report the sel that data needs"),
         ("plot", "plot", _plot, "draw a learning curve"),
     ):
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+        )
         command.set_defaults(module=module)
         add_arguments(command)
     return parser
@@ -33,12 +41,18 @@ def _train(parser: ArgumentParser) -> None:
     origin.add_argument(
         "-i",
         "--init-model",
+        "--init-frz-model",
         metavar="MODEL",
         type=Path,
         help="start at step 0 with the weights and statistics of this model or checkpoint",
     )
     _add_output(parser, "model.dp")
     _add_exact(parser)
+    parser.add_argument(
+        "--skip-neighbor-stat",
+        action="store_true",
+        help="accepted for deepmd-kit's scripts, without effect: the data is always checked",
+    )
     devices = parser.add_argument_group("devices and clusters")
     devices.add_argument(
         "--devices",

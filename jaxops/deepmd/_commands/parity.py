@@ -47,7 +47,8 @@ class ParityPlot:
             axes.plot(label, predicted, ".", markersize=3, alpha=0.6, rasterized=True)
             axes.axline((label[0], label[0]), slope=1, color="black", linewidth=0.6)
             axes.set(title=_PANELS[name], xlabel="data", ylabel="model")
-            axes.set_aspect("equal", adjustable="datalim")
+            ends = (*axes.get_xlim(), *axes.get_ylim())
+            axes.set(xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)))
             axes.ticklabel_format(useOffset=False)
             axes.locator_params(nbins=5)
         return figure

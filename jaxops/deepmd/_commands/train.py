@@ -15,12 +15,12 @@ from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import read_input
 from jaxops.deepmd._outputs import check_distinct
 from jaxops.deepmd._training.devices import Devices
-from jaxops.deepmd._training.job import train
+from jaxops.deepmd._training.job import output_paths, train
 
 
 def run(options: Namespace) -> int:
     config = read_input(options.input)
-    check_distinct({"the input": options.input, "--output": options.output})
+    check_distinct({"the input": options.input, **output_paths(config, options.output)})
     with _cluster(options):
         stop_signal = train(
             config,

@@ -1,6 +1,8 @@
 """One view of folders on disk and of groups in HDF5 files, and the search for systems in them."""
 
 import os
+import re
+import warnings
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Protocol
@@ -92,9 +94,25 @@ def holds(folder: Folder, name: str) -> bool:
     if name in folder.files:
         return True
     for other in folder.files:
-        if other.lower().removesuffix(".txt") == name:
+        if _is_misnamed(other, name):
             raise InputError(f"{folder.name}/{other}: rename it to {name}")
     return False
+
+
+def _is_misnamed(other: str, name: str) -> bool:
+    """By letter case, a separator, a plural, or an editor's ``.txt``.
+
+    >>> [_is_misnamed(other, "energy.npy") for other in ("Energies.npy", "energy.npy.bak")]
+    [True, False]
+    """
+
+    def essence(file: str) -> tuple[str, str]:
+        stem, _, extension = file.lower().removesuffix(".txt").partition(".")
+        return re.sub(r"(?<=[a-z])[-_ ](?=[a-z])|(gies|gy|s)$", "", stem), extension
+
+    (stem, extension), (wanted_stem, wanted_extension) = essence(other), essence(name)
+    is_bare_text = not extension and name == "type_map.raw"
+    return stem == wanted_stem and (extension == wanted_extension or is_bare_text)
 
 
 def system_folders(location: str) -> Iterator[Folder]:
@@ -136,6 +154,8 @@ def _search(folder: Folder, parents: set[Hashable]) -> Iterator[Folder]:
     is_system = holds(folder, "type.raw")
     if is_system:
         yield folder
+    elif "coord.raw" in folder.files or any(name.startswith("set.") for name in folder.folders):
+        warnings.warn(f"{folder.name} is passed over: it has frames, but no type.raw", stacklevel=1)
     for name in folder.folders:
         # Hidden folders hold editors' and version control's copies; sets hold only arrays.
         if not name.startswith((".", "set.") if is_system else "."):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxops.deepmd._data.atom_types import PADDING, TypeTranslation
 from jaxops.deepmd._data.folders import Folder, holds
 from jaxops.deepmd._data.frames import LABELS, Frames, name_atoms
-from jaxops.deepmd._data.tables import COMMA_HINT, Table, frame_count
+from jaxops.deepmd._data.tables import COMMA_HINT, Table, TextTable, frame_count
 from jaxops.deepmd._errors import InputError
 
 _FILE_STEMS = {"atom_energy": "atom_ener", "atype": "real_atom_types"}
@@ -60,12 +60,20 @@ class FrameSet:
             count = frame_count(table, width)
             if count is None:
                 reason = f" for the {self._natoms} atoms in type.raw" if field in _PER_ATOM else ""
-                split = (
-                    table.name.endswith(".raw") and width < math.prod(table.shape[1:]) <= 2 * width
-                )
+                commas = isinstance(table, TextTable) and table.has_commas
+                split = commas and width < math.prod(table.shape[1:]) <= 2 * width
                 raise InputError(
                     f"{table.name}: its shape is {table.shape}, but it needs one row for each "
                     f"frame, of length {width}{reason}{COMMA_HINT * split}"
+                )
+            if (
+                _PER_ATOM.get(field)
+                and table.shape[-2:] == (3, self._natoms)
+                and self._natoms not in (1, 3)
+            ):
+                raise InputError(
+                    f"{table.name}: its shape is {table.shape}, with x, y and z before the atoms; "
+                    "swap the last two axes"
                 )
             counts[field] = count
             if count != counts["coord"]:

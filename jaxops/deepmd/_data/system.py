@@ -1,6 +1,9 @@
 """Systems: finding them, and reading their frames."""
 
+import logging
 import os
+import re
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +14,8 @@ from jaxops.deepmd._data.folders import Folder, holds, system_folders
 from jaxops.deepmd._data.frame_set import FrameSet
 from jaxops.deepmd._data.frames import LABELS, Frames
 from jaxops.deepmd._errors import InputError
+
+_log = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 
@@ -73,7 +78,12 @@ def find_systems(
             raise InputError(f"{os.fspath(path)}: no system found; nothing in it holds a type.raw")
         found += here
     names = tuple(type_map or common_type_map([stored for stored, _, _ in found], ntypes))
-    return [_system(stored, periodic, sets, names) for stored, periodic, sets in found]
+    systems = [_system(stored, periodic, sets, names) for stored, periodic, sets in found]
+    if unnamed := [stored.system for stored, _, _ in found if stored.names is None]:
+        others = f" and {len(unnamed) - 1} more" * (len(unnamed) > 1)
+        numbering = ", ".join(f"{index}={name}" for index, name in enumerate(names))
+        _log.info("no type_map.raw in %s%s; taking %s", unnamed[0], others, numbering)
+    return systems
 
 
 def _open(
@@ -84,15 +94,27 @@ def _open(
     layout = (len(stored.indices), periodic, labels)
     # Text files beside sets are what the sets were made from.
     if names := [name for name in folder.folders if name.startswith(f"{set_prefix}.")]:
-        sets = [FrameSet(folder.folder(name), ".npy", *layout) for name in names]
+        sets = [FrameSet(_set_folder(folder, name), ".npy", *layout) for name in names]
     elif holds(folder, "coord.raw"):
         sets = [FrameSet(folder, ".raw", *layout)]
     else:
         raise InputError(f"{folder.name}: has a type.raw, but no {set_prefix}.* and no coord.raw")
+    for name in sorted({*folder.folders, *folder.files} - {*names}):
+        if re.fullmatch(rf"{re.escape(set_prefix)}[-_. ]?\d+", name, re.IGNORECASE):
+            message = f"{folder.name}/{name} is passed over: sets are folders named {set_prefix}.*"
+            warnings.warn(message, stacklevel=1)
     filled = tuple(frame_set for frame_set in sets if frame_set.nframes)
     if not filled:
         raise InputError(f"{folder.name}: the system has no frames")
     return stored, periodic, filled
+
+
+def _set_folder(system: Folder, name: str) -> Folder:
+    folder = system.folder(name)
+    for file in ("nopbc", "type_map.raw"):
+        if file in folder.files and file not in system.files:
+            raise InputError(f"{folder.name}/{file}: move it up, beside type.raw")
+    return folder
 
 
 def _system(

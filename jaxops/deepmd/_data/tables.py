@@ -68,6 +68,7 @@ class TextTable:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._path = path.absolute()
+        self.has_commas = False
         spans, offset, width = array("q"), 0, 0
         # Latin-1 and untranslated line ends make a line's length its size in bytes.
         with reading(self.name), path.open(encoding="latin-1", newline="") as file:
@@ -75,6 +76,7 @@ class TextTable:
                 # Most lines start with a number, and then need not be split to be known as rows.
                 if (width and line[0] in "-0123456789") or _words_of(line.encode("latin-1")):
                     spans.extend((number, offset, len(line)))
+                    self.has_commas |= "," in line
                     width = width or len(self._parse(line.encode("latin-1"), number))
                 offset += len(line)
         self._spans = np.array(spans).reshape(-1, 3)

@@ -1,6 +1,7 @@
 """Inference with a model file, behind the interface of deepmd-kit's DeepPot."""
 
 import os
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,28 +11,46 @@ from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.arguments import as_frames
 from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy_function
 from jaxops.deepmd._inference.evaluator import Evaluator
-from jaxops.deepmd._model.model import Params
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._model.model import Model, Params
+from jaxops.deepmd._model_files.containers import from_bytes, read_model, to_bytes
 
 
 class DeepPot:
     """An se_a potential from a .dp or .yaml file. Units are Å and eV.
 
-    It switches JAX's 64-bit mode on for its own work and changes no global setting.
+    It switches JAX's 64-bit mode on for its own work and changes no global setting. A pickle
+    of it holds the model, and so needs no file.
 
     Args:
         model_file: The path of the model.
         exact: Run the embedding nets on every neighbour. By default `eval` uses a faster table
             of them, which in float64 agrees to 1e-6 eV and eV/Å on up to 500 atoms. Where no
             table does, it runs the nets after all, and logs a warning to ``jaxops.deepmd``.
+        auto_batch_size: Accepted as in deepmd-kit, without effect: memory is always bounded.
 
     Raises:
         InputError: If the file is missing, damaged, or a kind of model that is not supported.
     """
 
-    def __init__(self, model_file: str | os.PathLike[str], *, exact: bool = False) -> None:
-        self._model = read_model(model_file)
-        self._evaluate = Evaluator(self._model, exact=exact)
+    def __init__(
+        self,
+        model_file: str | os.PathLike[str],
+        *,
+        exact: bool = False,
+        auto_batch_size: Any = True,
+    ) -> None:
+        self._use(read_model(model_file), exact)
+
+    def _use(self, model: Model, exact: bool) -> None:
+        self._model, self._exact = model, exact
+        self._evaluate = Evaluator(model, exact=exact)
+
+    # JAX would unpickle its own arrays outside 64-bit mode, and round them.
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": to_bytes(self._model), "exact": self._exact}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._use(from_bytes(state["model"]), state["exact"])
 
     def eval(
         self,

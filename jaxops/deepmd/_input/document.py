@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._errors import InputError, yaml_fault
 
 MAX_INPUT_BYTES = 64 * 2**20
 
@@ -23,6 +23,10 @@ def load_document(path: Path) -> Any:
         raise InputError(f"an input file may hold at most {MAX_INPUT_BYTES >> 20} MiB")
     if not content.strip():
         raise InputError("the file is empty")
+    if content.startswith(b"\x89HDF"):
+        raise InputError(
+            "this is a model, a checkpoint or data, but a JSON or YAML input is needed"
+        )
     parse = _parse_yaml if path.suffix.lower() in (".yaml", ".yml") else _parse_json
     try:
         return parse(content)
@@ -75,8 +79,7 @@ def _parse_yaml(content: bytes) -> Any:
     try:
         return yaml.load(content, _TextLoader)
     except (yaml.YAMLError, ValueError) as error:  # The latter from explicit tags, as in !!int.
-        reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise InputError(f"not valid YAML: {reason}") from None
+        raise InputError(f"not valid YAML: {yaml_fault(error)}") from None
 
 
 def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import yaml
 
-from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._errors import InputError, yaml_fault
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model_files.deserialize import deserialize
@@ -61,14 +61,28 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, model.statistics))):
         raise InputError(f"{path} is not written: the model holds NaN or infinity")
     warn_if_converted_wrongly(model.architecture)
-    tree = {
+    is_text = Path(path).suffix in _YAML
+    write_atomically(path, _as_yaml(_with_header(model)) if is_text else to_bytes(model))
+
+
+def to_bytes(model: Model) -> bytes:
+    """The content of a .dp file."""
+    return _as_hdf5(_with_header(model))
+
+
+def from_bytes(content: bytes) -> Model:
+    """The inverse of `to_bytes`, for the same or an earlier format version."""
+    return deserialize(_parse_hdf5(content))
+
+
+def _with_header(model: Model) -> Tree:
+    return {
         "software": "jaxops",
         "backend": "jaxops",
         "time": str(datetime.datetime.now(datetime.UTC)),
         FORMAT_KEY: FORMAT_VERSION,
         **serialize(model),
     }
-    write_atomically(path, _as_yaml(tree) if Path(path).suffix in _YAML else _as_hdf5(tree))
 
 
 def check_model_path(path: str | os.PathLike[str]) -> None:
@@ -153,7 +167,9 @@ def _parse_yaml(content: bytes) -> Tree:
     try:
         tree = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError as error:
-        raise InputError(f"the model is not valid YAML, or is cut short: {error}") from error
+        raise InputError(
+            f"the model is not valid YAML, or is cut short: {yaml_fault(error)}"
+        ) from error
     _check_header(tree)
     return _map_variables(array, tree)
 

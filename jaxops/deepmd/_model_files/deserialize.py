@@ -39,7 +39,7 @@ def deserialize(tree: Tree) -> Model:
     fitting_layers, fitting_nets = _collection(fitting["nets"], "fitting")
     is_double = any(w.dtype == np.float64 for w in jax.tree.leaves([embedding_nets, fitting_nets]))
     a = Architecture(
-        type_map=tuple(map(str, model["type_map"] or ())),
+        type_map=tuple(model["type_map"] or ()),
         sel=tuple(map(int, descriptor["sel"])),
         rcut=float(descriptor["rcut"]),
         rcut_smth=float(descriptor["rcut_smth"]),
@@ -171,6 +171,10 @@ def _statistics(model: Tree, a: Architecture) -> Statistics:
 def _check_consistent(a: Architecture, embedding_nets: list[Any], fitting_nets: list[Any]) -> None:
     if not a.sel or min(a.sel) < 0 or not any(a.sel):
         raise InputError(f"sel = {list(a.sel)} leaves no room for neighbours")
+    if not all(isinstance(name, str) for name in a.type_map):
+        raise InputError(
+            f"type_map {list(a.type_map)} must hold names; in YAML, put them in quotes"
+        )
     if a.type_map and len(a.type_map) != a.ntypes:
         raise InputError(f"type_map {list(a.type_map)} does not match sel {list(a.sel)}")
     if not 0 <= a.rcut_smth <= a.rcut < np.inf or a.rcut == 0:

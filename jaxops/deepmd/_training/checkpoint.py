@@ -47,6 +47,21 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, keep: int) -> tuple[int,
     return kept
 
 
+def numbered_after(path: Path, step: int) -> list[Path]:
+    """The copies of the checkpoint `path` that are on disk and named by a later step."""
+    found = {}
+    for other in path.parent.iterdir():
+        name, _, number = other.name.rpartition("-")
+        if name == path.name and number.isdecimal() and int(number) > step and other.is_file():
+            found[other] = int(number)
+    return sorted(found, key=found.__getitem__)
+
+
+def checkpoint_file(path: Path) -> Path:
+    """A folder stands for the ``model.ckpt`` in it."""
+    return path / "model.ckpt" if path.is_dir() else path
+
+
 def is_checkpoint(path: Path) -> bool:
     try:
         with h5py.File(path, locking=False) as file:
@@ -57,8 +72,7 @@ def is_checkpoint(path: Path) -> bool:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint in a file, or in the ``model.ckpt`` of a folder."""
-    if path.is_dir():
-        path = path / "model.ckpt"
+    path = checkpoint_file(path)
     if not path.exists():
         raise InputError(
             f"there is no checkpoint {path}. To go on from a checkpoint of deepmd-kit, convert its "

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import jax
 
+from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._data import TrainingData, load_data
+from jaxops.deepmd._data.geometry import Survey
 from jaxops.deepmd._data.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import TrainingInput
@@ -20,7 +22,12 @@ from jaxops.deepmd._model_files.containers import (
 )
 from jaxops.deepmd._outputs import check_distinct, check_writable
 from jaxops.deepmd._training import origin
-from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint
+from jaxops.deepmd._training.checkpoint import (
+    Checkpoint,
+    checkpoint_file,
+    numbered_after,
+    read_checkpoint,
+)
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.interrupts import deferred_interrupts
@@ -40,10 +47,14 @@ def train(
 ) -> int:
     """Train, and write the model to `output`. Return the signal that stopped it early, or 0."""
     run = config.training
+    outputs = output_paths(config, output)
     if devices.writes_files:
-        _prepare_outputs(config, output)
+        _prepare_outputs(config, outputs)
+    backup = Backup(outputs.values())
     with jax.enable_x64(origin.precision(config.model) == "float64"):
         start, feed = _prepare(config, devices, restart, init_model, exact)
+        if devices.writes_files:
+            _keep_earlier_run(config, start.step, restart, backup)
         loop = Loop(config, start, feed, devices)
         del start  # The devices have their own copy.
         with deferred_interrupts() as stop:
@@ -54,21 +65,44 @@ def train(
                 _log.info("stopped at step %d; go on with --restart %s", step, checkpoint)
                 return loop.trainer.signal
             if devices.writes_files:
+                backup.keep(output)
                 write_model(loop.trainer.model(), output)
                 _log.info("wrote %s", output)
     return 0
 
 
-def _prepare_outputs(config: TrainingInput, output: Path) -> None:
-    check_model_path(output)
-    checkpoint = Path(config.training.save_ckpt)
-    paths = {"--output": output, "training.save_ckpt": checkpoint}
+def output_paths(config: TrainingInput, output: Path) -> dict[str, Path]:
+    """The files that a job writes, by the option or key that names each."""
+    paths = {"--output": output, "training.save_ckpt": Path(config.training.save_ckpt)}
     if config.training.disp_training:
         paths["training.disp_file"] = Path(config.training.disp_file)
-    check_distinct(paths)
-    checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    for path in paths.values():
+    return paths
+
+
+def _prepare_outputs(config: TrainingInput, outputs: dict[str, Path]) -> None:
+    check_model_path(outputs["--output"])
+    check_distinct(outputs)
+    for section in filter(None, (config.training_data, config.validation_data)):
+        for location in section.systems:
+            if (file := Path(location.partition("#")[0])).is_file():
+                check_distinct({"the data": file, **outputs})
+    outputs["training.save_ckpt"].parent.mkdir(parents=True, exist_ok=True)
+    for path in outputs.values():
         check_writable(path)
+
+
+def _keep_earlier_run(
+    config: TrainingInput, step: int, restart: Path | None, backup: Backup
+) -> None:
+    """Unless this run goes on from the newest checkpoint, it would overwrite another's progress."""
+    newest = Path(config.training.save_ckpt)
+    if restart and checkpoint_file(restart).resolve() == newest.resolve():
+        return
+    later = numbered_after(newest, step)
+    curve = [Path(config.training.disp_file)] if config.training.disp_training else []
+    backup.keep(newest, *later, *curve)
+    for path in later:  # They would pass for this run's.
+        path.unlink()
 
 
 def _prepare(
@@ -101,6 +135,7 @@ def _prepare(
     feed = Feed(data, training, validation, model, devices.count)
 
     model.architecture.warn_if_truncated(combined(surveys).max_neighbors)
+    _warn_about_absent_types(model.architecture, combined(training))
     _warn_about_labels(config, data)
     warn_if_converted_wrongly(model.architecture)
     _describe(data, model.architecture, start.step, devices)
@@ -108,6 +143,16 @@ def _prepare(
     agreed = [start.step, start.settings, schedule, start.edges is None]
     check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.plans)]))
     return start, feed
+
+
+def _warn_about_absent_types(architecture: Architecture, survey: Survey) -> None:
+    counts = zip(architecture.type_map, survey.max_type_counts, strict=False)
+    if absent := [name for name, count in counts if not count]:
+        warnings.warn(
+            f"the training data has no atoms of the types {', '.join(absent)}, so the model learns "
+            "nothing about them; check each system's type.raw and type_map.raw",
+            stacklevel=1,
+        )
 
 
 def _warn_about_labels(config: TrainingInput, data: TrainingData) -> None:

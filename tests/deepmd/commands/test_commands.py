@@ -1,5 +1,6 @@
 """What ``jaxops-dp`` prints, writes and draws."""
 
+import importlib.metadata
 import runpy
 import shutil
 import sys
@@ -193,6 +194,7 @@ def test_plot_draws_each_quantity_of_the_curve(tmp_path):
         (["freeze"], "there is no checkpoint model.ckpt"),
         (["test", "-s", "."], "model.dp: cannot read the model"),
         (["test", "-s", ".", "-d", "absent/x"], "there is no folder absent"),
+        (["test", "-s", ".", "-d", "./"], "must end in a file prefix"),
         (["neighbor-stat", "-s", ".", "-r", "6"], "no system found"),
         (["neighbor-stat", "-s", ".", "-r", "6", "-t", "O", "O"], "must all differ"),
     ],
@@ -208,6 +210,22 @@ def test_an_option_out_of_range_is_a_usage_error(tmp_path, capsys, option):
     with pytest.raises(SystemExit, match="2"):
         command(tmp_path, *option, "-s", ".")
     assert f"not {option[-1]}" in capsys.readouterr().err
+
+
+def test_a_model_is_no_input_and_data_without_labels_no_test(tmp_path, capsys):
+    model = uninterrupted() / "model.dp"
+    assert command(tmp_path, "train", model) == 1
+    assert "this is a model, a checkpoint or data" in capsys.readouterr().err
+    arrays = labelled_arrays(1)
+    write_npy(tmp_path, {name: arrays[name] for name in ("coord", "box")}, types=TYPES)
+    assert command(tmp_path, "test", "-m", model, "-s", ".") == 1
+    assert "has no labels to compare with; -d PREFIX" in capsys.readouterr().err
+
+
+def test_the_version(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command(tmp_path, "--version")
+    assert capsys.readouterr().out == f"jaxops {importlib.metadata.version('jaxops')}\n"
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, capsys):

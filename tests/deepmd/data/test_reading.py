@@ -176,6 +176,10 @@ def with_value(stem, position, value):
         (with_value("energy", 1, np.nan), "energy.npy, frame 1: nan"),
         ({"coord": np.ones((4, 12))}, r"coord.npy: its shape is \(4, 12\).* 9 for the 3 atoms"),
         ({"force": np.ones((9, 4))}, r"force.npy: its shape is \(9, 4\)"),
+        ({"force": None, "forces": np.ones((4, 9))}, "forces.npy: rename it to force.npy"),
+        ({"energy": None, "energies": np.ones(4)}, "energies.npy: rename it to energy.npy"),
+        ({"atom_energy": np.ones((4, 3))}, "atom_energy.npy: rename it to atom_ener.npy"),
+        ({"real_atom_type": np.ones((4, 3))}, "rename it to real_atom_types.npy"),
         ({"virial": np.ones((4, 6))}, r"virial.npy: its shape is \(4, 6\)"),
         ({"energy": np.ones(3)}, "energy.npy has 3 frames, but .*coord.npy has 4"),
         ({"energy": np.array(list("abcd"))}, "energy.npy: holds <U1 values"),
@@ -205,6 +209,9 @@ def test_faulty_arrays(tmp_path, changes, message):
         ("type.raw", "1 2 2", "type.raw: atom 1 has type 2, but type_map.raw names"),
         ("type.raw", "\n", "type.raw: the file is empty"),
         ("type_map.raw", "", "type_map.raw: the file is empty"),
+        ("type_map.raw", "O H H", "a name for each of the 3 atoms"),
+        ("type.raw", "0 1", "for the 2 atoms in type.raw$"),
+        ("no_pbc", "", "rename it to nopbc"),
         ("nopbc.txt", "", "rename it to nopbc"),
         ("VIRIAL.RAW", "", "rename it to virial.raw"),
     ],
@@ -213,6 +220,45 @@ def test_faulty_text(tmp_path, file, text, message):
     (write_raw(tmp_path, random_arrays()) / file).write_text(text)
     with pytest.raises(InputError, match=message):
         read_all(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["type_map.txt", "type_map", "typemap.raw", "Type-Map.raw", "set.000/type_map.raw"]
+)
+def test_a_misnamed_or_misplaced_type_map_never_gives_other_elements(tmp_path, name):
+    (write_npy(tmp_path, random_arrays()) / "type_map.raw").rename(tmp_path / name)
+    with pytest.raises(InputError, match=f"{name}: (rename it to type_map.raw|move it up)"):
+        read_all(tmp_path, ["H", "O"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_files_that_were_set_aside_on_purpose_are_let_be(tmp_path):
+    write_npy(tmp_path, random_arrays())
+    for name in ("virial.npy.bak", "_virial.npy", "virial_old.npy", "virial.png", "virial.txt"):
+        (tmp_path / "set.000" / name).touch()
+    for name in ("set.001.tar.gz", "nopbc.off", "types.txt", "settings"):
+        (tmp_path / name).touch()
+    (frames,) = read_all(tmp_path)
+    assert frames.virial is None and frames.box is not None
+
+
+def test_whatever_looks_like_data_and_is_passed_over_is_named(tmp_path, caplog):
+    for name in ("a", "b"):
+        write_npy(tmp_path / name, *[random_arrays()] * 3, names=None)
+    (tmp_path / "a/set.001").rename(tmp_path / "a/set_001")
+    (tmp_path / "a/set.003").symlink_to(tmp_path / "unmounted")
+    (tmp_path / "b/type.raw").unlink()
+    with pytest.warns(UserWarning) as caught, caplog.at_level("INFO", "jaxops.deepmd"):
+        find_systems(tmp_path, ["O", "H"])
+    names = [str(warning.message).partition(" is passed over")[0] for warning in caught]
+    assert names == [str(tmp_path / name) for name in ("a/set.003", "a/set_001", "b")]
+    assert caplog.messages == [f"no type_map.raw in {tmp_path / 'a'}; taking 0=O, 1=H"]
+
+
+def test_components_before_atoms_are_refused(tmp_path):
+    arrays = random_arrays(natoms=5) | {"force": np.ones((4, 3, 5))}
+    with pytest.raises(InputError, match=r"force.npy: its shape is \(4, 3, 5\), .* swap"):
+        read_all(write_npy(tmp_path, arrays, types=[0] * 5))
 
 
 @pytest.mark.parametrize("kept", [0, 0.1, 0.9])

@@ -232,6 +232,11 @@ def test_a_fault_names_its_key(path, value, message):
     assert message in str(error.value)
 
 
+def test_another_descriptor_is_not_taken_for_a_misspelling():
+    with pytest.raises(InputError, match=r"nothing else is supported$"):
+        read_model_section({"descriptor": {"type": "se_atten"}, "fitting_net": {}})
+
+
 def test_features_that_are_off_and_keys_without_effect_change_nothing():
     changes = {
         "model.fitting_net.numb_fparam": 0,

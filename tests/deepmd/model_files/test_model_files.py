@@ -135,6 +135,7 @@ LAYER = "model.fitting.nets.networks.1.layers.0"
         ("model.descriptor.exclude_types", [[0, 2]], "exclude_types"),
         ("model.descriptor.embeddings.networks.0", None, "types 0 and 0 is missing"),
         ("model.type_map", ["O"], "type_map.*does not match"),
+        ("model.type_map", ["O", False], "type_map.*must hold names"),
         ("model.fitting", None, "damaged"),
     ],
 )

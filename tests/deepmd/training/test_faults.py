@@ -84,11 +84,65 @@ def test_a_second_ctrl_c_acts_at_once_and_a_second_sigterm_does_not():
             signal.raise_signal(signal.SIGINT)
 
 
-def test_only_the_runs_own_old_checkpoints_are_deleted(tmp_path):
-    (tmp_path / "model.ckpt-2").write_text("of another run")
-    assert train(write_job(tmp_path)) == 0
-    names = {path.name for path in tmp_path.glob("*model.ckpt*")}
-    assert names == {"model.ckpt", "model.ckpt-2", "model.ckpt-8", "model.ckpt-12"}
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_old_checkpoints_are_deleted_and_a_first_run_needs_no_backup():
+    names = {path.name for path in uninterrupted().iterdir()} - {
+        "input.json",
+        "données d'eau",
+        "held out",
+    }
+    assert names == {"lcurve.out", "model.dp", "model.ckpt", "model.ckpt-8", "model.ckpt-12"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "copies"),
+    [
+        ([], ["model.ckpt-8", "model.ckpt-12"]),
+        (["--init-model", "model.ckpt-8"], ["model.ckpt-8", "model.ckpt-12"]),
+        (
+            ["--init-frz-model", "model.dp", "--skip-neighbor-stat"],
+            ["model.ckpt-8", "model.ckpt-12"],
+        ),
+        (["--restart", "model.ckpt-8"], ["model.ckpt-12"]),
+    ],
+)
+def test_another_run_in_the_same_folder_loses_nothing(finished, capsys, arguments, copies):
+    before = contents(finished)
+    write_input(finished, training__numb_steps=9, training__seed=8)
+    (finished / "backup-1").mkdir()
+    assert train(finished, *arguments) == 0
+    kept = ["model.ckpt", *copies, "lcurve.out"]
+    assert contents(finished / "backup-2") == {name: before[name] for name in [*kept, "model.dp"]}
+    assert f"kept the earlier {', '.join(kept)} in backup-2\n" in capsys.readouterr().err
+    assert not (finished / "model.ckpt-12").exists()
+
+
+def test_freeze_keeps_the_file_that_it_replaces(finished):
+    before = contents(finished)
+    assert command(finished, "freeze", "-c", "model.ckpt-8") == 0
+    assert contents(finished / "backup-1") == {"model.dp": before["model.dp"]}
+    assert contents(finished)["model.dp"] != before["model.dp"]
+
+
+def test_a_run_that_cannot_keep_the_earlier_one_does_not_start(finished, monkeypatch, capsys):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = contents(finished)
+    monkeypatch.setattr(shutil, "copy2", no_space)
+    assert train(finished) == 1
+    assert "cannot keep a copy of model.ckpt in backup-1: No space" in capsys.readouterr().err
+    assert contents(finished) == before
+
+
+def test_a_type_that_the_data_lacks_is_announced(tmp_path, capsys):
+    changes = {"model__type_map": ["O", "H", "Na"], "model__descriptor__sel": [8, 8, 1]}
+    write_job(tmp_path, **changes, training__numb_steps=0, training__disp_training=False)
+    assert train(tmp_path) == 0
+    assert "warning: the training data has no atoms of the types Na," in capsys.readouterr().err
 
 
 def test_a_longer_run_goes_on_and_says_what_changed(finished, capsys):
@@ -96,6 +150,7 @@ def test_a_longer_run_goes_on_and_says_what_changed(finished, capsys):
     assert train(finished, "--restart", ".") == 0
     assert "apply from step 12 on: numb_steps\n" in capsys.readouterr().err
     assert np.loadtxt(finished / "lcurve.out")[:, 0].tolist() == [0, 3, 6, 9, 12, 15]
+    assert [*contents(finished / "backup-1")] == ["model.dp"]
 
 
 @pytest.mark.parametrize(("when", "saved"), [(5, 4), (8, 4)])
@@ -174,6 +229,8 @@ def test_a_checkpoint_of_a_later_format_is_refused(finished, capsys):
         ({}, ["--output", "model.pb"], "must end in .dp"),
         ({}, ["--output", "absent/model.dp"], "there is no folder absent"),
         ({"training__save_ckpt": "model.dp"}, [], "--output and training.save_ckpt are both"),
+        ({"training__disp_file": "input.json"}, [], "the input and training.disp_file are both"),
+        ({"training__training_data__systems": "model.ckpt#/a"}, [], "the data and training.save_"),
         ({"training__disp_file": "held out"}, [], "cannot write held out: it is a folder"),
         ({}, ["--devices", "99"], "--devices is 99, but JAX finds only"),
         ({}, ["--processes", "2"], "give all of --coordinator"),
