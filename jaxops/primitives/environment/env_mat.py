@@ -34,11 +34,9 @@ def prod_env_mat_a(
     rcut_smth: float,
     sel: Sequence[int],
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    r"""Each atom's neighbours and its se_a environment matrix, as deepmd-kit's ``prod_env_mat_a``.
+    """Each atom's neighbours and its se_a environment matrix, as deepmd-kit's ``prod_env_mat_a``.
 
-    .. math::
-        R = w(r) \, (1/r,\ x/r^2,\ y/r^2,\ z/r^2), \qquad
-        \text{descrpt} = (R - \text{davg}) / \text{dstd}
+        R = w(r)·(1/r, x/r², y/r², z/r²),  descrpt = (R - davg) / dstd
 
     Here (x, y, z) leads from an atom to a neighbour: any other atom or periodic image nearer than
     ``rcut``. w is 1 up to ``rcut_smth``, then 1 - 10u³ + 15u⁴ - 6u⁵ as u goes from 0 there to 1 at

@@ -12,11 +12,10 @@ from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, ov
 
 
 def prod_force_se_a(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike) -> jax.Array:
-    r"""The force on each atom, as deepmd-kit's ``prod_force_se_a``.
+    """The force on each atom, as deepmd-kit's ``prod_force_se_a``.
 
-    .. math::
-        p_{ik} = \sum_c \text{net\_deriv}_{ikc} \, \text{in\_deriv}_{ikc}, \qquad
-        F_m = -\sum_k p_{mk} + \sum_{\text{nlist}_{ik} = m} p_{ik}
+        p[i, k] = Σ_c net_deriv[i, k, c]·in_deriv[i, k, c]
+        force[m] = Σ p[i, k] over the slots with nlist[i, k] = m, less Σ_k p[m, k]
 
     It is linear in each float operand and differentiable to any order. Its transpose in
     ``net_deriv`` is the primitive ``prod_force_se_a_grad``.

@@ -14,11 +14,11 @@ from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, ov
 def prod_virial_se_a(
     net_deriv: ArrayLike, in_deriv: ArrayLike, rij: ArrayLike, nlist: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
-    r"""The virial of each frame and of each atom, as deepmd-kit's ``prod_virial_se_a``.
+    """The virial of each frame and of each atom, as deepmd-kit's ``prod_virial_se_a``.
 
-    .. math::
-        p_{ik} = \sum_c \text{net\_deriv}_{ikc} \, \text{in\_deriv}_{ikc}, \qquad
-        W_m = \sum_{\text{nlist}_{ik} = m} p_{ik} \otimes \text{rij}_{ik}, \qquad W = \sum_m W_m
+        p[i, k] = Σ_c net_deriv[i, k, c]·in_deriv[i, k, c]
+        atom_virial[m] = Σ p[i, k] ⊗ rij[i, k] over the slots with nlist[i, k] = m
+        virial = Σ_m atom_virial[m]
 
     A pair's virial goes wholly to the neighbour, so an atom's is not symmetric. The total is minus
     the derivative of the energy in strain. Both are linear in each float operand and
