@@ -1,9 +1,11 @@
 """Files that earlier releases wrote must open for ever, so nothing under stored/ is rewritten.
 
 Each folder holds the tiny job of `training_runs` at step 8 of 12, and the model that it ended with.
-A new format version gets a new folder.
+expected.json is a frame, and deepmd-kit's results for that model on it. A new format version
+gets a new folder.
 """
 
+import json
 from pathlib import Path
 
 import h5py
@@ -11,9 +13,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_files.containers import read_model
 from jaxops.deepmd._training.checkpoint import read_checkpoint
-from tests.deepmd.model_by_hand import by_hand, random_frame
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import train, weights, write_job
 
@@ -32,9 +32,10 @@ def test_the_checkpoint_resumes_to_the_stored_model(folder, tmp_path):
     assert_close(weights(tmp_path / "model.dp"), weights(folder / "model.dp"), 1e-6)
 
 
-def test_the_model_evaluates(folder):
-    frame = random_frame(natoms=5, ntypes=2)
-    energy, force, _ = DeepPot(folder / "model.dp", exact=True).eval(*frame)
-    atom_energies, expected, _ = by_hand(read_model(folder / "model.dp"), *frame)
-    assert_close(energy[0, 0], atom_energies.sum())
-    assert_close(force[0], expected)
+@pytest.mark.parametrize("name", ["model.dp", "model.yaml"])
+def test_the_model_gives_what_deepmd_kit_made_of_it(folder, name):
+    expected = json.loads((folder / "expected.json").read_text())
+    frame = [expected[key] for key in ("coord", "box", "atype")]
+    results = DeepPot(folder / name, exact=True).eval(*frame)
+    for key, result in zip(("energy", "force", "virial"), results, strict=True):
+        assert_close(result.squeeze(), expected[key])
