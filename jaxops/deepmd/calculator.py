@@ -57,12 +57,18 @@ class DP(Calculator):
 
     def set(self, **kwargs: Any) -> dict[str, Any]:
         """Change ``model``, ``type_dict`` or ``exact``. ASE records them in its trajectories."""
-        if kwargs.keys() & {"model", "type_dict", "exact"}:
-            settings = {**(self.parameters or {}), **kwargs}
-            kwargs["model"] = os.fspath(settings["model"])
-            dp = DeepPot(settings["model"], exact=settings["exact"])
-            self.dp, self.type_dict = dp, _type_indices(dp, settings["type_dict"])
-            self.reset()  # The file may have changed under the same name.
+        if unknown := sorted(kwargs.keys() - {"model", "type_dict", "exact"}):
+            raise InputError(f"DP takes model, type_dict and exact, but got {unknown[0]}")
+        settings = {**(self.parameters or {}), **kwargs}
+        if "model" in kwargs:
+            kwargs["model"] = os.fspath(kwargs["model"])
+            dp = DeepPot(kwargs["model"], exact=settings["exact"])
+        else:  # The path may lead to another file by now.
+            dp = self.dp._with_exact(settings["exact"])
+        self.dp, self.type_dict = dp, _type_indices(dp, settings["type_dict"])
+        if kwargs.get("type_dict") is not None:
+            kwargs["type_dict"] = dict(kwargs["type_dict"])  # ASE writes no other mapping.
+        self.reset()
         return super().set(**kwargs)
 
     def calculate(

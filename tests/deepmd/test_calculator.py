@@ -3,6 +3,7 @@
 import pickle
 import runpy
 import warnings
+from types import MappingProxyType
 
 import ase.io
 import jax
@@ -85,6 +86,21 @@ def test_setting_the_model_loads_it_and_trajectories_record_it(atoms, tmp_path):
         atoms.calc.set(model="absent.dp")
     atoms.write(tmp_path / "atoms.traj")
     assert ase.io.read(tmp_path / "atoms.traj").calc.parameters["model"] == str(path)
+
+
+def test_other_settings_leave_the_loaded_model_in_place(model, atoms, tmp_path):
+    write_model(model, path := tmp_path / "model.dp")
+    atoms.calc = DP(path)
+    write_model(random_model(seed=5), path)
+    atoms.calc.set(type_dict=MappingProxyType({"C": 0, "H": 1, "O": 2}), exact=True)
+    assert_close(atoms.get_forces(), by_hand(model, COORD, BOX, ATYPE, reach=1)[1])
+    atoms.write(tmp_path / "atoms.traj")
+    assert ase.io.read(tmp_path / "atoms.traj").calc.parameters["exact"] is True
+
+
+def test_a_misspelt_setting_is_refused(path):
+    with pytest.raises(InputError, match="but got typedict"):
+        DP(path, typedict={"O": 0})
 
 
 def test_a_type_dict_that_is_misplaced_or_contradicts_the_model(path):

@@ -13,7 +13,7 @@ def run(options: Namespace) -> int:
     check_distinct({"--checkpoint": options.checkpoint, "--output": options.output})
     checkpoint = read_checkpoint(options.checkpoint)
     check_model_path(options.output)
-    Backup([options.output]).keep(options.output)
+    Backup().keep(options.output)
     write_model(checkpoint.model, options.output)
     log.info("wrote %s from step %d", options.output, checkpoint.step)
     return 0

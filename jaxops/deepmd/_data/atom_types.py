@@ -39,7 +39,7 @@ class StoredTypes:
         names = folder.words("type_map.raw") if holds(folder, "type_map.raw") else None
         if names == []:
             raise InputError(f"{folder.name}/type_map.raw: the file is empty; fill it or remove it")
-        if names and len(set(names)) < len(names) == len(indices):
+        if names and max(len(set(names)), len(set(indices))) < len(names) == len(indices):
             raise InputError(
                 f"{folder.name}/type_map.raw: it has a name for each of the {len(names)} atoms, "
                 "but it must name each index of type.raw, once"

@@ -151,10 +151,13 @@ def _split(location: str) -> tuple[Path, str]:
 def _search(folder: Folder, parents: set[Hashable]) -> Iterator[Folder]:
     if folder.identity in parents:  # A link back to a folder above.
         return
-    is_system = holds(folder, "type.raw")
+    has_frames = "coord.raw" in map(str.lower, folder.files) or any(
+        name.lower().startswith("set.") for name in folder.folders
+    )
+    is_system = holds(folder, "type.raw") if has_frames else "type.raw" in folder.files
     if is_system:
         yield folder
-    elif "coord.raw" in folder.files or any(name.startswith("set.") for name in folder.folders):
+    elif has_frames:
         warnings.warn(f"{folder.name} is passed over: it has frames, but no type.raw", stacklevel=1)
     for name in folder.folders:
         # Hidden folders hold editors' and version control's copies; sets hold only arrays.

@@ -45,6 +45,13 @@ class DeepPot:
         self._model, self._exact = model, exact
         self._evaluate = Evaluator(model, exact=exact)
 
+    def _with_exact(self, exact: bool) -> "DeepPot":
+        if exact == self._exact:
+            return self
+        other = object.__new__(type(self))
+        other._use(self._model, exact)
+        return other
+
     # JAX would unpickle its own arrays outside 64-bit mode, and round them.
     def __getstate__(self) -> dict[str, Any]:
         return {"model": to_bytes(self._model), "exact": self._exact}

@@ -47,14 +47,14 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, keep: int) -> tuple[int,
     return kept
 
 
-def numbered_after(path: Path, step: int) -> list[Path]:
-    """The copies of the checkpoint `path` that are on disk and named by a later step."""
-    found = {}
+def numbered_checkpoints(path: Path) -> dict[Path, int]:
+    """The copies of the checkpoint `path` on disk, with the steps that name them, in order."""
+    found = []
     for other in path.parent.iterdir():
         name, _, number = other.name.rpartition("-")
-        if name == path.name and number.isdecimal() and int(number) > step and other.is_file():
-            found[other] = int(number)
-    return sorted(found, key=found.__getitem__)
+        if name == path.name and number.isdecimal() and other.is_file():
+            found.append((int(number), other))
+    return {other: step for step, other in sorted(found)}
 
 
 def checkpoint_file(path: Path) -> Path:

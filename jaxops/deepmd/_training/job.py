@@ -21,13 +21,8 @@ from jaxops.deepmd._model_files.containers import (
     write_model,
 )
 from jaxops.deepmd._outputs import check_distinct, check_writable
-from jaxops.deepmd._training import origin
-from jaxops.deepmd._training.checkpoint import (
-    Checkpoint,
-    checkpoint_file,
-    numbered_after,
-    read_checkpoint,
-)
+from jaxops.deepmd._training import earlier_run, origin
+from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.interrupts import deferred_interrupts
@@ -50,11 +45,12 @@ def train(
     outputs = output_paths(config, output)
     if devices.writes_files:
         _prepare_outputs(config, outputs)
-    backup = Backup(outputs.values())
+    backup = Backup()
     with jax.enable_x64(origin.precision(config.model) == "float64"):
         start, feed = _prepare(config, devices, restart, init_model, exact)
         if devices.writes_files:
-            _keep_earlier_run(config, start.step, restart, backup)
+            newest, curve = outputs["training.save_ckpt"], outputs.get("training.disp_file")
+            earlier_run.set_aside(newest, curve, restart, start.step, backup)
         loop = Loop(config, start, feed, devices)
         del start  # The devices have their own copy.
         with deferred_interrupts() as stop:
@@ -89,20 +85,6 @@ def _prepare_outputs(config: TrainingInput, outputs: dict[str, Path]) -> None:
     outputs["training.save_ckpt"].parent.mkdir(parents=True, exist_ok=True)
     for path in outputs.values():
         check_writable(path)
-
-
-def _keep_earlier_run(
-    config: TrainingInput, step: int, restart: Path | None, backup: Backup
-) -> None:
-    """Unless this run goes on from the newest checkpoint, it would overwrite another's progress."""
-    newest = Path(config.training.save_ckpt)
-    if restart and checkpoint_file(restart).resolve() == newest.resolve():
-        return
-    later = numbered_after(newest, step)
-    curve = [Path(config.training.disp_file)] if config.training.disp_training else []
-    backup.keep(newest, *later, *curve)
-    for path in later:  # They would pass for this run's.
-        path.unlink()
 
 
 def _prepare(

@@ -20,7 +20,12 @@ from jaxops.deepmd._model.architecture import Architecture, embedding_layers, fi
 from jaxops.deepmd._model.initial_weights import new_model
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model_files.containers import read_model
-from jaxops.deepmd._training.checkpoint import Checkpoint, is_checkpoint, read_checkpoint
+from jaxops.deepmd._training.checkpoint import (
+    Checkpoint,
+    checkpoint_file,
+    is_checkpoint,
+    read_checkpoint,
+)
 from jaxops.deepmd._training.devices import shared_random_seed
 from jaxops.deepmd._training.embedding import first_edges
 from jaxops.deepmd._training.statistics import measure_statistics
@@ -38,6 +43,7 @@ _LAYER_KEYS = {
 
 
 def read_model_or_checkpoint(path: Path) -> Model:
+    path = checkpoint_file(path)
     return read_checkpoint(path).model if is_checkpoint(path) else read_model(path)
 
 

@@ -242,6 +242,21 @@ def test_files_that_were_set_aside_on_purpose_are_let_be(tmp_path):
     assert frames.virial is None and frames.box is not None
 
 
+def test_a_misnamed_type_file_counts_only_beside_frames(tmp_path):
+    write_npy(tmp_path / "system", random_arrays())
+    (tmp_path / "types.raw").write_text("0 1 1")
+    assert len(read_all(tmp_path)) == 1
+    (tmp_path / "system/type.raw").rename(tmp_path / "system/types.raw")
+    with pytest.raises(InputError, match=r"system/types\.raw: rename it to type\.raw"):
+        read_all(tmp_path)
+
+
+def test_each_atom_may_have_its_own_index_under_a_shared_name(tmp_path):
+    write_npy(tmp_path, random_arrays(), types=(0, 1, 2), names=("O", "H", "H"))
+    (frames,) = read_all(tmp_path, ["H", "O"])
+    assert frames.atype[0].tolist() == [1, 0, 0]
+
+
 def test_whatever_looks_like_data_and_is_passed_over_is_named(tmp_path, caplog):
     for name in ("a", "b"):
         write_npy(tmp_path / name, *[random_arrays()] * 3, names=None)

@@ -1,6 +1,7 @@
 """Runs that are stopped, diverge, run out of disk or get bad input."""
 
 import errno
+import functools
 import os
 import shutil
 import signal
@@ -97,27 +98,67 @@ def test_old_checkpoints_are_deleted_and_a_first_run_needs_no_backup():
     assert names == {"lcurve.out", "model.dp", "model.ckpt", "model.ckpt-8", "model.ckpt-12"}
 
 
+CHECKPOINTS_AND_CURVE = ["model.ckpt", "model.ckpt-8", "model.ckpt-12", "lcurve.out"]
+
+
+def steps_in_curve(folder):
+    return np.loadtxt(folder / "lcurve.out", ndmin=2)[:, 0].tolist()
+
+
 @pytest.mark.parametrize(
-    ("arguments", "copies"),
+    "arguments",
     [
-        ([], ["model.ckpt-8", "model.ckpt-12"]),
-        (["--init-model", "model.ckpt-8"], ["model.ckpt-8", "model.ckpt-12"]),
-        (
-            ["--init-frz-model", "model.dp", "--skip-neighbor-stat"],
-            ["model.ckpt-8", "model.ckpt-12"],
-        ),
-        (["--restart", "model.ckpt-8"], ["model.ckpt-12"]),
+        [],
+        ["--init-model", "model.ckpt-8"],
+        ["--init-model", "."],
+        ["--init-frz-model", "model.dp", "--skip-neighbor-stat"],
+        ["--restart", "model.ckpt-8"],
     ],
+    ids=" ".join,
 )
-def test_another_run_in_the_same_folder_loses_nothing(finished, capsys, arguments, copies):
+def test_another_run_in_the_same_folder_loses_nothing(finished, capsys, arguments):
     before = contents(finished)
     write_input(finished, training__numb_steps=9, training__seed=8)
     (finished / "backup-1").mkdir()
     assert train(finished, *arguments) == 0
-    kept = ["model.ckpt", *copies, "lcurve.out"]
+    kept = CHECKPOINTS_AND_CURVE
     assert contents(finished / "backup-2") == {name: before[name] for name in [*kept, "model.dp"]}
     assert f"kept the earlier {', '.join(kept)} in backup-2\n" in capsys.readouterr().err
     assert not (finished / "model.ckpt-12").exists()
+    assert steps_in_curve(finished) == [0, 3, 6, 9]
+
+
+@pytest.mark.parametrize("roll_back", [shutil.copy, os.symlink])
+def test_rolling_back_by_hand_loses_nothing(finished, roll_back):
+    (finished / "model.ckpt").unlink()
+    roll_back(finished / "model.ckpt-8", finished / "model.ckpt")
+    before = contents(finished)
+    write_input(finished, training__numb_steps=9, training__seed=8)
+    assert train(finished, "--restart", "model.ckpt") == 0
+    kept = [*CHECKPOINTS_AND_CURVE, "model.dp"]
+    assert contents(finished / "backup-1") == {name: before[name] for name in kept}
+    assert [read_checkpoint(finished / f"model.ckpt-{step}").step for step in (8, 9)] == [8, 9]
+
+
+def test_a_restart_from_another_run_neither_deletes_nor_continues_this_one(finished, tmp_path):
+    other = write_job(tmp_path, training__seed=8)
+    assert train(other) == 0
+    before = contents(finished)
+    write_input(finished, training__numb_steps=20)
+    assert train(finished, "--restart", other) == 0
+    kept = [*CHECKPOINTS_AND_CURVE, "model.dp"]
+    assert contents(finished / "backup-1") == {name: before[name] for name in kept}
+    assert steps_in_curve(finished) == [12, 15, 18]
+
+
+def test_freezing_during_a_run_overwrites_no_backup(finished, monkeypatch):
+    original = contents(finished)["model.dp"]
+    once = functools.cache(lambda: command(finished, "freeze", "-c", "model.ckpt-8"))
+    before_batch(monkeypatch, 13, lambda _: once())
+    write_input(finished, training__numb_steps=15)
+    assert train(finished, "--restart", "model.ckpt") == 0
+    assert contents(finished / "backup-1") == {"model.dp": original}
+    assert contents(finished / "backup-2")["model.dp"] != original
 
 
 def test_freeze_keeps_the_file_that_it_replaces(finished):
