@@ -22,8 +22,8 @@ class LoDTensor:
     ``lod`` holds one array of offsets per level, outermost first. Sequence ``i`` of the last level
     is ``data[lod[-1][i]:lod[-1][i + 1]]``; an outer level indexes the next level's sequences.
     Each level starts at 0, never decreases, and ends at the count of what it indexes. Concrete
-    offsets that break these rules raise ``ValueError``. Traced ones cannot raise, and make the
-    floating results of sequence operators NaN.
+    offsets that break these rules raise ``ValueError``. Traced ones cannot raise, and make NaN the
+    floating results of the sequence operators that read them.
 
     With ``spare_rows=True`` the last level may end before the rows do. The rest belong to no
     sequence, so batches with different totals can share one shape and one compilation.
@@ -44,8 +44,11 @@ class LoDTensor:
         levels = _as_levels("LoDTensor: lod", lod)
         _check_levels("LoDTensor: lod", levels, rows.shape, spare_rows)
         with jax.ensure_compile_time_eval():  # Concrete offsets stay concrete under jit.
-            self._lod = tuple(jnp.asarray(offsets.astype(np.int32)) for offsets in levels)
-        self._data = rows
+            lod = [jnp.asarray(offsets.astype(np.int32)) for offsets in levels]
+        for depth in range(len(lod) - bool(spare_rows)):
+            if is_traced(lod[depth]):
+                lod[depth] = _spoiled_if_short(lod[depth], _count_below(lod, depth, rows.shape))
+        self._data, self._lod = rows, tuple(lod)
 
     @classmethod
     def from_lengths(cls, data: Data, lengths: Levels, *, spare_rows: bool = False) -> "LoDTensor":
@@ -196,6 +199,15 @@ def _as_levels(subject: str, levels: Any) -> list[Any]:
     return arrays
 
 
+def _count_below(levels: list[Any], depth: int, shape: tuple[int, ...]) -> Any:
+    return shape[0] if depth == len(levels) - 1 else levels[depth + 1].size - 1
+
+
+def _spoiled_if_short(offsets: jax.Array, count: int) -> jax.Array:
+    """Operators would take what is left over for spare rows, but give NaN for an end of -1."""
+    return jnp.where((offsets[-1] < count) & (offsets == offsets[-1]), -1, offsets)
+
+
 def _check_levels(
     subject: str, levels: list[Any], shape: tuple[int, ...], spare_rows: bool
 ) -> None:
@@ -214,7 +226,7 @@ def _check_levels(
             before, after = offsets[drop : drop + 2]
             raise ValueError(f"{prefix} never decrease, got {before} then {after} at index {drop}")
         is_last = depth == len(levels) - 1
-        count = shape[0] if is_last else levels[depth + 1].size - 1
+        count = _count_below(levels, depth, shape)
         if not jax.export.is_symbolic_dim(count) and end != count:
             if not is_last:
                 raise ValueError(f"{prefix} end at the {count} sequences below it, got {end}")

@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import pickle
-import re
 import subprocess
 import sys
 from argparse import SUPPRESS
@@ -12,7 +11,6 @@ import jax
 import numpy as np
 
 import jaxops
-from jaxops.deepmd import DeepPot
 from jaxops.deepmd._commands.arguments import make_parser
 from tests.checkout import ROOT
 
@@ -45,6 +43,7 @@ def public_api():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    yield from describe("jaxops.__version__", jaxops.__version__)
     yield from options("jaxops-dp", make_parser())
 
 
@@ -64,9 +63,10 @@ def test_names_and_signatures_are_those_promised():
 
 def test_pickles_name_no_private_module():
     """So that they still load once those have moved."""
-    public = [getattr(jaxops, name) for name in jaxops.__all__ if name not in ("define", "testing")]
-    for value in [*public, DeepPot]:
-        assert re.fullmatch(rb"cjaxops(\.deepmd)?\n\w+\np0\n\.", pickle.dumps(value, protocol=0))
+    for module in map(importlib.import_module, MODULES):
+        for value in filter(callable, map(vars(module).get, module.__all__)):
+            home, _ = pickle.dumps(value, protocol=0).decode().split("\n", 1)
+            assert home == f"c{module.__name__}"
 
 
 def test_an_exported_function_runs_without_jaxops(tmp_path):

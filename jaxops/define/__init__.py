@@ -4,9 +4,12 @@ Each declaring function registers abstract evaluation, the XLA lowering, the JVP
 batching and Taylor mode, and returns a callable that checks its operands and follows the grad mode.
 """
 
+from jaxops._public import publish as _publish
 from jaxops.define._elementwise import elementwise, smooth
 from jaxops.define._operator import Operator, composite
 from jaxops.define._sampler import sampler
 from jaxops.define._structured import structured
 
 __all__ = ["Operator", "composite", "elementwise", "sampler", "smooth", "structured"]
+
+_publish(__name__)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxops._dtypes import Dtypes, working_dtype
 from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
 from jaxops._operands import check_numbers
+from jaxops._static import is_traced
 from jaxops.define._align import align, with_mesh
 from jaxops.define._operator import Operator
 from jaxops.define._primitive import Function, Rules, as_tuple, register
@@ -195,7 +196,7 @@ class _Elementwise(Operator):
 
 
 def _like(operand: jax.Array, result: Any) -> jax.Array:
-    if isinstance(result, int | float | complex):  # Such as a polynomial's last derivative.
+    if jnp.isscalar(result) and not is_traced(result):  # Such as a polynomial's last derivative.
         return jnp.full_like(operand, result)
     return jnp.asarray(result).astype(operand.dtype)
 

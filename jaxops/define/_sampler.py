@@ -106,7 +106,7 @@ class _Sampler(Operator):
         dtype: Any = None,
         **keywords: Any,
     ) -> Any:
-        operands, params = self._signature.split(arguments, keywords)
+        operands, params = self._signature.split(arguments, keywords, ["shape"])
         if not isinstance(key, jax.Array | np.ndarray):
             raise self._bad_key(reprlib.repr(key))
         operands = [

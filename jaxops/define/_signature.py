@@ -25,16 +25,20 @@ class Signature:
         self._operand_defaults = {p.name: p.default for p in positional}
 
     def split(
-        self, arguments: Sequence[Any], keywords: dict[str, Any]
+        self, arguments: Sequence[Any], keywords: dict[str, Any], positional: Sequence[str] = ()
     ) -> tuple[Sequence[Any], dict[str, Any]]:
-        """A call's operands, which may come by keyword or by default, and its other keywords."""
+        """A call's operands, which may come by keyword or by default, and its other keywords.
+
+        ``positional`` names the parameters that the caller has taken from in front of the operands.
+        """
         for operand in self.operands[: len(arguments)] if keywords else ():
             if operand in keywords:
                 raise TypeError(f"{self._name}: the operand {operand} was given twice")
         if len(arguments) == len(self.operands):
             return arguments, keywords
         if len(arguments) > len(self.operands):
-            hint = f"; pass {', '.join(self.params)} by keyword" if self.params else ""
+            names = [name for name in self.params if name not in positional]
+            hint = f"; pass {', '.join(names)} by keyword" if names else ""
             raise TypeError(
                 f"{self._name}: the operands are ({', '.join(self.operands)}), "
                 f"but {len(arguments)} were given{hint}"
@@ -68,10 +72,11 @@ class Signature:
         """One rule or None per operand. Each takes ``leading``, the operands and the parameters."""
         listed = self._per_operand(rules)
         if len(listed) != len(self.operands) or not all(r is None or callable(r) for r in listed):
+            linear = ", 'linear'" if argument == "jvp" and "draw" not in leading else ""
             raise TypeError(
-                f"{self._name}: {argument} must hold a function or None for each of the formula's "
-                f"operands {self.operands}, got {reprlib.repr(rules)}. Static parameters go after "
-                "a * in the formula"
+                f"{self._name}: {argument} must hold a function{linear} or None for each of the "
+                f"formula's operands {self.operands}, got {reprlib.repr(rules)}. Static parameters "
+                "go after a * in the formula"
             )
         for operand, rule in zip(self.operands, listed, strict=True):
             if rule is not None:

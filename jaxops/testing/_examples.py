@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.define import Operator
 from jaxops.testing._random import Random, takes
 from jaxops.testing._subject import Elementwise, Subject, convert, is_float, is_inexact
 
@@ -48,7 +49,7 @@ def _operands(
     kind: str, op: Any, reference: Any, examples: Sequence[Any], dtype: np.dtype
 ) -> tuple[type[Subject], list[Any]]:
     if kind == "elementwise":
-        vectors = [_array(x) for x in examples] or _default_examples(reference)
+        vectors = [_array(x) for x in examples] or _default_examples(op, reference)
         try:
             vectors = list(np.broadcast_arrays(*vectors))
         except ValueError:
@@ -80,10 +81,16 @@ def _array(example: Any) -> np.ndarray:
     return x
 
 
-def _default_examples(reference: Any) -> list[np.ndarray]:
+def _positional(function: Any) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _default_examples(op: Any, reference: Any) -> list[np.ndarray]:
+    # A parameter with a default may be static, unless the operator declares it as an operand.
+    declared = len(_positional(op)) if isinstance(getattr(op, "func", op), Operator) else 0
     count = getattr(reference, "nin", None) or sum(
-        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        for p in inspect.signature(reference).parameters.values()
+        p.default is p.empty or i < declared for i, p in enumerate(_positional(reference))
     )
     if not count:
         raise TypeError("check_op: pass an example of each operand; the reference names none")

@@ -152,9 +152,10 @@ def test_infer_may_name_a_64_bit_dtype_while_x64_is_off():
     assert op(np.array([1.0, 3.0, 2.0])) == 1
 
 
-def test_a_constant_derivative_holds_for_every_element():
+@pytest.mark.parametrize("number", [float, np.float32, np.int64])
+def test_a_constant_derivative_holds_for_every_element(number):
     def derivative(x, *, order):
-        return 2 * x if order == 1 else 2.0 if order == 2 else 0
+        return 2 * x if order == 1 else number(2) if order == 2 else 0
 
     square = smooth(lambda x: x * x, derivative)
     np.testing.assert_array_equal(derivatives(square, 3 * X, [1, 2, 3]), [6 * X, 2 * X, 0 * X])

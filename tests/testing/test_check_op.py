@@ -129,3 +129,14 @@ def test_a_bad_argument_is_named(arguments, options, error, message):
 def test_a_lod_tensor_as_an_example_means_a_structured_operator():
     x = jaxops.LoDTensor([1.0, 4.0, 9.0], [[0, 3]])
     check_op(jaxops.sequence_reverse, lambda x: x.with_data(x.data[::-1]), x, only=["values"])
+
+
+def test_an_operand_with_a_default_gets_examples_too():
+    def scaled(x, y=2.0):
+        return x * y
+
+    wrong = jaxops.define.elementwise(
+        "wrong", scaled, jvp=(lambda dx, x, y: dx * y, lambda dy, x, y: dy * 5)
+    )
+    with pytest.raises(AssertionError, match="wrong fails the check 'grad'"):
+        check_op(wrong, scaled, only=["grad"], order=1)

@@ -25,15 +25,17 @@ def require(operator: str, requirement: str, holds: Callable[..., Any], **values
     raise ValueError(f"{operator}: {requirement}, got {got}{place}")
 
 
-def require_in_range(operator: str, draws: jax.Array, **values: Any) -> None:
-    """Refuse a finite parameter that the dtype in which the draws were computed cannot hold."""
+def require_in_range(
+    operator: str, draws: jax.Array, size: Callable[[Any], Any] = abs, /, **values: Any
+) -> None:
+    """Refuse a finite parameter whose ``size`` the dtype of the draws' computation cannot hold."""
+
+    def fits(x: Any) -> Any:
+        return (size(x) <= _LARGEST_FLOAT32) | (abs(x) == math.inf)
+
     if jnp.finfo(draws.dtype).bits <= 32:
         for name, value in values.items():
-            require(operator, f"{name} must fit float32", _fits_float32, **{name: value})
-
-
-def _fits_float32(x: Any) -> Any:
-    return (abs(x) <= _LARGEST_FLOAT32) | (abs(x) == math.inf)
+            require(operator, f"{name} must fit float32", fits, **{name: value})
 
 
 def known(operator: str, holds: Callable[..., Any], **values: Any) -> bool | None:

@@ -66,6 +66,9 @@ def truncated_gaussian_random(
         key, shape, mean, std, a, b, dtype=dtype, out_sharding=out_sharding, central=bool(central)
     )
     require_in_range(_NAME, draws, mean=mean, std=std)
+    # A huge bound on its own side is as good as an infinite one.
+    require_in_range(_NAME, draws, lambda a: a, a=a)
+    require_in_range(_NAME, draws, lambda b: -b, b=b)
     return draws
 
 

@@ -58,6 +58,7 @@ def sum_over_sequence(x: jax.Array, offsets: jax.Array) -> jax.Array:
 def _pool_and_fill(x: jax.Array, offsets: jax.Array, pad: jax.Array, *, pool_type: str) -> Any:
     # Filling outside the primitive keeps that linear.
     pooled = _pool(x.astype(_pooled_dtype(x.dtype, pool_type)), offsets, pool_type=pool_type)
+    pad = arguments.nan_unless(segments.fits(offsets, x.shape[0]), pad.astype(pooled.dtype))
     return arguments.fill(pooled, segments.lengths_of(offsets) == 0, pad)
 
 
@@ -100,10 +101,11 @@ def _reduced(x: jax.Array, offsets: jax.Array, pool_type: str) -> jax.Array:
 
 
 def _grad_formula(pooled: jax.Array, offsets: jax.Array, *, pool_type: str, rows: int) -> jax.Array:
-    pooled = arguments.nan_unless(segments.fits(offsets, rows), pooled)
+    fits = segments.fits(offsets, rows)
+    pooled = arguments.nan_unless(fits, pooled)
     if pool_type in ("first", "last"):
         zeros = jnp.zeros((rows, *pooled.shape[1:]), pooled.dtype)
-        ends = _end_rows(offsets, pool_type)
+        ends = jnp.where(fits, _end_rows(offsets, pool_type), 0)
         return zeros.at[ends].set(pooled, mode="drop", wrap_negative_indices=False)
     shares = _normalised(pooled.astype(working_dtype(pooled.dtype)), offsets, pool_type)
     return segments.spread(shares.astype(pooled.dtype), offsets, rows)
@@ -122,8 +124,11 @@ def _jvp(dx: jax.Array, result: Any, x: Any, offsets: jax.Array, *, pool_type: s
         return _pool(dx, offsets, pool_type=pool_type)
     if x.shape[0] == 0:
         return None
-    taken = _max_index(x, result, offsets)
-    return jnp.take_along_axis(dx, taken, axis=0, mode="fill", fill_value=0)
+    # Offsets that do not fit match no row, which would make the gradient zero instead of NaN.
+    fits = segments.fits(offsets, x.shape[0])
+    taken = jnp.where(fits, _max_index(x, result, offsets), 0)
+    chosen = jnp.take_along_axis(dx, taken, axis=0, mode="fill", fill_value=0)
+    return chosen * arguments.nan_unless(fits, jnp.ones((), dx.dtype))
 
 
 def _transpose(ct: jax.Array, x: Any, offsets: jax.Array, *, pool_type: str) -> jax.Array:

@@ -18,8 +18,8 @@ def lod_reset(
         lod = the LoD of y, else [the values of y], else [target_lod]
 
     The values of ``y`` and ``target_lod`` are offsets, not lengths. Concrete ones that do not fit
-    the rows of ``x`` raise; traced ones cannot be checked. A ``y`` with a LoD fits if it has as
-    many rows as ``x``, spare ones included. The gradient passes through to ``x``.
+    the rows of ``x`` raise, and traced ones act as in `LoDTensor`. A ``y`` with a LoD fits if it
+    has as many rows as ``x``, spare ones included. The gradient passes through to ``x``.
 
     >>> lod_reset(jnp.arange(5.0), target_lod=[0, 1, 5]).lod
     (Array([0, 1, 5], dtype=int32),)

@@ -8,6 +8,7 @@ import pytest
 
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._inference import evaluator
+from jaxops.deepmd._model_files.containers import write_model
 from tests.compiling import compilations, quick_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close, load, supercell
@@ -52,6 +53,12 @@ def test_deepmd_kits_models_give_its_results(shared, name, prefix):
         results = pot.eval(coord, box, atype, atomic=True)
     for key, result in zip(OUTPUTS, results, strict=True):
         assert_close(result, reference[prefix + key], tolerance)
+
+
+def test_deepmd_kits_batch_size_argument_is_accepted(model, expected, tmp_path):
+    write_model(model, path := tmp_path / "model.dp")
+    pot = DeepPot(path, exact=True, auto_batch_size=False)
+    assert_matches(pot.eval(COORD, BOX, ATYPE), expected)
 
 
 def test_getters(pot):

@@ -136,6 +136,14 @@ def test_invalid_concrete_bounds(bounds, message):
         truncated_gaussian_random(KEY, (2,), **bounds)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_a_bound_past_float32_is_refused_only_if_the_draws_would_be_there_too():
+    for name, a, b in [("a", 1e39, np.inf), ("b", -np.inf, -1e39)]:
+        with pytest.raises(ValueError, match=f"{name} must fit float32"):
+            truncated_gaussian_random(KEY, (2,), a=a, b=b)
+    assert np.isfinite(truncated_gaussian_random(KEY, (2,), a=-1e39, b=1e39)).all()
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_route_gives_the_same_bits(dtype):
     """Concrete, traced scalar, array and mapped parameters each lower differently."""

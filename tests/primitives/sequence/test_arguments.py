@@ -104,10 +104,14 @@ def test_offsets_that_do_not_fit_give_nan_when_traced_and_raise_when_concrete(ca
     def value_and_gradient(data, offsets):
         return jax.value_and_grad(lambda data: call(LoDTensor(data, [offsets])).sum())(data)
 
-    value, gradient = value_and_gradient(X.data, np.int32([0, 1, 3, 4]))
+    value, gradient = value_and_gradient(X.data, np.int32([0, 1, 3, 5]))
     assert np.isfinite(value) and np.isfinite(gradient).all()
-    for offsets in ([0, 2, 3, 7], [0, 4, 3, 5], [1, 2, 3, 5]):
-        assert np.isnan(value_and_gradient(X.data, np.int32(offsets))[0])
+    too_short, all_empty = [0, 1, 3, 4], [[1, 1, 1, 1], [0, 0, 0, 0], [0, -2, -2, -2]]
+    for offsets in ([0, 2, 3, 7], [0, 4, 3, 5], [1, 2, 3, 5], too_short, *all_empty):
+        value, gradient = value_and_gradient(X.data, np.int32(offsets))
+        assert np.isnan(value) and np.isnan(gradient).any(), offsets
+    spare = quick_jit(lambda offsets: call(LoDTensor(X.data, [offsets], spare_rows=True)))
+    assert np.isfinite(spare(np.int32(too_short))).all()
     with pytest.raises(ValueError, match=r"^sequence_\w+: [xy]\.lod\[0\] must end at the 5 rows"):
         call(jax.tree.map(lambda leaf: 2 * leaf, X))
     with pytest.raises(

@@ -34,9 +34,10 @@ def test_values_and_gradients_with_traced_offsets_and_spare_rows():
         pooled, pull = jax.vjp(lambda x: jnp.stack([pool(x, t) for t in loops.POOL_TYPES]), x)
         return pooled, pull(jnp.cos(pooled))[0]
 
-    got = jax.jit(lambda x, o: results(lambda x, t: sequence_pool(LoDTensor(x, [o]), t, 2.0), x))(
-        x, offsets
-    )
+    def pooled(o):
+        return lambda x, t: sequence_pool(LoDTensor(x, [o], spare_rows=True), t, 2.0)
+
+    got = jax.jit(lambda x, o: results(pooled(o), x))(x, offsets)
     expected = jax.jit(lambda x: results(lambda x, t: loops.pool(x, offsets, t, 2.0), x))(x)
     for a, b in zip(got, expected, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6, equal_nan=False)

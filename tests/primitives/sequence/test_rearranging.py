@@ -27,9 +27,9 @@ def lod_of(x):
 
 @jax.jit
 def _with_everything_traced(data, lengths, repeats):
-    x = LoDTensor.from_lengths(data, [lengths])
+    x = LoDTensor.from_lengths(data, [lengths], spare_rows=True)
     padded, found = sequence_pad(x, -1, maxlen=12)
-    y = LoDTensor.from_lengths(jnp.zeros(12), [repeats])
+    y = LoDTensor.from_lengths(jnp.zeros(12), [repeats], spare_rows=True)
     return (
         sequence_reverse(x),
         padded,

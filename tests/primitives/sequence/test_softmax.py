@@ -19,7 +19,7 @@ def test_skewed_lengths_with_traced_offsets_and_spare_rows():
     offsets = loops.offsets_of([3, 0, 900, 1, 0, 17, 0])
     x = np.random.default_rng(0).normal(size=930).astype(np.float32)
     x[921:] = np.inf
-    y = jax.jit(lambda x, o: sequence_softmax(LoDTensor(x, [o])).data)(x, offsets)
+    y = jax.jit(lambda x, o: sequence_softmax(LoDTensor(x, [o], spare_rows=True)).data)(x, offsets)
     np.testing.assert_allclose(y[:921], loops.softmax(x.astype(float), offsets), rtol=2e-6)
     np.testing.assert_array_equal(y[921:], 0)
 
