@@ -204,8 +204,9 @@ def _count_below(levels: list[Any], depth: int, shape: tuple[int, ...]) -> Any:
 
 
 def _spoiled_if_short(offsets: jax.Array, count: int) -> jax.Array:
-    """Operators would take what is left over for spare rows, but give NaN for an end of -1."""
-    return jnp.where((offsets[-1] < count) & (offsets == offsets[-1]), -1, offsets)
+    """Operators would take what is left over for spare rows, but give NaN for an end past them."""
+    is_end = jnp.arange(offsets.size) == offsets.size - 1
+    return jnp.where(is_end & (offsets < count), count + 1, offsets)
 
 
 def _check_levels(

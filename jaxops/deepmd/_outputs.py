@@ -9,12 +9,14 @@ from pathlib import Path
 from jaxops.deepmd._errors import InputError
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes | memoryview) -> None:
+def write_atomically(
+    path: str | os.PathLike[str], content: bytes | memoryview, *, through_link: bool = True
+) -> None:
     """Write `content` to `path`, so that a crash or a full disk leaves any earlier file whole.
 
     Callers build the content in memory: HDF5 does not recover from a failed write of its own.
     """
-    target = Path(os.path.realpath(path))  # Write through a symbolic link, and keep the link.
+    target = Path(os.path.realpath(path) if through_link else path)
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:

@@ -57,8 +57,9 @@ class DP(Calculator):
 
     def set(self, **kwargs: Any) -> dict[str, Any]:
         """Change ``model``, ``type_dict`` or ``exact``. ASE records them in its trajectories."""
-        if unknown := sorted(kwargs.keys() - {"model", "type_dict", "exact"}):
-            raise InputError(f"DP takes model, type_dict and exact, but got {unknown[0]}")
+        for name in sorted(kwargs.keys() - {"model", "type_dict", "exact"}):
+            if (value := kwargs.pop(name)) is not None:  # As deepmd-kit's other keywords default.
+                raise InputError(f"DP takes model, type_dict and exact, but got {name}={value!r}")
         settings = {**(self.parameters or {}), **kwargs}
         if "model" in kwargs:
             kwargs["model"] = os.fspath(kwargs["model"])

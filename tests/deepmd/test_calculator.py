@@ -101,6 +101,7 @@ def test_other_settings_leave_the_loaded_model_in_place(model, atoms, tmp_path):
 def test_a_misspelt_setting_is_refused(path):
     with pytest.raises(InputError, match="but got typedict"):
         DP(path, typedict={"O": 0})
+    assert DP(path, head=None, neighbor_list=None).type_dict == {"C": 0, "H": 1, "O": 2}
 
 
 def test_a_type_dict_that_is_misplaced_or_contradicts_the_model(path):

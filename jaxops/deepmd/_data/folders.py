@@ -151,10 +151,9 @@ def _split(location: str) -> tuple[Path, str]:
 def _search(folder: Folder, parents: set[Hashable]) -> Iterator[Folder]:
     if folder.identity in parents:  # A link back to a folder above.
         return
-    has_frames = "coord.raw" in map(str.lower, folder.files) or any(
-        name.lower().startswith("set.") for name in folder.folders
-    )
-    is_system = holds(folder, "type.raw") if has_frames else "type.raw" in folder.files
+    has_frames = "coord.raw" in folder.files or any(n.startswith("set.") for n in folder.folders)
+    near_frames = (re.match(r"(?i)coord|set[-_.]?\d", n) for n in (*folder.files, *folder.folders))
+    is_system = "type.raw" in folder.files or (any(near_frames) and holds(folder, "type.raw"))
     if is_system:
         yield folder
     elif has_frames:

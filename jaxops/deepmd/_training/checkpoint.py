@@ -39,9 +39,9 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, keep: int) -> tuple[int,
     steps = tuple(sorted({*checkpoint.kept_steps, checkpoint.step} - {0}))
     kept = steps[-keep:]
     content = _as_hdf5(replace(checkpoint, kept_steps=kept))
-    if checkpoint.step:
-        write_atomically(_numbered(path, checkpoint.step), content)
-    write_atomically(path, content)
+    for file in [_numbered(path, checkpoint.step), path] if checkpoint.step else [path]:
+        # A link leads to the checkpoint that the run began from, which may be another run's.
+        write_atomically(file, content, through_link=False)
     for step in set(steps) - set(kept):
         _numbered(path, step).unlink(missing_ok=True)
     return kept

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -58,6 +59,12 @@ class Curve:
             for quantity in self._quantities
         )
         write_text(self._path, f"{step:7d}{values}   {rate:8.1e}\n", append=True)
+
+
+def last_step(path: Path) -> int:
+    """The largest step that begins a row of the file, or 0."""
+    steps = re.findall(rb"^ *(\d+) ", path.read_bytes(), re.MULTILINE)
+    return max(map(int, steps), default=0)
 
 
 def read_curve(path: Path) -> dict[str, np.ndarray]:

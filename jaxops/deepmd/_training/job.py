@@ -49,8 +49,7 @@ def train(
     with jax.enable_x64(origin.precision(config.model) == "float64"):
         start, feed = _prepare(config, devices, restart, init_model, exact)
         if devices.writes_files:
-            newest, curve = outputs["training.save_ckpt"], outputs.get("training.disp_file")
-            earlier_run.set_aside(newest, curve, restart, start.step, backup)
+            earlier_run.set_aside(config, restart, start.step, backup)
         loop = Loop(config, start, feed, devices)
         del start  # The devices have their own copy.
         with deferred_interrupts() as stop:

@@ -83,7 +83,10 @@ def fill(x: jax.Array, where: jax.Array, pad: jax.Array) -> jax.Array:
 
 def nan_unless(fits: jax.Array, x: jax.Array) -> jax.Array:
     """Traced offsets cannot raise, so where they do not fit, a result is NaN if it can be."""
-    return jnp.where(fits, x, np.nan) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    one_or_zero = fits.astype(np.float32)  # A literal NaN would trip debug_nans on valid input.
+    return jnp.where(fits, x, (one_or_zero / one_or_zero).astype(x.dtype))
 
 
 def with_levels(data: jax.Array, lod: tuple[jax.Array, ...]) -> Any:

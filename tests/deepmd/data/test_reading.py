@@ -247,6 +247,7 @@ def test_a_misnamed_type_file_counts_only_beside_frames(tmp_path):
     (tmp_path / "types.raw").write_text("0 1 1")
     assert len(read_all(tmp_path)) == 1
     (tmp_path / "system/type.raw").rename(tmp_path / "system/types.raw")
+    (tmp_path / "system/set.000").rename(tmp_path / "system/set_000")
     with pytest.raises(InputError, match=r"system/types\.raw: rename it to type\.raw"):
         read_all(tmp_path)
 

@@ -151,6 +151,24 @@ def test_a_restart_from_another_run_neither_deletes_nor_continues_this_one(finis
     assert steps_in_curve(finished) == [12, 15, 18]
 
 
+def test_a_linked_checkpoint_of_another_folder_is_not_written_to(finished, tmp_path):
+    before = contents(finished)
+    write_job(tmp_path, training__numb_steps=9)
+    for name in ("model.ckpt", "model.ckpt-8"):
+        (tmp_path / name).symlink_to(finished / "model.ckpt-8")
+    assert train(tmp_path, "--restart", "model.ckpt") == 0
+    assert contents(finished) == before
+    assert read_checkpoint(tmp_path / "model.ckpt").step == 9
+
+
+def test_rows_that_another_run_added_to_the_curve_are_kept(finished):
+    with (finished / "lcurve.out").open("a") as curve:
+        curve.write("     24      1.0e+00\n")
+    before = contents(finished)
+    assert train(finished, "--restart", "model.ckpt") == 0
+    assert contents(finished / "backup-1")["lcurve.out"] == before["lcurve.out"]
+
+
 def test_freezing_during_a_run_overwrites_no_backup(finished, monkeypatch):
     original = contents(finished)["model.dp"]
     once = functools.cache(lambda: command(finished, "freeze", "-c", "model.ckpt-8"))

@@ -118,3 +118,10 @@ def test_offsets_that_do_not_fit_give_nan_when_traced_and_raise_when_concrete(ca
         ValueError, match=r"^sequence_\w+: [xy]\.lod must .* 1-D sequence of integers"
     ):
         call(jax.tree.map(lambda leaf: leaf.astype(np.float16), X))
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_valid_offsets_make_no_nan_on_the_way(call):
+    with jax.debug_nans(True), jax.disable_jit():
+        gradient = jax.grad(lambda data: call(X.with_data(data)).sum())(X.data)
+    assert np.isfinite(gradient).all()
