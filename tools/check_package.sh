@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds the wheel and the sdist, installs them as users would, and tries them outside the checkout.
-# The argument is a Python that has `build`.
+# Builds the last commit's wheel and sdist, installs them as users would, and tries them outside the
+# checkout. The argument is a Python that has `build`.
 set -euo pipefail
 python=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -25,7 +25,8 @@ try_training() {
 
 install() { env/bin/python -m pip install --quiet --no-compile "$@"; }
 
-"$python" -m build --quiet --outdir dist "$checkout"  # The wheel is built from the sdist.
+git clone --quiet "$checkout" source  # Building writes into the tree.
+"$python" -m build --quiet --outdir dist source  # The wheel is built from the sdist.
 wheel=$(echo dist/*.whl)
 "$python" -m zipfile --list "$wheel" | grep licenses/LICENSE >/dev/null
 "$python" -m venv env
