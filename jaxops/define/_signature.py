@@ -68,13 +68,14 @@ class Signature:
                 f"{self._name}: {role} must take ({', '.join(wanted)}), got the signature {given}"
             ) from None
 
-    def rules(self, argument: str, rules: Any, leading: Sequence[str]) -> Rules:
+    def rules(
+        self, argument: str, rules: Any, leading: Sequence[str], allowed: str = "a function"
+    ) -> Rules:
         """One rule or None per operand. Each takes ``leading``, the operands and the parameters."""
         listed = self._per_operand(rules)
         if len(listed) != len(self.operands) or not all(r is None or callable(r) for r in listed):
-            linear = ", 'linear'" if argument == "jvp" and "draw" not in leading else ""
             raise TypeError(
-                f"{self._name}: {argument} must hold a function{linear} or None for each of the "
+                f"{self._name}: {argument} must hold {allowed} or None for each of the "
                 f"formula's operands {self.operands}, got {reprlib.repr(rules)}. Static parameters "
                 "go after a * in the formula"
             )
@@ -105,7 +106,7 @@ class Signature:
         listed = self._per_operand(jvp)
         if "linear" in listed and len(listed) == len(transpose):
             jvp = [linear_rule(i) if rule == "linear" else rule for i, rule in enumerate(listed)]
-        return self.rules("jvp", jvp, leading)
+        return self.rules("jvp", jvp, leading, allowed="a function, 'linear'")
 
     def _read(self, role: str, function: Function) -> inspect.Signature:
         if not callable(function):

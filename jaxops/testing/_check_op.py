@@ -14,7 +14,7 @@ from jaxops._lod import LoDTensor
 from jaxops.testing._checks import CHECKS, run_checks
 from jaxops.testing._compare import summary
 from jaxops.testing._examples import main_dtype_first, subject_for
-from jaxops.testing._subject import Subject
+from jaxops.testing._subject import Subject, unwrapped
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -83,7 +83,7 @@ def check_op(
     """
     if not callable(op):
         raise TypeError(f"check_op: op must be callable, got {reprlib.repr(op)}")
-    declared = getattr(op, "func", op)  # Through functools.partial.
+    declared = unwrapped(op)
     name = name or getattr(declared, "__name__", None) or repr(op)
     kind = kind or getattr(declared, "kind", None) or _kind_of(examples)
     if kind not in CHECKS:

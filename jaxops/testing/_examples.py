@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops.define import Operator
 from jaxops.testing._random import Random, takes
-from jaxops.testing._subject import Elementwise, Subject, convert, is_float, is_inexact
+from jaxops.testing._subject import Elementwise, Subject, convert, is_float, is_inexact, unwrapped
 
 # Both signs, and clear of the round numbers at which functions have kinks.
 _POINTS = (0.83, -1.37, 2.21, -0.29, 3.43, -2.63, 0.11, 1.69, -0.71, 6.47, -3.79, 0.41)
@@ -88,7 +88,7 @@ def _positional(function: Any) -> list[inspect.Parameter]:
 
 def _default_examples(op: Any, reference: Any) -> list[np.ndarray]:
     # A parameter with a default may be static, unless the operator declares it as an operand.
-    declared = len(_positional(op)) if isinstance(getattr(op, "func", op), Operator) else 0
+    declared = len(_positional(op)) if isinstance(unwrapped(op), Operator) else 0
     count = getattr(reference, "nin", None) or sum(
         p.default is p.empty or i < declared for i, p in enumerate(_positional(reference))
     )

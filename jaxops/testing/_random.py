@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jaxops.testing import _sharding
 from jaxops.testing._compare import Failure, require, same_types, step
 from jaxops.testing._probe import Probe
-from jaxops.testing._subject import Arrays, Function, Subject, Truth, widen
+from jaxops.testing._subject import Arrays, Function, Subject, Truth, unwrapped, widen
 
 SHAPE = (4, 6)
 _SAMPLE = 2**16
@@ -27,7 +27,7 @@ _STEP, _DIFFERENCE_ERROR = 2.0**-20, 1e-6
 
 
 def takes(op: Function, parameter: str) -> bool:
-    declared = getattr(getattr(op, "func", op), "kind", None) == "random"
+    declared = getattr(unwrapped(op), "kind", None) == "random"
     return declared or parameter in inspect.signature(op).parameters
 
 

@@ -17,6 +17,11 @@ Arrays = Sequence[Any]
 BATCH = 4
 
 
+def unwrapped(op: Any) -> Any:
+    """The function behind a ``functools.partial``, or else the function itself."""
+    return getattr(op, "func", op)
+
+
 class Truth(NamedTuple):
     """The right answers at one point."""
 
@@ -116,7 +121,7 @@ class Subject:
     @property
     def transposable(self) -> list[int]:
         """The operands outside `linear` for which a declared operator has a transpose rule."""
-        declared = getattr(self.op, "func", self.op)  # Through functools.partial.
+        declared = unwrapped(self.op)
         rules = () if getattr(self.op, "args", ()) else getattr(declared, "_transposes", ())
         return [i for i in self.moving if i < len(rules) and rules[i] and i not in self.linear]
 

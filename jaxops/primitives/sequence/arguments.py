@@ -75,10 +75,11 @@ def checked_pad_value(name: str, pad_value: Any, row_shape: tuple[int, ...], dty
     return cast.reshape(row_shape if pad.shape == row_shape else ())
 
 
-def fill(x: jax.Array, where: jax.Array, pad: jax.Array) -> jax.Array:
-    """Put ``pad`` in the rows that ``where`` selects on the leading axes."""
+def fill(x: jax.Array, where: jax.Array, pad: jax.Array, fits: jax.Array) -> jax.Array:
+    """Put ``pad``, or NaN unless the offsets fit, where ``where`` holds on the leading axes."""
+    pad = nan_unless(fits, pad.astype(x.dtype))
     where = jnp.expand_dims(where, range(where.ndim, x.ndim))
-    return jnp.where(where, jnp.expand_dims(pad.astype(x.dtype), range(x.ndim - pad.ndim)), x)
+    return jnp.where(where, jnp.expand_dims(pad, range(x.ndim - pad.ndim)), x)
 
 
 def nan_unless(fits: jax.Array, x: jax.Array) -> jax.Array:

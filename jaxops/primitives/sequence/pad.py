@@ -99,8 +99,8 @@ def _check_lengths(lengths: np.ndarray, maxlen: int) -> None:
 @define.composite
 def _pad_and_fill(x: jax.Array, offsets: jax.Array, pad: jax.Array, *, maxlen: int) -> jax.Array:
     # Filling outside the primitive keeps that linear.
-    pad = arguments.nan_unless(segments.fits(offsets, x.shape[0]), pad.astype(x.dtype))
-    return arguments.fill(_pad(x, offsets, maxlen=maxlen), ~_in_use(offsets, maxlen), pad)
+    fits = segments.fits(offsets, x.shape[0])
+    return arguments.fill(_pad(x, offsets, maxlen=maxlen), ~_in_use(offsets, maxlen), pad, fits)
 
 
 @define.composite

@@ -58,8 +58,8 @@ def sum_over_sequence(x: jax.Array, offsets: jax.Array) -> jax.Array:
 def _pool_and_fill(x: jax.Array, offsets: jax.Array, pad: jax.Array, *, pool_type: str) -> Any:
     # Filling outside the primitive keeps that linear.
     pooled = _pool(x.astype(_pooled_dtype(x.dtype, pool_type)), offsets, pool_type=pool_type)
-    pad = arguments.nan_unless(segments.fits(offsets, x.shape[0]), pad.astype(pooled.dtype))
-    return arguments.fill(pooled, segments.lengths_of(offsets) == 0, pad)
+    fits = segments.fits(offsets, x.shape[0])
+    return arguments.fill(pooled, segments.lengths_of(offsets) == 0, pad, fits)
 
 
 def _pooled_dtype(dtype: np.dtype, pool_type: str) -> np.dtype:
