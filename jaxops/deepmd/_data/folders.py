@@ -120,7 +120,10 @@ def system_folders(location: str) -> Iterator[Folder]:
 
     Each is valid until the iteration ends. They come in name order, a folder before its contents.
     """
-    path, group = _split(location)
+    path, group = split_location(location)
+    if not path.exists():
+        hint = "" if path.is_absolute() else f" (relative to the working directory {Path.cwd()})"
+        raise InputError(f"{location}: no such folder or file{hint}")
     if path.is_dir():
         yield from _search(DiskFolder(path), set())
         return
@@ -135,7 +138,7 @@ def system_folders(location: str) -> Iterator[Folder]:
         yield from _search(Hdf5Folder(f"{path}#/{group}".rstrip("/"), root), set())
 
 
-def _split(location: str) -> tuple[Path, str]:
+def split_location(location: str) -> tuple[Path, str]:
     """Split off the group at the # that follows an existing file; a path may hold # too."""
     whole = os.path.expanduser(location)  # noqa: PTH111 (Path's raises for an unknown user)
     with reading(location, "a path"):
@@ -144,8 +147,7 @@ def _split(location: str) -> tuple[Path, str]:
         for cut, character in enumerate(whole):
             if character == "#" and Path(whole[:cut]).is_file():
                 return Path(whole[:cut]), whole[cut + 1 :].strip("/")
-    hint = "" if Path(whole).is_absolute() else f" (relative to the working directory {Path.cwd()})"
-    raise InputError(f"{location}: no such folder or file{hint}")
+    return Path(whole), ""
 
 
 def _search(folder: Folder, parents: set[Hashable]) -> Iterator[Folder]:

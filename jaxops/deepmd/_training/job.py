@@ -10,6 +10,7 @@ import jax
 
 from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._data import TrainingData, load_data
+from jaxops.deepmd._data.folders import split_location
 from jaxops.deepmd._data.geometry import Survey
 from jaxops.deepmd._data.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
@@ -79,7 +80,7 @@ def _prepare_outputs(config: TrainingInput, outputs: dict[str, Path]) -> None:
     check_distinct(outputs)
     for section in filter(None, (config.training_data, config.validation_data)):
         for location in section.systems:
-            if (file := Path(location.partition("#")[0])).is_file():
+            if (file := split_location(location)[0]).is_file():
                 check_distinct({"the data": file, **outputs})
     outputs["training.save_ckpt"].parent.mkdir(parents=True, exist_ok=True)
     for path in outputs.values():

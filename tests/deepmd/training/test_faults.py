@@ -179,6 +179,19 @@ def test_freezing_during_a_run_overwrites_no_backup(finished, monkeypatch):
     assert contents(finished / "backup-2")["model.dp"] != original
 
 
+@pytest.mark.parametrize("location", ["~/run#1.hdf5", "run#1.hdf5#/a"])
+def test_a_data_file_is_no_output_however_its_path_is_spelt(
+    tmp_path, monkeypatch, capsys, location
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "run#1.hdf5").touch()
+    write_input(
+        tmp_path, training__training_data__systems=location, training__save_ckpt="run#1.hdf5"
+    )
+    assert train(tmp_path) == 1
+    assert "the data and training.save_ckpt are both" in capsys.readouterr().err
+
+
 def test_freeze_keeps_the_file_that_it_replaces(finished):
     before = contents(finished)
     assert command(finished, "freeze", "-c", "model.ckpt-8") == 0
@@ -208,7 +221,7 @@ def test_a_longer_run_goes_on_and_says_what_changed(finished, capsys):
     write_input(finished, training__numb_steps=15)
     assert train(finished, "--restart", ".") == 0
     assert "apply from step 12 on: numb_steps\n" in capsys.readouterr().err
-    assert np.loadtxt(finished / "lcurve.out")[:, 0].tolist() == [0, 3, 6, 9, 12, 15]
+    assert steps_in_curve(finished) == [0, 3, 6, 9, 12, 15]
     assert [*contents(finished / "backup-1")] == ["model.dp"]
 
 
