@@ -19,6 +19,7 @@ from jaxops._static import concrete
 from jaxops.primitives.environment import checks, pairs
 from jaxops.primitives.environment.matrix import environment_gradient, environment_matrix
 from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
+from jaxops.primitives.environment.short_axes import matvec, scale_rows
 
 _NAME = "prod_env_mat_a"
 
@@ -180,7 +181,7 @@ def _formula(
     scale = _scale(rij, atype, dstd)
     cutoffs = {"rcut": rcut, "rcut_smth": rcut_smth}
     descrpt = (environment_matrix(rij, nlist >= 0, **cutoffs) - take(davg, atype)) * scale
-    deriv = environment_gradient(rij, nlist >= 0, **cutoffs) * -scale[..., None]
+    deriv = scale_rows(environment_gradient(rij, nlist >= 0, **cutoffs), -scale)
     return _Results(descrpt, deriv, rij, nlist, box_shift(frame, centres, slots), twin)
 
 
@@ -205,7 +206,7 @@ def _by_rij(
     )
     _, dgradient = jax.jvp(gradient, (found.rij,), (drij,))
     scale = _scale(found.rij, atype, dstd)
-    return _Results(pairs.to_net_deriv(drij, -found.deriv), dgradient * -scale[..., None], drij)
+    return _Results(matvec(-found.deriv, drij), scale_rows(dgradient, -scale), drij)
 
 
 def _by_coord(dcoord: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:
@@ -227,7 +228,7 @@ def _by_davg(ddavg: jax.Array, results: Any, *operands: jax.Array, **static: Any
 def _by_dstd(ddstd: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:
     found, (_, atype, _, _, dstd) = _Results(*results), operands
     relative = take(ddstd, atype) * -_scale(found.rij, atype, dstd)
-    return _Results(found.descrpt * relative, found.deriv * relative[..., None], None)
+    return _Results(found.descrpt * relative, scale_rows(found.deriv, relative), None)
 
 
 _env_mat = define.structured(

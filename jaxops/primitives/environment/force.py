@@ -9,6 +9,7 @@ from jaxops import define
 from jaxops._neighbors.bits import take
 from jaxops.primitives.environment import pairs
 from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
+from jaxops.primitives.environment.short_axes import matvec, outer, vecmat
 
 
 def prod_force_se_a(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike) -> jax.Array:
@@ -45,7 +46,7 @@ def _force_of_frames(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike
 
 
 def _spread(net_deriv: jax.Array, in_deriv: jax.Array, nlist: jax.Array) -> jax.Array:
-    vectors = pairs.pair_vectors(net_deriv, in_deriv)
+    vectors = vecmat(net_deriv, in_deriv)
     atom, weight = pairs.partners(nlist, vectors.dtype)
     return pairs.sum_onto_atoms(vectors * weight[..., None], atom) - vectors.sum(axis=1)
 
@@ -63,19 +64,19 @@ _force: define.Operator = define.structured(
     jvp=("linear", "linear", None),
     transpose=(
         lambda ct, net, deriv, nlist: _force_grad(ct, deriv, nlist),
-        lambda ct, net, deriv, nlist: pairs.to_in_deriv(_pull(ct, nlist), net),
+        lambda ct, net, deriv, nlist: outer(net, _pull(ct, nlist)),
         None,
     ),
 )
 
 _force_grad: define.Operator = define.structured(
     "prod_force_se_a_grad",
-    lambda grad, in_deriv, nlist: pairs.to_net_deriv(_pull(grad, nlist), in_deriv),
+    lambda grad, in_deriv, nlist: matvec(in_deriv, _pull(grad, nlist)),
     infer=lambda grad, deriv, nlist: ShapeDtypeStruct(deriv.shape[:-1], deriv.dtype),
     jvp=("linear", "linear", None),
     transpose=(
         lambda ct, grad, deriv, nlist: _force(ct, deriv, nlist),
-        lambda ct, grad, deriv, nlist: pairs.to_in_deriv(_pull(grad, nlist), ct),
+        lambda ct, grad, deriv, nlist: outer(ct, _pull(grad, nlist)),
         None,
     ),
 )

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxops.primitives.environment.short_axes import outer, repeat, scale_rows
+
 
 def switch(r: jax.Array, *, rcut: float, rcut_smth: float) -> jax.Array:
     """The weight w(r): 1 up to ``rcut_smth``, falling smoothly to 0 at ``rcut``."""
@@ -42,9 +44,9 @@ def environment_gradient(
     r = _length(jnp.unstack(rij, axis=-1), filled)
     # ∂r/∂rij = rij / r, whose 1 / r goes in as the tangent.
     (_, angular), slopes = jax.jvp(lambda r: _profiles(r, filled, rcut, rcut_smth), (r,), (1 / r,))
-    along = jnp.concatenate([slopes[0][..., None], slopes[1][..., None] * rij], axis=-1)
+    along = jnp.concatenate([slopes[0][..., None], repeat(slopes[1], 3, -1) * rij], axis=-1)
     diagonal = jnp.expand_dims(jnp.eye(4, 3, k=-1, dtype=rij.dtype), range(r.ndim))
-    return along[..., None] * rij[..., None, :] + angular[..., None, None] * diagonal
+    return outer(along, rij) + scale_rows(diagonal, repeat(angular, 4, -1))
 
 
 def _length(xyz: Sequence[jax.Array], filled: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""What the force and the virial share: a vector for each pair of a centre and a neighbour."""
+"""What the force and the virial share: their operands, and sums over pairs of atoms."""
 
 from typing import Any
 
@@ -35,24 +35,3 @@ def sum_onto_atoms(values: jax.Array, atom: jax.Array) -> jax.Array:
     """Add each slot's values (N, K, ...) to those of its ``atom``."""
     zeros = jnp.zeros_like(values, shape=(values.shape[0], *values.shape[2:]))
     return zeros.at[atom].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def pair_vectors(net_deriv: jax.Array, in_deriv: jax.Array) -> jax.Array:
-    """p[i, k, a] = Σ_c net_deriv[i, k, c]·in_deriv[i, k, c, a]."""
-    return contract(net_deriv[..., None], in_deriv, -2)
-
-
-def to_net_deriv(vectors: jax.Array, in_deriv: jax.Array) -> jax.Array:
-    """The transpose of `pair_vectors` in ``net_deriv``."""
-    return contract(in_deriv, vectors[..., None, :], -1)
-
-
-def to_in_deriv(vectors: jax.Array, net_deriv: jax.Array) -> jax.Array:
-    """The transpose of `pair_vectors` in ``in_deriv``."""
-    return net_deriv[..., None] * vectors[..., None, :]
-
-
-def contract(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
-    """Sum a product along a short axis. Unlike a batch of tiny dots, this fuses."""
-    first, *rest = jnp.unstack(x * y, axis=axis)
-    return sum(rest, first)

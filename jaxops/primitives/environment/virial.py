@@ -9,6 +9,7 @@ from jaxops import define
 from jaxops._neighbors.bits import take
 from jaxops.primitives.environment import checks, pairs
 from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
+from jaxops.primitives.environment.short_axes import matvec, outer, vecmat
 
 
 def prod_virial_se_a(
@@ -59,8 +60,8 @@ def _spread(
     net_deriv: jax.Array, in_deriv: jax.Array, rij: jax.Array, nlist: jax.Array
 ) -> jax.Array:
     atom, weight = pairs.partners(nlist, rij.dtype)
-    vectors = pairs.pair_vectors(net_deriv, in_deriv) * weight[..., None]
-    return pairs.sum_onto_atoms(vectors[..., :, None] * rij[..., None, :], atom)
+    vectors = vecmat(net_deriv, in_deriv) * weight[..., None]
+    return pairs.sum_onto_atoms(outer(vectors, rij), atom)
 
 
 def _pull(grad: jax.Array, nlist: jax.Array) -> jax.Array:
@@ -70,11 +71,11 @@ def _pull(grad: jax.Array, nlist: jax.Array) -> jax.Array:
 
 
 def _to_vectors(grad: jax.Array, rij: jax.Array, nlist: jax.Array) -> jax.Array:
-    return pairs.contract(_pull(grad, nlist), rij[..., None, :], -1)
+    return matvec(_pull(grad, nlist), rij)
 
 
 def _to_rij(grad: jax.Array, net: jax.Array, deriv: jax.Array, nlist: jax.Array) -> jax.Array:
-    return pairs.contract(_pull(grad, nlist), pairs.pair_vectors(net, deriv)[..., None], -2)
+    return vecmat(vecmat(net, deriv), _pull(grad, nlist))
 
 
 _virial: define.Operator = define.structured(
@@ -84,7 +85,7 @@ _virial: define.Operator = define.structured(
     jvp=("linear", "linear", "linear", None),
     transpose=(
         lambda ct, net, deriv, rij, nlist: _virial_grad(ct, deriv, rij, nlist),
-        lambda ct, net, deriv, rij, nlist: pairs.to_in_deriv(_to_vectors(ct, rij, nlist), net),
+        lambda ct, net, deriv, rij, nlist: outer(net, _to_vectors(ct, rij, nlist)),
         lambda ct, net, deriv, rij, nlist: _to_rij(ct, net, deriv, nlist),
         None,
     ),
@@ -92,12 +93,12 @@ _virial: define.Operator = define.structured(
 
 _virial_grad: define.Operator = define.structured(
     "prod_virial_se_a_grad",
-    lambda grad, in_deriv, rij, nlist: pairs.to_net_deriv(_to_vectors(grad, rij, nlist), in_deriv),
+    lambda grad, in_deriv, rij, nlist: matvec(in_deriv, _to_vectors(grad, rij, nlist)),
     infer=lambda grad, deriv, rij, nlist: ShapeDtypeStruct(deriv.shape[:-1], deriv.dtype),
     jvp=("linear", "linear", "linear", None),
     transpose=(
         lambda ct, grad, deriv, rij, nlist: _virial(ct, deriv, rij, nlist),
-        lambda ct, grad, deriv, rij, nlist: pairs.to_in_deriv(_to_vectors(grad, rij, nlist), ct),
+        lambda ct, grad, deriv, rij, nlist: outer(ct, _to_vectors(grad, rij, nlist)),
         lambda ct, grad, deriv, rij, nlist: _to_rij(grad, ct, deriv, nlist),
         None,
     ),
