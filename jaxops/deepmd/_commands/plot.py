@@ -15,6 +15,7 @@ _PANELS = {
     "rmse_f": "force RMSE (eV/Å)",
     "rmse_v": "virial RMSE (eV/atom)",
     "rmse_ae": "atomic energy RMSE (eV)",
+    "rmse_pf": "weighted force RMSE (eV/Å)",
     "lr": "learning rate",
 }
 _LINES = {"_trn": "training", "_val": "validation", "_tst": "test", "": None}

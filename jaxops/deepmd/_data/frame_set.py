@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxops.deepmd._data.atom_types import PADDING, TypeTranslation
 from jaxops.deepmd._data.folders import Folder, holds
-from jaxops.deepmd._data.frames import LABELS, Frames, name_atoms
+from jaxops.deepmd._data.frames import ALL_LABELS, Frames, name_atoms
 from jaxops.deepmd._data.tables import COMMA_HINT, Table, TextTable, frame_count
 from jaxops.deepmd._errors import InputError
 
 _FILE_STEMS = {"atom_energy": "atom_ener", "atype": "real_atom_types"}
-_PER_ATOM = {"coord": (3,), "force": (3,), "atom_energy": (), "atype": ()}
+_PER_ATOM = {"coord": (3,), "force": (3,), "atom_energy": (), "atom_pref": (), "atype": ()}
 _PER_FRAME = {"box": (3, 3), "energy": (), "virial": (3, 3)}
 
 
@@ -26,7 +26,7 @@ class FrameSet:
         self._natoms = natoms
         self._tables: dict[str, Table] = {}
         required = ("coord", "box") if periodic else ("coord",)
-        for field in (*required, "atype", *(label for label in LABELS if label in labels)):
+        for field in (*required, "atype", *(label for label in ALL_LABELS if label in labels)):
             file = _FILE_STEMS.get(field, field) + suffix
             if holds(folder, file):
                 self._tables[field] = folder.table(file)
@@ -34,7 +34,7 @@ class FrameSet:
                 hint = "; for open boundaries, put an empty file named nopbc beside type.raw"
                 raise InputError(f"{folder.name}/{file} is missing{hint if field == 'box' else ''}")
         self.nframes = self._count_frames()
-        self.labels = frozenset(self._tables).intersection(LABELS)
+        self.labels = frozenset(self._tables).intersection(ALL_LABELS)
         self.mixed = "atype" in self._tables
 
     def read(self, index: np.ndarray, types: np.ndarray | TypeTranslation) -> Frames:
@@ -48,9 +48,17 @@ class FrameSet:
                 arrays[field][atype == PADDING] = 0
         for field, values in arrays.items():
             self._check_finite(field, values, index)
+        if "atom_pref" in arrays:
+            arrays["atom_pref"] = self._atom_weights(arrays["atom_pref"], index)
         return Frames(atype=atype, source=self.name, index=index, **arrays)
 
     def _shape(self, field: str) -> tuple[int, ...]:
+        if field == "atom_pref":
+            # deepmd-kit's PyTorch back end needs each weight repeated for x, y and z.
+            repeated = math.prod(self._tables[field].shape) == math.prod(
+                self._tables["coord"].shape
+            )
+            return (self._natoms, 3 if repeated else 1)
         return _PER_FRAME[field] if field in _PER_FRAME else (self._natoms, *_PER_ATOM[field])
 
     def _count_frames(self) -> int:
@@ -99,6 +107,16 @@ class FrameSet:
             if atype[row].max() == PADDING:
                 raise InputError(f"{where}: every atom is padding (type -1)")
         return atype
+
+    def _atom_weights(self, stored: np.ndarray, index: np.ndarray) -> np.ndarray:
+        wrong = ((stored != stored[..., :1]) | (stored < 0)).any(axis=2)
+        if wrong.any():
+            row, atom = np.argwhere(wrong)[0]
+            raise InputError(
+                f"{self._tables['atom_pref'].name}, frame {index[row]}, atom {atom}: "
+                f"{stored[row, atom].tolist()}, but an atom has one weight, of at least 0"
+            )
+        return stored[..., 0]
 
     def _check_finite(self, field: str, values: np.ndarray, index: np.ndarray) -> None:
         wrong = ~np.isfinite(values)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-LABELS = ("energy", "force", "virial", "atom_energy")
+LABELS = ("energy", "force", "virial", "atom_energy")  # Those that a model predicts.
+ALL_LABELS = (*LABELS, "atom_pref")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,7 @@ class Frames:
     force: np.ndarray | None = None  # (F, N, 3)
     virial: np.ndarray | None = None  # (F, 3, 3)
     atom_energy: np.ndarray | None = None  # (F, N)
+    atom_pref: np.ndarray | None = None  # (F, N), the weight of each atom's force error
     source: str = ""  # The set that holds the frames.
     index: np.ndarray | None = None  # (F,), each frame's position in that set
 

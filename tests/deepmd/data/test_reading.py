@@ -8,12 +8,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxops.deepmd._data import find_systems
+from jaxops.deepmd._data.frames import ALL_LABELS
 from jaxops.deepmd._errors import InputError
 from tests.deepmd.data_files import random_arrays, write_hdf5, write_npy, write_raw
 
 
 def read_all(path, type_map=None):
-    return [frames for system in find_systems(path, type_map) for frames in system.chunks()]
+    systems = find_systems(path, type_map, labels=ALL_LABELS)
+    return [frames for system in systems for frames in system.chunks()]
 
 
 def assert_holds(frames, arrays, rows=slice(None)):
@@ -143,6 +145,19 @@ def test_padding_atoms_are_cleared(tmp_path):
     assert not frames.coord[0, 2].any() and not frames.force[0, 2].any()
 
 
+@pytest.mark.parametrize("write", [write_npy, write_raw, write_hdf5])
+@pytest.mark.parametrize("repeats", [1, 3])
+@pytest.mark.parametrize("nframes", [1, 3])
+def test_atom_weights_may_be_repeated_for_each_component(tmp_path, write, repeats, nframes):
+    weights = np.arange(3.0 * nframes).reshape(nframes, 3)
+    arrays = random_arrays(nframes) | {"atom_pref": weights.repeat(repeats, axis=1)}
+    (system,) = find_systems(write(tmp_path / "s", arrays), labels={"atom_pref"})
+    assert "atom_pref" in system.labels
+    assert_array_equal(
+        system.read(0, np.arange(nframes)[::-1]).atom_pref, weights[::-1], strict=True
+    )
+
+
 def test_type_maps(tmp_path):
     def system(name, **types):
         return write_npy(tmp_path / name, random_arrays(1), **types)
@@ -184,6 +199,8 @@ def with_value(stem, position, value):
         ({"energy": np.ones(3)}, "energy.npy has 3 frames, but .*coord.npy has 4"),
         ({"energy": np.array(list("abcd"))}, "energy.npy: holds <U1 values"),
         ({"energy": np.array([None] * 4)}, "energy.npy: not a whole .npy file of numbers"),
+        ({"atom_pref": -np.eye(4, 3, -1)}, r"atom_pref.npy, frame 1, atom 0: \[-1.0\], but"),
+        ({"atom_pref": np.eye(4, 9)}, r"atom 0: \[1.0, 0.0, 0.0\], but an atom has one weight"),
         ({"box": None}, "box.npy is missing.*nopbc"),
         ({"real_atom_types": np.full((4, 3), 2)}, "types.npy, frame 0: atom 0 has type 2"),
         ({"real_atom_types": np.full((4, 3), -1)}, "frame 0: every atom is padding"),
