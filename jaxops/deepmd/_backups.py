@@ -1,11 +1,13 @@
 """Keeping the files of an earlier run, which a command is about to replace."""
 
+import contextlib
 import itertools
 import logging
 import shutil
 from pathlib import Path
 
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._outputs import replacing
 
 _log = logging.getLogger(__name__)
 
@@ -17,11 +19,11 @@ class Backup:
         self._folders: dict[Path, Path] = {}
 
     def keep(self, *paths: Path) -> None:
-        """Copy those of the files that exist."""
+        """Copy those of the files that exist, each whole or not at all."""
         files = [path for path in paths if path.is_file()]
         for path in files:
             try:
-                shutil.copy2(path, self._folder_for(path))
+                _copy(path, self._folder_for(path))
             except OSError as error:
                 folder = self._folders.get(path.parent, "a backup folder")
                 raise InputError(
@@ -37,6 +39,15 @@ class Backup:
         if folder is None or not folder.is_dir() or (folder / path.name).exists():
             folder = self._folders[path.parent] = _new_folder(path.parent)
         return folder
+
+
+def _copy(path: Path, folder: Path) -> None:
+    try:
+        with replacing(folder / path.name) as copy:
+            shutil.copy2(path, copy.name)
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # This removes it only if it is empty.
 
 
 def _new_folder(parent: Path) -> Path:

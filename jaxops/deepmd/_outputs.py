@@ -3,34 +3,52 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from jaxops.deepmd._errors import InputError
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[BinaryIO]:
+    """A hidden file that takes the name `target` if the block succeeds, and else is removed."""
+    partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def whole_file(path: str | os.PathLike[str], *, through_link: bool = True) -> Iterator[BinaryIO]:
+    """Write `path` in pieces, so that a crash or a full disk leaves any earlier file whole."""
+    target = Path(os.path.realpath(path) if through_link else path)
+    try:
+        # A pipe or a device, such as /dev/null, must not be replaced.
+        is_stream = Path(path).is_fifo() or Path(path).is_char_device()
+        with Path(path).open("wb") if is_stream else replacing(target) as file:
+            yield file
+    except OSError as error:
+        raise InputError(
+            f"cannot write {path}: {error.strerror}. Any earlier file of that name is unchanged."
+        ) from error
 
 
 def write_atomically(
     path: str | os.PathLike[str], content: bytes | memoryview, *, through_link: bool = True
 ) -> None:
-    """Write `content` to `path`, so that a crash or a full disk leaves any earlier file whole.
+    """Write all of `content` to `path`, or nothing.
 
     Callers build the content in memory: HDF5 does not recover from a failed write of its own.
     """
-    target = Path(os.path.realpath(path) if through_link else path)
-    partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror}. Any earlier file of that name is unchanged."
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with whole_file(path, through_link=through_link) as file:
+        file.write(content)
 
 
 def check_writable(path: Path) -> None:
@@ -52,9 +70,16 @@ def check_distinct(paths: Mapping[str, Path]) -> None:
 
 
 def write_text(path: Path, text: str, append: bool) -> None:
-    """Write and close, so that the text survives a kill, and a full disk names its file."""
+    """Write or append all of `text`, or none of it. The file is closed, so it survives a kill."""
+    content = text.encode(errors="replace")
+    if not (append and path.is_file()):
+        write_atomically(path, content)
+        return
+    size = path.stat().st_size
     try:
-        with path.open("a" if append else "w", encoding="utf-8", errors="replace") as file:
-            file.write(text)
+        with path.open("ab") as file:
+            file.write(content)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)  # Half a number would read as another number.
         raise InputError(f"cannot write {path}: {error.strerror}") from error
