@@ -71,14 +71,13 @@ def check_distinct(paths: Mapping[str, Path]) -> None:
 
 def write_text(path: Path, text: str, append: bool) -> None:
     """Write or append all of `text`, or none of it. The file is closed, so it survives a kill."""
-    content = text.encode(errors="replace")
     if not (append and path.is_file()):
-        write_atomically(path, content)
+        write_atomically(path, text.encode(errors="replace"))
         return
     size = path.stat().st_size
     try:
-        with path.open("ab") as file:
-            file.write(content)
+        with path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(text)
     except OSError as error:
         with contextlib.suppress(OSError):
             os.truncate(path, size)  # Half a number would read as another number.
