@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxops.deepmd._data.folders import Folder, holds
-from jaxops.deepmd._data.tables import numbers
+from jaxops.deepmd._data.raw_text import numbers
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input.keys import MAX_TYPES
 
@@ -39,6 +39,11 @@ class StoredTypes:
         names = folder.words("type_map.raw") if holds(folder, "type_map.raw") else None
         if names == []:
             raise InputError(f"{folder.name}/type_map.raw: the file is empty; fill it or remove it")
+        if names and names[0] == "0" and not names[-1].isdecimal():
+            raise InputError(
+                f"{folder.name}/type_map.raw: it starts with 0, as pandas' header or index does, "
+                "but it must hold only the names"
+            )
         if names and max(len(set(names)), len(set(indices))) < len(names) == len(indices):
             raise InputError(
                 f"{folder.name}/type_map.raw: it has a name for each of the {len(names)} atoms, "

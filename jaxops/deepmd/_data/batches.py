@@ -6,7 +6,9 @@ import numpy as np
 
 from jaxops.deepmd._data import sampling
 from jaxops.deepmd._data.frames import Frames
+from jaxops.deepmd._data.shuffle import Shuffle
 from jaxops.deepmd._data.system import System
+from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import DataInput
 
 _DRAWS_PER_BLOCK = 4096
@@ -23,14 +25,14 @@ class BatchStream:
         self.systems = sampling.kept_systems(systems, options)
         self.batch_sizes = sampling.batch_sizes(self.systems, options)
         self._seed = seed
-        # For each system, how many batches precede each of its sets, and then their total.
-        self._set_starts = [
-            np.cumsum([0, *(max(1, frame_set.nframes // size) for frame_set in system.sets)])
-            for system, size in zip(self.systems, self.batch_sizes, strict=True)
-        ]
-        batches = np.array([starts[-1] for starts in self._set_starts])
-        self.probabilities = sampling.probabilities(self.systems, batches, options)
-        self._shuffles: dict[int, tuple[tuple[int, int], np.ndarray]] = {}
+        sized = list(zip(self.systems, self.batch_sizes, strict=True))
+        self._set_starts = [_set_starts(system, size) for system, size in sized]
+        # As in deepmd-kit, copies weigh a frame within its system, and not the system itself.
+        self.batch_counts = np.array(
+            [sum(max(1, own.nframes // size) for own in system.sets) for system, size in sized]
+        )
+        self.probabilities = sampling.probabilities(self.systems, self.batch_counts, options)
+        self._shuffles: dict[int, tuple[tuple[int, int], Shuffle]] = {}
         self.seek(0)
 
     @property
@@ -71,14 +73,24 @@ class BatchStream:
         starts, size = self._set_starts[system], self.batch_sizes[system]
         epoch, count = divmod(count, int(starts[-1]))
         set_index = int(np.searchsorted(starts, count, side="right")) - 1
-        first = (count - starts[set_index]) * size
-        order = self._shuffle(system, epoch, set_index)
-        return self.systems[system].read(set_index, order[first : first + size])
+        first = int(count - starts[set_index]) * size
+        # Training pads batches to the stored frames, so copies must not make one larger.
+        size = min(size, self.systems[system].sets[set_index].nframes)
+        index = self._shuffle(system, epoch, set_index).take(first, size)
+        return self.systems[system].read(set_index, index)
 
-    def _shuffle(self, system: int, epoch: int, set_index: int) -> np.ndarray:
+    def _shuffle(self, system: int, epoch: int, set_index: int) -> Shuffle:
         visit = (epoch, set_index)
         if system not in self._shuffles or self._shuffles[system][0] != visit:
             random = np.random.default_rng([self._seed, _SHUFFLING, system, *visit])
-            nframes = self.systems[system].sets[set_index].nframes
-            self._shuffles[system] = visit, random.permutation(nframes)
+            copies = self.systems[system].sets[set_index].copies
+            self._shuffles[system] = visit, Shuffle(copies, random)
         return self._shuffles[system][1]
+
+
+def _set_starts(system: System, batch_size: int) -> np.ndarray:
+    """How many batches precede each set in a walk through the system, and then their total."""
+    totals = [int(frame_set.copies.sum()) for frame_set in system.sets]
+    if not any(totals):
+        raise InputError(f"{system.name} has no frame to draw: numb_copy is 0 for every one")
+    return np.cumsum([0, *(max(1, total // batch_size) if total else 0 for total in totals)])

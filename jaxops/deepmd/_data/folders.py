@@ -10,16 +10,11 @@ from typing import Protocol
 import h5py
 import numpy as np
 
-from jaxops.deepmd._data.tables import (
-    Table,
-    TextTable,
-    hdf5_table,
-    npy_table,
-    open_hdf5,
-    reading,
-    words,
-)
+from jaxops.deepmd._data.raw_text import TextTable, listed_words
+from jaxops.deepmd._data.tables import Table, hdf5_table, npy_table, open_hdf5, reading
 from jaxops.deepmd._errors import InputError
+
+_LMDB = "it is an LMDB data set, which jaxops cannot read; convert it to deepmd/npy with dpdata"
 
 
 class Folder(Protocol):
@@ -61,8 +56,7 @@ class DiskFolder:
 
     def words(self, name: str) -> list[str]:
         with reading(str(self._path / name)):
-            lines = (self._path / name).read_text(encoding="utf-8-sig").splitlines()
-        return [word for line in lines for word in words(line)]
+            return listed_words((self._path / name).read_text(encoding="utf-8-sig"))
 
 
 class Hdf5Folder:
@@ -124,6 +118,10 @@ def system_folders(location: str) -> Iterator[Folder]:
     if not path.exists():
         hint = "" if path.is_absolute() else f" (relative to the working directory {Path.cwd()})"
         raise InputError(f"{location}: no such folder or file{hint}")
+    with reading(location):
+        is_lmdb_folder = (path / "data.mdb").is_file() and not (path / "type.raw").exists()
+    if is_lmdb_folder or (path.is_file() and _is_lmdb_file(path.name)):
+        raise InputError(f"{path}: {_LMDB}")
     if path.is_dir():
         yield from _search(DiskFolder(path), set())
         return
@@ -150,6 +148,10 @@ def split_location(location: str) -> tuple[Path, str]:
     return Path(whole), ""
 
 
+def _is_lmdb_file(name: str) -> bool:
+    return name == "data.mdb" or name.endswith((".lmdb", ".aselmdb"))
+
+
 def _search(folder: Folder, parents: set[Hashable]) -> Iterator[Folder]:
     if folder.identity in parents:  # A link back to a folder above.
         return
@@ -160,6 +162,8 @@ def _search(folder: Folder, parents: set[Hashable]) -> Iterator[Folder]:
         yield folder
     elif has_frames:
         warnings.warn(f"{folder.name} is passed over: it has frames, but no type.raw", stacklevel=1)
+    elif lmdb := min(filter(_is_lmdb_file, folder.files), default=None):
+        warnings.warn(f"{folder.name}/{lmdb} is passed over: {_LMDB}", stacklevel=1)
     for name in folder.folders:
         # Hidden folders hold editors' and version control's copies; sets hold only arrays.
         if not name.startswith((".", "set.") if is_system else "."):

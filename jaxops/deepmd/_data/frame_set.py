@@ -8,12 +8,21 @@ import numpy as np
 from jaxops.deepmd._data.atom_types import PADDING, TypeTranslation
 from jaxops.deepmd._data.folders import Folder, holds
 from jaxops.deepmd._data.frames import ALL_LABELS, Frames, name_atoms
-from jaxops.deepmd._data.tables import COMMA_HINT, Table, TextTable, frame_count
+from jaxops.deepmd._data.raw_text import TextTable
+from jaxops.deepmd._data.tables import FrameTable, Table, frame_count
 from jaxops.deepmd._errors import InputError
 
 _FILE_STEMS = {"atom_energy": "atom_ener", "atype": "real_atom_types"}
 _PER_ATOM = {"coord": (3,), "force": (3,), "atom_energy": (), "atom_pref": (), "atype": ()}
-_PER_FRAME = {"box": (3, 3), "energy": (), "virial": (3, 3)}
+_PER_FRAME = {"box": (3, 3), "energy": (), "virial": (3, 3), "numb_copy": ()}
+# What deepmd-kit reads for the models and losses that jaxops lacks.
+_UNSUPPORTED_STEMS = (
+    *("fparam", "aparam", "charge_spin", "spin", "efield"),
+    *("force_mag", "hessian", "drdq", "atom_ener_coeff", "energy_dipole", "dos", "atom_dos"),
+    *("dipole", "atom_dipole", "atomic_dipole", "atomic_weight", "atomic_population"),
+    *("polarizability", "atom_polarizability", "atomic_polarizability"),
+)
+MAX_COPIES = 10**15
 
 
 class FrameSet:
@@ -26,7 +35,12 @@ class FrameSet:
         self._natoms = natoms
         self._tables: dict[str, Table] = {}
         required = ("coord", "box") if periodic else ("coord",)
-        for field in (*required, "atype", *(label for label in ALL_LABELS if label in labels)):
+        for field in (
+            *required,
+            "atype",
+            "numb_copy",
+            *(label for label in ALL_LABELS if label in labels),
+        ):
             file = _FILE_STEMS.get(field, field) + suffix
             if holds(folder, file):
                 self._tables[field] = folder.table(file)
@@ -36,6 +50,16 @@ class FrameSet:
         self.nframes = self._count_frames()
         self.labels = frozenset(self._tables).intersection(ALL_LABELS)
         self.mixed = "atype" in self._tables
+        self.unsupported_files = [
+            stem + suffix for stem in _UNSUPPORTED_STEMS if stem + suffix in folder.files
+        ]
+        self._copies = self._read_copies() if "numb_copy" in self._tables else None
+        self._tables.pop("numb_copy", None)
+
+    @property
+    def copies(self) -> np.ndarray:
+        """How many times each frame counts in a shuffle, by ``numb_copy``."""
+        return np.ones(self.nframes, np.int64) if self._copies is None else self._copies
 
     def read(self, index: np.ndarray, types: np.ndarray | TypeTranslation) -> Frames:
         """These frames. ``types`` is the system's, or the translation of each frame's own."""
@@ -65,14 +89,13 @@ class FrameSet:
         counts = {}
         for field, table in self._tables.items():
             width = math.prod(self._shape(field))
-            count = frame_count(table, width)
+            count = frame_count(table.shape, self._shape(field))
+            hint = table.hint(width) if isinstance(table, TextTable) else ""
             if count is None:
                 reason = f" for the {self._natoms} atoms in type.raw" if field in _PER_ATOM else ""
-                commas = isinstance(table, TextTable) and table.has_commas
-                split = commas and width < math.prod(table.shape[1:]) <= 2 * width
                 raise InputError(
                     f"{table.name}: its shape is {table.shape}, but it needs one row for each "
-                    f"frame, of length {width}{reason}{COMMA_HINT * split}"
+                    f"frame, of length {width}{reason}{hint}"
                 )
             if (
                 _PER_ATOM.get(field)
@@ -87,15 +110,29 @@ class FrameSet:
             if count != counts["coord"]:
                 raise InputError(
                     f"{table.name} has {count} frames, "
-                    f"but {self._tables['coord'].name} has {counts['coord']}"
+                    f"but {self._tables['coord'].name} has {counts['coord']}{hint}"
                 )
         return counts["coord"]
 
     def _rows(self, field: str, index: np.ndarray) -> np.ndarray:
-        table = self._tables[field]
-        if self.nframes == 1 and table.shape:  # Then the first axis need not be the frames'.
-            index = np.arange(table.shape[0])
-        return np.asarray(table.rows(index), np.float64).reshape(-1, *self._shape(field))
+        shape = self._shape(field)
+        rows = FrameTable(self._tables[field], math.prod(shape)).rows(index)
+        return np.asarray(rows, np.float64).reshape(-1, *shape)
+
+    def _read_copies(self) -> np.ndarray:
+        name = self._tables["numb_copy"].name
+        copies = self._rows("numb_copy", np.arange(self.nframes)) if self.nframes else np.zeros(0)
+        wrong = ~((copies >= 0) & (copies == np.round(copies)))
+        if wrong.any():
+            frame = wrong.argmax()
+            raise InputError(
+                f"{name}, frame {frame}: {copies[frame]:g} is not a whole number from 0"
+            )
+        if copies.sum() > MAX_COPIES:
+            raise InputError(
+                f"{name}: it adds up to {copies.sum():g}, past the limit of {MAX_COPIES:g}"
+            )
+        return copies.astype(np.int64)
 
     def _own_types(
         self, stored: np.ndarray, index: np.ndarray, translate: TypeTranslation

@@ -107,7 +107,7 @@ def _checked_cells(frames: Frames, rcut: float) -> tuple[np.ndarray, np.ndarray]
 def _crowded(rcut: float) -> str:
     return (
         f"more than the limit of {MAX_SLOTS} neighbours lie within {rcut:g} Å. "
-        "Are the lengths in Å?"
+        "Is rcut as meant, and are the lengths in Å?"
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from jaxops.deepmd._data.batches import BatchStream
 from jaxops.deepmd._data.sampling import kept_systems
-from jaxops.deepmd._data.system import System, find_systems
+from jaxops.deepmd._data.system import System, find_systems, warn_about_unsupported_files
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import DataInput, TrainingInput
 
@@ -35,6 +35,7 @@ def load_data(config: TrainingInput, type_map: Sequence[str] | None = None) -> T
         systems = [replace(system, sets=system.sets[:-1] or system.sets) for system in systems]
     elif config.validation_data:
         validation_systems = _find(config, config.validation_data, type_map)
+    warn_about_unsupported_files([*systems, *validation_systems])
 
     sections = ("training.training_data", "training.validation_data")
     if config.version == 1:

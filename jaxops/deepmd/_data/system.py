@@ -4,15 +4,17 @@ import logging
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxops.deepmd._data.atom_types import StoredTypes, TypeTranslation, common_type_map
-from jaxops.deepmd._data.folders import Folder, holds, system_folders
+from jaxops.deepmd._data.folders import Folder, holds, split_location, system_folders
 from jaxops.deepmd._data.frame_set import FrameSet
 from jaxops.deepmd._data.frames import LABELS, Frames
+from jaxops.deepmd._data.shuffle import Shuffle
 from jaxops.deepmd._errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ class System:
         return frozenset(label for frame_set in self.sets for label in frame_set.labels)
 
     def read(self, set_index: int, index: np.ndarray) -> Frames:
-        """The frames at these distinct positions in one set."""
+        """The frames at these positions in one set."""
         return self.sets[set_index].read(index, self.types)
 
     def chunks(self, limit: int | None = None) -> Iterator[Frames]:
@@ -56,6 +58,20 @@ class System:
             left -= count
             for start in range(0, count, size):
                 yield self.read(set_index, np.arange(start, min(start + size, count)))
+
+    def shuffled_chunks(
+        self, random: np.random.RandomState, limit: int | None = None
+    ) -> Iterator[Frames]:
+        """Like `chunks`, after shuffling the frames of all sets together, with their copies."""
+        size = max(1, _ATOMS_PER_CHUNK // self.natoms)
+        shuffle = Shuffle(np.concatenate([frame_set.copies for frame_set in self.sets]), random)
+        count = shuffle.length if limit is None else min(limit, shuffle.length)
+        set_starts = np.cumsum([0, *(frame_set.nframes for frame_set in self.sets)])
+        for start in range(0, count, size):
+            index = shuffle.take(start, min(size, count - start))
+            sets = np.searchsorted(set_starts, index, side="right") - 1
+            for set_index in np.unique(sets):
+                yield self.read(set_index, index[sets == set_index] - set_starts[set_index])
 
 
 def find_systems(
@@ -83,7 +99,35 @@ def find_systems(
         others = f" and {len(unnamed) - 1} more" * (len(unnamed) > 1)
         numbering = ", ".join(f"{index}={name}" for index, name in enumerate(names))
         _log.info("no type_map.raw in %s%s; taking %s", unnamed[0], others, numbering)
+    _warn_about_repeats(systems)
     return systems
+
+
+def warn_about_unsupported_files(systems: Sequence[System]) -> None:
+    """One warning for all the files that only deepmd-kit's other models and losses read."""
+    sets = {own.name: own for system in systems for own in system.sets if own.unsupported_files}
+    if sets:
+        files = sorted({file for own in sets.values() for file in own.unsupported_files})
+        others = f" and {len(sets) - 1} more" * (len(sets) > 1)
+        warnings.warn(
+            f"passing over {', '.join(files)} in {next(iter(sets))}{others}: "
+            "no model or loss of jaxops uses such data",
+            stacklevel=1,
+        )
+
+
+def _warn_about_repeats(systems: Sequence[System]) -> None:
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for system in systems:
+        path, group = split_location(system.name)
+        names[os.path.realpath(path), group].append(system.name)
+    if repeated := [found for found in names.values() if len(found) > 1]:
+        others = f" (and likewise {len(repeated) - 1} more)" * (len(repeated) > 1)
+        warnings.warn(
+            f"{' = '.join(dict.fromkeys(repeated[0]))} is listed {len(repeated[0])} times, "
+            f"so it counts that often{others}",
+            stacklevel=1,
+        )
 
 
 def _open(

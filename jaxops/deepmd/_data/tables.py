@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,6 @@ import numpy as np
 
 from jaxops.deepmd._errors import InputError
 
-COMMA_HINT = " (a comma separates numbers, so decimals take a point)"
-_SEPARATORS = str.maketrans(',;"', "   ")
-
 
 class Table(Protocol):
     """An array whose rows can be read without loading the rest."""
@@ -24,7 +20,7 @@ class Table(Protocol):
     shape: tuple[int, ...]
 
     def rows(self, index: np.ndarray) -> np.ndarray:
-        """The rows at these distinct positions, in the order asked for."""
+        """The rows at these positions, in the order asked for."""
 
 
 @dataclass
@@ -56,50 +52,41 @@ class ChunkedTable:
     def rows(self, index: np.ndarray) -> np.ndarray:
         ascending, original_order = np.unique(index, return_inverse=True)
         first, last = ascending[0], ascending[-1]
-        selection = slice(first, last + 1) if last - first < len(index) else ascending
+        selection = slice(first, last + 1) if last - first < len(ascending) else ascending
         with open_hdf5(self.path) as file:
             dataset = file[self.key]
             return np.atleast_1d(dataset[selection if self.shape else ()])[original_order]
 
 
-class TextTable:
-    """A ``.raw`` file. One pass notes where the rows are, and each is parsed when it is needed."""
+@dataclass
+class FrameTable:
+    """A table read by frames of ``width`` numbers, however many of its rows each one takes."""
 
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._path = path.absolute()
-        self.has_commas = False
-        spans, offset, width = array("q"), 0, 0
-        # Latin-1 and untranslated line ends make a line's length its size in bytes.
-        with reading(self.name), path.open(encoding="latin-1", newline="") as file:
-            for number, line in enumerate(file, 1):
-                # Most lines start with a number, and then need not be split to be known as rows.
-                if (width and line[0] in "-0123456789") or _words_of(line.encode("latin-1")):
-                    spans.extend((number, offset, len(line)))
-                    self.has_commas |= "," in line
-                    width = width or len(self._parse(line.encode("latin-1"), number))
-                offset += len(line)
-        self._spans = np.array(spans).reshape(-1, 3)
-        self.shape: tuple[int, ...] = (len(self._spans), width)
+    table: Table
+    width: int
 
     def rows(self, index: np.ndarray) -> np.ndarray:
-        rows = np.empty((len(index), self.shape[1]))
-        with reading(self.name), self._path.open("rb") as file:
-            for row, frame in enumerate(index):
-                number, offset, size = self._spans[frame]
-                file.seek(offset)
-                line = file.read(size)
-                values = self._parse(line, number)
-                if len(values) != self.shape[1]:
-                    raise InputError(
-                        f"{self.name}, line {number} (frame {frame}): {len(values)} numbers, "
-                        f"but the first frame has {self.shape[1]}{COMMA_HINT * (b',' in line)}"
-                    )
-                rows[row] = values
-        return rows
+        row_size = math.prod(self.table.shape[1:])
+        if row_size > self.width:  # One row holds a number for each frame.
+            return self.table.rows(np.array([0])).reshape(-1, self.width)[index]
+        per_frame = self.width // row_size
+        rows = index[:, None] * per_frame + np.arange(per_frame)
+        return self.table.rows(rows.ravel()).reshape(-1, self.width)
 
-    def _parse(self, line: bytes, number: int) -> list[float]:
-        return numbers(_words_of(line), f"{self.name}, line {number}")
+
+def frame_count(shape: tuple[int, ...], frame_shape: tuple[int, ...]) -> int | None:
+    """How many frames an array holds, or None if its shape does not fit.
+
+    A row is a frame, a vector of one, or a single number.
+
+    >>> [frame_count(shape, (4, 3)) for shape in [(2, 12), (8, 3), (24,), (12, 2), (7, 3)]]
+    [2, 2, 2, None, None]
+    """
+    size, width = math.prod(shape), math.prod(frame_shape)
+    row_fits = math.prod(shape[1:]) in (width, *frame_shape[-1:], 1)
+    is_one_row_of_scalars = width == 1 and shape[:1] == (1,)
+    fits = size in (0, width) or (row_fits and size % width == 0) or is_one_row_of_scalars
+    return size // width if fits else None
 
 
 def npy_table(path: Path) -> Table:
@@ -120,35 +107,6 @@ def hdf5_table(name: str, dataset: h5py.Dataset) -> Table:
         return ChunkedTable(name, path, shape, dataset.name)
     # Mapping spares each training step the cost of opening the file with the library.
     return MappedTable(name, path, shape, dataset.dtype, offset)
-
-
-def words(line: str) -> list[str]:
-    """The entries on a line of a ``.raw`` file, up to any comment."""
-    return line.partition("#")[0].translate(_SEPARATORS).split()
-
-
-def numbers(entries: list[str], where: str) -> list[float]:
-    """Convert entries of a ``.raw`` file, in which Fortran may have written 1.0D-3."""
-    with contextlib.suppress(ValueError):
-        return list(map(float, entries))
-    values = []
-    for entry in entries:
-        try:
-            values.append(float(entry.lower().replace("d", "e")))
-        except ValueError:
-            raise InputError(
-                f"{where}: {entry[:40]!r} is not a number. The file must be UTF-8 text, "
-                "in which a title or comment starts with #"
-            ) from None
-    return values
-
-
-def frame_count(table: Table, width: int) -> int | None:
-    """How many frames of ``width`` numbers the table holds, or None if its shape does not fit."""
-    size = math.prod(table.shape)
-    if size in (0, width):  # A lone frame may lack the frame axis.
-        return size // width
-    return table.shape[0] if math.prod(table.shape[1:]) == width and table.shape else None
 
 
 @contextlib.contextmanager
@@ -172,10 +130,6 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
             yield file
     except (OSError, KeyError, RuntimeError) as error:
         raise InputError(f"{path}: cannot be read as an HDF5 file ({error})") from None
-
-
-def _words_of(line: bytes) -> list[str]:
-    return words(line.decode("utf-8-sig", errors="replace"))
 
 
 def _check_numeric(name: str, dtype: np.dtype) -> None:

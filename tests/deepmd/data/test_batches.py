@@ -1,3 +1,4 @@
+from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.testing import assert_allclose
 from jaxops.deepmd._data import batches, load_data
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import parse_input
-from tests.deepmd.data_files import write_counted
+from tests.deepmd.data_files import random_arrays, write_counted, write_hdf5, write_npy, write_raw
 
 MODEL = {"descriptor": {"sel": [4, 4]}, "fitting_net": {}}
 
@@ -133,3 +134,67 @@ def test_missing_labels(root):
     off = {f"{end}_pref_{term}": 0 for end in ("start", "limit") for term in "ef"}
     with pytest.raises(InputError, match="the loss needs virial labels"):
         load(training, loss={**off, "limit_pref_v": 1})
+
+
+def test_the_batches_of_release_0_1_0_stay(root):
+    released = [[101, 100], [202, 200], [4, 1], [203, 201], [0, 3], [5], [202, 201], [6, 8]]
+    assert numbers(stream(root, batch_size=2), 8) == released
+
+
+def with_copies(copies, first=0):
+    arrays = random_arrays(len(copies))
+    return arrays | {"energy": arrays["energy"] + first, "numb_copy": np.array(copies)}
+
+
+def tally(frames, count):
+    return Counter(n for batch in numbers(frames, count) for n in batch)
+
+
+@pytest.mark.parametrize("write", [write_npy, write_raw, write_hdf5])
+def test_a_frame_with_nine_of_twelve_copies_makes_three_quarters_of_the_draws(tmp_path, write):
+    walk = stream(write(tmp_path / "s", with_copies([9, 1, 1, 1])), batch_size=2)
+    for _ in range(3):
+        assert tally(walk, 6) == {0: 9, 1: 1, 2: 1, 3: 1}
+    assert tally(walk.sample(0, 6), 6) == {0: 9, 1: 1, 2: 1, 3: 1}
+
+
+def test_copies_weigh_sets_and_validation_but_not_systems(tmp_path):
+    sets = with_copies([6]), with_copies([0, 0], 1), with_copies([2, 0], 3)
+    write_npy(tmp_path / "a", *sets)
+    write_counted(tmp_path / "b", [5])
+    section = {"systems": str(tmp_path / "a"), "batch_size": 1}
+    data = load({"training_data": section, "validation_data": section})
+    assert tally(data.training, 16) == tally(data.validation, 16) == {0: 12, 3: 4}
+    both = stream(tmp_path, batch_size=1)
+    assert both.batch_counts.tolist() == [5, 5] and both.probabilities.tolist() == [0.5, 0.5]
+
+
+def test_copies_make_no_batch_larger_than_the_set(tmp_path):
+    walk = stream(write_npy(tmp_path, with_copies([50, 1])), batch_size=8)
+    assert {len(batch) for batch in numbers(walk, 12)} == {2}
+
+
+def test_copies_too_many_to_list_are_drawn_in_proportion(tmp_path):
+    walk = stream(write_npy(tmp_path, with_copies([3 * 10**13, 0, 10**13, 0])), batch_size=4)
+    drawn = numbers(walk, 200)
+    counts = Counter(np.ravel(drawn))
+    assert set(counts) == {0, 2} and abs(counts[0] - 600) < 4 * np.sqrt(800 * 0.75 * 0.25)
+    walk.seek(150)
+    assert numbers(walk, 50) == drawn[150:]
+
+
+def test_a_system_without_any_copy_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no frame to draw: numb_copy is 0 for every one"):
+        stream(write_npy(tmp_path, with_copies([0, 0])))
+
+
+def test_one_warning_names_all_files_that_only_deepmd_kit_reads(tmp_path):
+    extras = {stem: np.ones(4) for stem in ("fparam", "spin", "notes")}
+    write_npy(tmp_path / "a", *[random_arrays() | extras] * 3)
+    write_hdf5(tmp_path / "b", random_arrays() | {"hessian": np.ones(4)})
+    sections = {"training_data": tmp_path / "a", "validation_data": tmp_path / "b"}
+    with pytest.warns(UserWarning) as caught:
+        load({key: {"systems": str(path)} for key, path in sections.items()})
+    (warning,) = caught
+    files = "fparam.npy, hessian.npy, spin.npy"
+    assert f"over {files} in {tmp_path}/a/set.000 and 3 more" in str(warning.message)

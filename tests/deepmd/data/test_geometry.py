@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from jaxops.deepmd._data import Frames, find_systems, geometry
 from jaxops.deepmd._data.geometry import Survey, survey_frames
+from jaxops.deepmd._data.survey import survey_each
 from jaxops.deepmd._errors import InputError
+from tests.deepmd.data_files import random_arrays, write_npy
 
 
 def brute_force(coord, atype, box, rcut, ntypes):
@@ -98,3 +100,16 @@ def test_a_heap_of_atoms_is_refused_without_comparing_all_pairs(spacing, box, me
     frames = Frames(coord, np.zeros((1, 50**3), int), box and np.eye(3)[None])
     with pytest.raises(InputError, match=message):
         survey_frames(frames, 6.0, 1)
+
+
+def test_a_cutoff_of_60_on_water_is_refused_before_any_counting(shared, monkeypatch):
+    monkeypatch.delattr(geometry, "_Cloud")
+    with pytest.raises(InputError, match=r"rcut is 60 Å, .*data_0 about 90,000 neighbours"):
+        survey_each(find_systems(shared / "deepmd/water/data_0"), 60.0)
+
+
+def test_such_a_cutoff_on_little_data_is_only_a_warning(tmp_path):
+    systems = find_systems(write_npy(tmp_path, random_arrays(1)))
+    with pytest.warns(UserWarning, match="rcut is 60 Å, .* about 22,000 neighbours"):
+        (result,) = survey_each(systems, 60.0)
+    assert sum(result.extremes.max_neighbors) == pytest.approx(3 / 125 * 904_779, rel=0.02)

@@ -69,7 +69,7 @@ def test_each_format_gives_dpdatas_source_arrays(shared, location, sources):
 def test_frames_come_in_the_order_asked_for(tmp_path, write):
     arrays = random_arrays(6)
     (system,) = find_systems(write(tmp_path / "données #1", arrays))
-    for index in ([4, 0, 3], [2, 1], [5]):
+    for index in ([4, 0, 3], [2, 1], [5], [2, 0, 2, 0]):
         assert_holds(system.read(0, np.array(index)), arrays, index)
 
 
@@ -84,6 +84,68 @@ def test_a_lone_frame_needs_no_frame_axis(tmp_path, write):
     assert_holds(frames, arrays)
 
 
+@pytest.mark.parametrize("write", [write_npy, write_raw, write_hdf5])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"force": (-1, 3), "atom_ener": (-1, 1), "virial": (-1, 3), "energy": (1, -1)},
+        {"force": -1, "atom_ener": -1, "virial": -1},
+        {"coord": (-1, 3), "box": (-1, 3)},
+    ],
+)
+def test_flat_arrays(tmp_path, write, shapes):
+    arrays = random_arrays(4, natoms=5) | {"virial": np.arange(36.0).reshape(4, 9)}
+    stored = arrays | {"atom_ener": np.arange(20.0).reshape(4, 5)}
+    flat = {stem: stored[stem].reshape(shape) for stem, shape in shapes.items()}
+    (system,) = find_systems(write(tmp_path / "s", stored | flat, types=[0] * 5))
+    frames = system.read(0, np.array([3, 0, 2]))
+    assert system.nframes == 4
+    assert_holds(frames, arrays | {"atom_energy": stored["atom_ener"]}, [3, 0, 2])
+
+
+@pytest.mark.parametrize(
+    "names", ["['O', 'H']", '[\n  "O",\n  "H"\n]', "['O' 'H']", "type_map = ('O','H')", "'O', 'H'"]
+)
+def test_types_typed_as_python_lists(tmp_path, names):
+    (write_npy(tmp_path, random_arrays(1)) / "type_map.raw").write_text(names)
+    (tmp_path / "type.raw").write_text("[0, 1, 1]\n")
+    assert find_systems(tmp_path)[0].type_map == ("O", "H")
+    assert read_all(tmp_path, ["H", "O"])[0].atype.tolist() == [[1, 0, 0]]
+
+
+@pytest.mark.parametrize("separator", [",", " "])
+def test_pandas_headers_on_every_file_never_pass_for_a_frame(tmp_path, separator):
+    (write_raw(tmp_path, {}) / "nopbc").touch()
+    for stem in ("coord", "energy", "force"):
+        table = random_arrays()[stem].reshape(4, -1)
+        header = separator.join(map(str, range(table.shape[1])))
+        np.savetxt(tmp_path / f"{stem}.raw", table, "%.8f", separator, header=header, comments="")
+    with pytest.raises(InputError, match=r"coord\.raw, line 1: .* pandas' header"):
+        read_all(tmp_path)
+
+
+def test_numbers_typed_by_hand_are_neither_a_header_nor_cut_short(tmp_path):
+    write_raw(tmp_path, random_arrays(3))
+    (tmp_path / "energy.raw").write_text("0\n1.25\n2.5")
+    (tmp_path / "force.raw").write_text("0 1 2 3 4 5 6 7 8\n" * 3)
+    (tmp_path / "numb_copy.raw").write_text(f"1.{'0' * 5000}\n1\n1")
+    (frames,) = read_all(tmp_path)
+    assert frames.energy.tolist() == [0, 1.25, 2.5]
+    assert frames.force[0].ravel().tolist() == list(range(9))
+
+
+@pytest.mark.parametrize("stem", ["energy", "force"])
+@pytest.mark.parametrize("form", ["%.18e", "%.8f"])
+def test_text_cut_anywhere_in_its_last_number_is_refused(tmp_path, stem, form):
+    path = write_raw(tmp_path, random_arrays()) / f"{stem}.raw"
+    np.savetxt(path, random_arrays()[stem], form)
+    text = path.read_text().rstrip()
+    for lost in range(1, len(text.split()[-1])):
+        path.write_text(text[:-lost])
+        with pytest.raises(InputError, match=f"{stem}.raw, line 4: the file seems cut short"):
+            read_all(tmp_path)
+
+
 @pytest.mark.parametrize(
     "resave",
     [
@@ -95,6 +157,11 @@ def test_a_lone_frame_needs_no_frame_axis(tmp_path, write):
         lambda text: text.replace(" ", "; ").replace("\n", ";\n"),
         lambda text: "  " + text.replace(" ", "\t").replace("e", "D"),
         lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").replace("O", "o"),
+        lambda text: text + "\x1a",
+        lambda text: text.rstrip() + "\x1a",
+        lambda text: text.replace("-", "\N{MINUS SIGN}"),
+        lambda text: text.replace("-", "\N{EN DASH}"),
+        lambda text: text.replace("-", "\N{FULLWIDTH HYPHEN-MINUS}"),
     ],
 )
 def test_text_as_people_save_it(tmp_path, resave):
@@ -123,7 +190,8 @@ def test_search_is_recursive_in_name_order_and_survives_links(tmp_path):
         write_npy(tmp_path / name, random_arrays(1))
     (tmp_path / "all/c").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "all/a/up").symlink_to(tmp_path / "all")
-    found = find_systems([tmp_path / "elsewhere", tmp_path / "all"])
+    with pytest.warns(UserWarning, match="listed 2 times"):
+        found = find_systems([tmp_path / "elsewhere", tmp_path / "all"])
     names = [str(Path(system.name).relative_to(tmp_path)) for system in found]
     assert names == ["elsewhere", "all/a", "all/a/deep", "all/b", "all/c"]
 
@@ -201,6 +269,14 @@ def with_value(stem, position, value):
         ({"energy": np.array([None] * 4)}, "energy.npy: not a whole .npy file of numbers"),
         ({"atom_pref": -np.eye(4, 3, -1)}, r"atom_pref.npy, frame 1, atom 0: \[-1.0\], but"),
         ({"atom_pref": np.eye(4, 9)}, r"atom 0: \[1.0, 0.0, 0.0\], but an atom has one weight"),
+        ({"force": np.ones((11, 3))}, r"force.npy: its shape is \(11, 3\)"),
+        ({"force": np.ones((3, 12))}, r"force.npy: its shape is \(3, 12\)"),
+        ({"force": np.ones((15, 3))}, "force.npy has 5 frames, but"),
+        ({"numb_copy": [1, -1, 1, 1]}, "numb_copy.npy, frame 1: -1 is not a whole number from 0"),
+        ({"numb_copy": [1, 1, 0.5, 1]}, "numb_copy.npy, frame 2: 0.5 is not a whole"),
+        ({"numb_copy": [np.nan, 1, 1, 1]}, "numb_copy.npy, frame 0: nan is not a whole"),
+        ({"numb_copy": [2**62] * 4}, r"numb_copy.npy: it adds up to .* limit of 1e\+15"),
+        ({"numb_copy": [1, 1]}, "numb_copy.npy has 2 frames"),
         ({"box": None}, "box.npy is missing.*nopbc"),
         ({"real_atom_types": np.full((4, 3), 2)}, "types.npy, frame 0: atom 0 has type 2"),
         ({"real_atom_types": np.full((4, 3), -1)}, "frame 0: every atom is padding"),
@@ -216,10 +292,19 @@ def test_faulty_arrays(tmp_path, changes, message):
     ("file", "text", "message"),
     [
         ("energy.raw", "Energies\n1\n2\n3\n4", "energy.raw, line 1: 'Energies' is not a number"),
-        ("energy.raw", "1\n2\n\n3 4\n5", r"energy.raw, line 4 \(frame 2\): 2 numbers"),
+        ("energy.raw", "1\n2\n\n3 4\n5", "energy.raw, line 4: 2 numbers, but line 1 has 1"),
         ("energy.raw", "1,5\n2,5\n3,5\n4,5", "decimals take a point"),
         ("energy.raw", "1\n2,5\n3\n4", "decimals take a point"),
         ("energy.raw", "", "energy.raw has 0 frames"),
+        ("energy.raw", f"1\n{'7' * 5000}\n3\n4", r"line 2: .*\(5000 characters\) is too large"),
+        ("energy.raw", "1\n-1D999\n3\n4", "line 2: the number -1D999 is too large"),
+        ("energy.raw", "1\n-inf\n3\n4", "frame 1: -inf is not a finite number"),
+        ("energy.raw", "1\n#DIV/0!\n3\n4", "line 2: '#DIV/0!' is not a number"),
+        ("energy.raw", "0\n1.5\n2.5\n3.5\n4.5", "has 5 frames.*if line 1 is pandas' column"),
+        ("energy.raw", ",0\n0,1.5\n1,2.5\n2,3.5\n3,4.5", "if line 1 is pandas' column"),
+        ("force.raw", "1,,1,1,1,1,1,1,1\n" * 4, "a cell is empty"),
+        ("type_map.raw", "0\nO\nH", "type_map.raw: it starts with 0, as pandas' header"),
+        ("type.raw", "7" * 5000, r"type.raw: .*\(5000 characters\) is too large"),
         ("type.raw", "O H H", "type.raw: 'O' is not a number"),
         ("type.raw", "0 -1 1", "type.raw: atom 1 has type -1"),
         ("type.raw", "0 0.5 1", "type.raw: atom 1 has type 0.5"),
@@ -232,6 +317,7 @@ def test_faulty_arrays(tmp_path, changes, message):
         ("nopbc.txt", "", "rename it to nopbc"),
         ("VIRIAL.RAW", "", "rename it to virial.raw"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_faulty_text(tmp_path, file, text, message):
     (write_raw(tmp_path, random_arrays()) / file).write_text(text)
@@ -286,6 +372,34 @@ def test_whatever_looks_like_data_and_is_passed_over_is_named(tmp_path, caplog):
     names = [str(warning.message).partition(" is passed over")[0] for warning in caught]
     assert names == [str(tmp_path / name) for name in ("a/set.003", "a/set_001", "b")]
     assert caplog.messages == [f"no type_map.raw in {tmp_path / 'a'}; taking 0=O, 1=H"]
+
+
+def test_a_system_that_is_listed_twice_is_named(tmp_path):
+    water = write_npy(tmp_path / "all/water", random_arrays())
+    (tmp_path / "link").symlink_to(water)
+    archive = write_hdf5(tmp_path / "a.h5", random_arrays(), group="a")
+    write_hdf5(archive, random_arrays(), group="b")
+    for paths, message in (
+        ([tmp_path / "all", water], "all/water is listed 2 times"),
+        ([water, tmp_path / "link"], "all/water = .*link is listed 2 times"),
+        ([archive, f"{archive}#b"], "a.h5#/b is listed 2 times, so it counts that often$"),
+    ):
+        with pytest.warns(UserWarning, match=message) as caught:
+            find_systems(paths)
+        assert len(caught) == 1
+
+
+def test_lmdb_is_named(tmp_path):
+    (tmp_path / "water.lmdb").mkdir()
+    for name in ("water.lmdb/data.mdb", "water.lmdb/lock.mdb", "ice.lmdb"):
+        (tmp_path / name).write_bytes(bytes(64))
+    for name in ("water.lmdb", "water.lmdb/data.mdb", "ice.lmdb"):
+        with pytest.raises(InputError, match=f"{name}: it is an LMDB data set.*dpdata"):
+            find_systems(tmp_path / name)
+    write_npy(tmp_path / "steam", random_arrays())
+    with pytest.warns(UserWarning, match="is passed over: it is an LMDB") as caught:
+        assert len(find_systems(tmp_path)) == 1
+    assert len(caught) == 2
 
 
 def test_components_before_atoms_are_refused(tmp_path):
