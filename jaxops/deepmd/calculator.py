@@ -12,6 +12,7 @@ from ase.outputs import Properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from jaxops.deepmd import DeepPot, InputError
+from jaxops.deepmd._settings import own_settings
 
 __all__ = ["DP"]
 
@@ -72,6 +73,7 @@ class DP(Calculator):
         self.reset()
         return super().set(**kwargs)
 
+    @own_settings()
     def calculate(
         self,
         atoms: Atoms | None = None,

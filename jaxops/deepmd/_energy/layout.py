@@ -6,20 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._neighbors.plan import Plan
-
 # One int32 array (chunks, capacity) per type, of indices into the flattened (frames, atoms),
 # padded with -1. Only the shapes are static, so any composition that fits shares a compilation.
 # Chunks are evaluated one after another, which bounds the memory.
 Layout = tuple[Any, ...]
-
-# Neighbour slots in one chunk, which sets the working memory: 266 atoms of the usual water model.
-CHUNK_SLOTS = 36 * 1024
-
-
-def count_chunks(plan: Plan, natoms: int) -> int:
-    """Into how many chunks so many atoms are split."""
-    return math.ceil(natoms / max(1, CHUNK_SLOTS // sum(plan.room)))
 
 
 def count_types(atype: np.ndarray, ntypes: int) -> np.ndarray:

@@ -1,17 +1,19 @@
 """Where the pieces of the embedding table begin and end. This runs on the host, and rarely."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax
 import numpy as np
 
+from jaxops.deepmd._energy.programs import programs_for
 from jaxops.deepmd._energy.table import TERMS, make_table
+from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model.network import Layer, Weights
+from jaxops.deepmd._model.network import Weights
 
 # Each size is a compilation. Beyond the last, the direct net is about as fast.
 _PIECES = (8, 16, 24, 32, 48, 64, 96, 128)
+MAX_PIECES = _PIECES[-1]
 # A net for each pair of many types makes a table that needs far more memory than the direct path.
 _MAX_COEFFICIENTS = 2**23
 _PASSES = 8
@@ -21,11 +23,12 @@ _USUAL_NEAREST = 0.8
 _MARGIN = 1.25
 
 
-@dataclass(frozen=True)
 class Partitioner:
     """Chooses edges for one set of weights. None means that no table will do."""
 
-    model: Model
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._programs = programs_for(model.architecture)
 
     @property
     def obstacle(self) -> str:
@@ -114,11 +117,10 @@ class Partitioner:
         a, size = self.model.architecture, _PIECES[0]
         runs = [edges[i : i + size + 1].astype(a.dtype) for i in range(0, len(edges) - 1, size)]
         weights = self.model.params["embedding"]
-        errors = np.concatenate([_errors(a.embedding, weights, run) for run in runs])
+        errors = np.concatenate([self._programs.jit(_errors)(weights, run) for run in runs])
         return np.where(np.isnan(errors), np.inf, errors)
 
 
-@jax.jit(static_argnums=0)
-def _errors(layers: Sequence[Layer], weights: Sequence[Weights], edges: jax.Array) -> jax.Array:
-    table = make_table(layers, weights, edges)
+def _errors(architecture: Architecture, weights: Sequence[Weights], edges: jax.Array) -> jax.Array:
+    table = make_table(architecture.embedding, weights, edges)
     return table.value_error + table.slope_error

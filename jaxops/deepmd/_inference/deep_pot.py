@@ -13,13 +13,15 @@ from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy
 from jaxops.deepmd._inference.evaluator import Evaluator
 from jaxops.deepmd._model.model import Model, Params
 from jaxops.deepmd._model_files.containers import from_bytes, read_model, to_bytes
+from jaxops.deepmd._settings import own_settings
 
 
 class DeepPot:
     """An se_a potential from a .dp or .yaml file. Units are Å and eV.
 
-    It switches JAX's 64-bit mode on for its own work and changes no global setting. A pickle
-    of it holds the model, and so needs no file.
+    It switches JAX's 64-bit mode on for its own work and changes no global setting. Neither
+    `no_grad` nor JAX's strictness settings affect its results. A pickle of it holds the model, and
+    so needs no file.
 
     Args:
         model_file: The path of the model.
@@ -39,8 +41,10 @@ class DeepPot:
         exact: bool = False,
         auto_batch_size: Any = True,
     ) -> None:
-        self._use(read_model(model_file), exact)
+        with own_settings():
+            self._use(read_model(model_file), exact)
 
+    @own_settings()
     def _use(self, model: Model, exact: bool) -> None:
         self._model, self._exact = model, exact
         self._evaluate = Evaluator(model, exact=exact)
@@ -95,8 +99,9 @@ class DeepPot:
         for name, value in [("fparam", fparam), ("aparam", aparam)]:
             if value is not None:
                 raise InputError(f"{name} was given, but this model takes none")
-        frames = as_frames(self._model.architecture, coords, cells, atom_types, mixed_type)
-        energies, force, virials = self._evaluate(frames, bool(atomic))
+        with own_settings():
+            frames = as_frames(self._model.architecture, coords, cells, atom_types, mixed_type)
+            energies, force, virials = self._evaluate(frames, bool(atomic))
         virials = virials.reshape(*virials.shape[:2], 9)
         totals = energies.sum(axis=1, keepdims=True), force, virials.sum(axis=1)
         return (*totals, energies[..., None], virials) if atomic else totals
@@ -112,9 +117,11 @@ class DeepPot:
         The function returns a scalar and is differentiable to any order in all its arguments. It
         gives NaN for a geometry that `eval` would refuse, and where a neighbour would be dropped
         unannounced. For a float64 model it needs JAX's 64-bit mode, and raises without.
+        A `no_grad` block does not reach into it, as one does not reach into ``jax.numpy``.
         """
-        example = as_frames(self._model.architecture, coords, cell, atom_types)
-        return make_energy_function(self._model, example)
+        with own_settings():
+            example = as_frames(self._model.architecture, coords, cell, atom_types)
+            return make_energy_function(self._model, example)
 
     @property
     def params(self) -> Params:

@@ -11,22 +11,19 @@ from jaxops._neighbors.bits import WORD
 from jaxops._neighbors.plan import Plan, plan_search
 from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._data.geometry import check_frames, survey_frames
-from jaxops.deepmd._energy.layout import (
-    CHUNK_SLOTS,
-    Layout,
-    count_chunks,
-    count_types,
-    make_layout,
-    round_up,
-)
+from jaxops.deepmd._energy.chunks import atoms_in_memory, chunk_atoms
+from jaxops.deepmd._energy.layout import Layout, count_types, make_layout, round_up
 from jaxops.deepmd._energy.predict import Prediction, predict
+from jaxops.deepmd._energy.programs import programs_for
 from jaxops.deepmd._energy.table import Table
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.table_keeper import TableKeeper
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model
 
-_predict = jax.jit(predict, static_argnames=("architecture", "plan", "atom_virial"))
+# Of an accelerator's memory: what a chunk is sized for, and what its padding may bring that to.
+_MEMORY_SHARE = 1 / 8
+_PADDED_SHARE = 1 / 2
 
 
 class Evaluator:
@@ -40,6 +37,8 @@ class Evaluator:
         self._is_double = model.architecture.can_use_float64
         with jax.enable_x64(self._is_double):
             self._params, self._statistics = jax.device_put((model.params, model.statistics))
+        self._programs = programs_for(model.architecture)
+        self._predict = self._programs.jit(predict, "plan", "atom_virial")
         self._tables = TableKeeper(model, exact=exact)
         self._plans: dict[tuple[int, bool], Plan] = {}
         self._capacities: dict[tuple[int, ...], list[int]] = {}
@@ -84,7 +83,8 @@ class Evaluator:
             )
         while True:
             plan = self._plans[key]
-            fitting = min(len(frames), max(1, CHUNK_SLOTS // (sum(plan.room) * natoms)))
+            chunk = chunk_atoms(a, plan, natoms, _MEMORY_SHARE)
+            fitting = min(len(frames), max(1, chunk // natoms))
             together = 1 << fitting.bit_length() - 1
             part = frames[start : start + together]
             with jax.enable_x64(self._is_double):
@@ -115,12 +115,13 @@ class Evaluator:
         coord, atype = np.zeros((*shape, 3)), np.full(shape, -1, np.int32)
         coord[: len(frames), : frames.natoms] = frames.coord
         atype[: len(frames), : frames.natoms] = frames.atype
-        model = self._model.architecture, self._params, self._statistics
+        model = self._params, self._statistics
         inputs = coord, atype, box, self._layout(plan, atype), table
-        return jax.device_get(_predict(*model, *inputs, plan=plan, atom_virial=atom_virial))
+        return jax.device_get(self._predict(*model, *inputs, plan=plan, atom_virial=atom_virial))
 
     def _layout(self, plan: Plan, atype: np.ndarray) -> Layout:
-        chunks = count_chunks(plan, atype.size)
+        sizes = self._model.architecture, plan, atype.shape[1]
+        chunks = math.ceil(atype.size / chunk_atoms(*sizes, _MEMORY_SHARE))
         counts = count_types(atype, len(plan.sel))
         counts[0] += not counts.any()  # Even frames of nothing but padding need one row.
         capacities = self._capacities.setdefault((*atype.shape, chunks), [0] * len(counts))
@@ -129,6 +130,9 @@ class Evaluator:
                 # A lone chunk is cheap, so it has room for other small molecules from the start.
                 wanted = max(needed, capacities[kind] * 3 // 2, 8 if chunks == 1 else 1)
                 capacities[kind] = round_up(wanted, steps=8)
+        if sum(capacities) > atoms_in_memory(*sizes, _PADDED_SHARE):
+            # Earlier frames of other compositions have left too much padding.
+            capacities[:] = [math.ceil(count / chunks) for count in counts]
         return make_layout(atype, capacities, chunks)
 
 

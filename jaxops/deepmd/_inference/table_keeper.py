@@ -1,15 +1,18 @@
 """Inference's table of the embedding nets, which is refined until a result is within tolerance."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 from jaxops.deepmd._energy.partition import Partitioner
 from jaxops.deepmd._energy.predict import Prediction
+from jaxops.deepmd._energy.programs import programs_for
 from jaxops.deepmd._energy.table import Table, make_table
+from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._model.network import Weights
 
 # A fallback is several times slower. As a warning, it shows even where logging is not set up.
 _log = logging.getLogger(__name__)
@@ -21,8 +24,6 @@ _ATOMS = 500
 _FIRST_GOAL = 1e-11
 _REFINEMENTS = 6
 
-_make_table = jax.jit(make_table, static_argnums=0)
-
 
 class TableKeeper:
     """Returns no result from a table unless the error bound for that very result holds."""
@@ -30,6 +31,7 @@ class TableKeeper:
     def __init__(self, model: Model, *, exact: bool) -> None:
         self._model = model
         self._partitioner = Partitioner(model)
+        self._programs = programs_for(model.architecture)
         self._table: Table | None = None
         self._is_settled = exact  # Whether the first table has been chosen, or none is wanted.
         self._hopeless_reach = np.inf
@@ -78,5 +80,8 @@ class TableKeeper:
     def _tabulate(self, edges: np.ndarray | None) -> Table | None:
         if edges is None:
             return None
-        layers, weights = self._model.architecture.embedding, self._model.params["embedding"]
-        return _make_table(layers, weights, edges)
+        return self._programs.jit(_table)(self._model.params["embedding"], edges)
+
+
+def _table(architecture: Architecture, weights: Sequence[Weights], edges: jax.Array) -> Table:
+    return make_table(architecture.embedding, weights, edges)

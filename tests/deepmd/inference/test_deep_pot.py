@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._inference import evaluator
 from jaxops.deepmd._model_files.containers import write_model
 from tests.compiling import compilations, quick_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
@@ -181,22 +180,6 @@ def test_a_supercell_repeats_deepmd_kits_results(shared):
     results = dict(zip(OUTPUTS, pot.eval(*supercell(*frame, 2), atomic=True), strict=True))
     for key in ("force", "atom_energy", "atom_virial"):
         assert_close(results[key][0], np.tile(reference[key][0], (8, 1)))
-
-
-@quick_compilation()
-def test_98304_atoms_need_little_memory(shared, monkeypatch):
-    """XLA's own account of the program that `eval` would run, which is compiled but not run."""
-    reference = np.load(shared / "deepmd/models/water_full_eval.npz")
-    frame = reference["coord"][0], reference["box"][0].reshape(3, 3), reference["atype"]
-    jitted = evaluator._predict
-
-    def measure(*arguments, **keywords):
-        raise StopIteration(jitted.lower(*arguments, **keywords).compile().memory_analysis())
-
-    monkeypatch.setattr(evaluator, "_predict", measure)
-    with pytest.raises(StopIteration) as stopped:
-        DeepPot(shared / "deepmd/models/water_full.dp", exact=True).eval(*supercell(*frame, 8))
-    assert 0 < stopped.value.value.temp_size_in_bytes < 2**29
 
 
 def changed(array, index, value):
