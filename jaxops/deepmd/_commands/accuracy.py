@@ -1,18 +1,22 @@
 """``jaxops-dp test``: a model's errors on labelled data, in deepmd-kit's figures."""
 
-import os
+import contextlib
 from argparse import Namespace
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
 from jaxops.deepmd._commands.comparison import QUANTITIES, Pairs, compare
-from jaxops.deepmd._commands.messages import log
-from jaxops.deepmd._data import System, find_systems
+from jaxops.deepmd._commands.details import Details
+from jaxops.deepmd._commands.messages import log, show_results
+from jaxops.deepmd._data import LABELS, Frames, System, find_systems
+from jaxops.deepmd._data.frames import ALL_LABELS
+from jaxops.deepmd._data.system import warn_about_unsupported_files
+from jaxops.deepmd._data.tables import reading
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
-from jaxops.deepmd._outputs import check_writable, write_text
+
+_REPORTED = {**QUANTITIES, "fw": QUANTITIES["f"]._replace(title="Force weighted {}")}
 
 
 class Errors:
@@ -21,15 +25,18 @@ class Errors:
     def __init__(self) -> None:
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
 
-    def add(self, pairs: Pairs) -> None:
+    def add(self, frames: Frames, pairs: Pairs) -> None:
         for name, (label, predicted) in pairs.items():
             if label is not None:
                 error = np.abs(predicted - label)
                 self._sums[name] += error.size, error.sum(), np.square(error).sum()
+                if name == "f" and frames.atom_pref is not None and frames.atom_pref.any():
+                    weights = frames.atom_pref[frames.atype >= 0]
+                    self._sums["fw"] += [(weights @ error**power).sum() for power in range(3)]
 
     def lines(self) -> list[str]:
         lines = []
-        for name, quantity in QUANTITIES.items():
+        for name, quantity in _REPORTED.items():
             if name in self._sums:
                 count, absolute, square = self._sums[name]
                 for kind, value in (("MAE", absolute / count), ("RMSE", np.sqrt(square / count))):
@@ -37,61 +44,75 @@ class Errors:
         return lines
 
 
-class Details:
-    """The files of ``-d``: a row of labels and predictions for each frame or atom."""
-
-    def __init__(self, prefix: str) -> None:
-        if prefix.endswith(("/", os.sep)):
-            raise InputError(f"-d is {prefix!r}, but it must end in a file prefix, as {prefix}test")
-        self._paths = {name: Path(f"{prefix}.{name}.out") for name in QUANTITIES}
-        self._last_system: dict[str, System] = {}
-        check_writable(self._paths["e"])
-
-    def add(self, system: System, pairs: Pairs) -> None:
-        for name, (label, predicted) in pairs.items():
-            label = np.full_like(predicted, np.nan) if label is None else label
-            lines = [" ".join(map("{:.18e}".format, row)) for row in np.hstack([label, predicted])]
-            if self._last_system.get(name) is not system:
-                columns = QUANTITIES[name].columns.split()
-                names = [f"{side}_{column}" for side in ("data", "pred") for column in columns]
-                lines.insert(0, f"# {' '.join(system.name.splitlines())}: {' '.join(names)}")
-            write_text(self._paths[name], "\n".join(lines) + "\n", name in self._last_system)
-            self._last_system[name] = system
-
-
 def run(options: Namespace) -> int:
+    if not options.detail_file:
+        _test(options, None)
+        return 0
+    with contextlib.closing(Details(options.detail_file)) as details:
+        _test(options, details)
+    return 0
+
+
+def system_locations(options: Namespace) -> list[str]:
+    """Those of ``-s``, or the lines of the file of ``-f``."""
+    if options.system:
+        return list(options.system)
+    with reading(str(options.datafile), "a list of systems in UTF-8 text"):
+        lines = options.datafile.read_text(encoding="utf-8-sig").splitlines()
+    entries = [line.strip().strip("\"'\x1a") for line in lines]
+    locations = [entry for entry in entries if entry and not entry.startswith("#")]
+    if not locations:
+        raise InputError(f"{options.datafile}: it lists no system; give one path on each line")
+    return locations
+
+
+def _test(options: Namespace, details: Details | None) -> None:
     parity = None
     if options.plot:
         from jaxops.deepmd._commands.parity import ParityPlot  # matplotlib is slow to import.
 
         parity = ParityPlot(options.plot)
-    details = Details(options.detail_file) if options.detail_file else None
     potential = DeepPot(options.model, exact=options.exact)
-    systems = find_systems(options.system, potential.get_type_map())
-    if not details and not any(system.labels for system in systems):
-        raise InputError(
-            f"{systems[0].name} has no labels to compare with; -d PREFIX writes the predictions"
-        )
-    pooled = Errors()
+    systems = find_systems(system_locations(options), potential.get_type_map(), labels=ALL_LABELS)
+    warn_about_unsupported_files(systems)
+    _check_labels(systems, options)
+    # deepmd-kit's generator, so that a seed picks the same frames.
+    random = np.random.RandomState(None if options.rand_seed is None else options.rand_seed % 2**32)
+    limit, pooled = options.numb_test or None, Errors()
     for system in systems:
-        if not system.labels:
-            log.warning("%s has no labels to compare with", system.name)
         errors, count = Errors(), 0
-        for frames in system.chunks(limit=options.numb_test or None):
+        chunks = (
+            system.shuffled_chunks(random, limit) if options.shuffle_test else system.chunks(limit)
+        )
+        for frames in chunks:
             pairs = compare(potential, frames)
             count += len(frames)
-            errors.add(pairs)
-            pooled.add(pairs)
+            errors.add(frames, pairs)
+            pooled.add(frames, pairs)
             if details:
                 details.add(system, pairs)
             if parity:
                 parity.add(pairs)
         _print_block(errors, f"testing system : {system.name}", f"number of test data : {count}")
     _print_block(pooled, "weighted average of errors", f"number of systems : {len(systems)}")
+    if details:
+        details.save()
     if parity:
         parity.save()
-    return 0
+
+
+def _check_labels(systems: list[System], options: Namespace) -> None:
+    for frame_set in (frame_set for system in systems for frame_set in system.sets):
+        if options.atomic and "atom_energy" not in frame_set.labels:
+            raise InputError(f"-a compares atomic energies, but {frame_set.name} has no atom_ener")
+    unlabelled = [system for system in systems if system.labels.isdisjoint(LABELS)]
+    if len(unlabelled) == len(systems) and not options.detail_file:
+        raise InputError(
+            f"{systems[0].name} has no labels to compare with; -d PREFIX writes the predictions"
+        )
+    for system in unlabelled:
+        log.warning("%s has no labels to compare with", system.name)
 
 
 def _print_block(errors: Errors, *headings: str) -> None:
-    print(*(f"# {heading}" for heading in headings), *errors.lines(), "", sep="\n", flush=True)
+    show_results(*(f"# {heading}" for heading in headings), *errors.lines(), "")

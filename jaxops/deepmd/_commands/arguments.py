@@ -1,5 +1,6 @@
 """The command line of ``jaxops-dp``. Options that deepmd-kit also has keep its spelling."""
 
+import logging
 import math
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from pathlib import Path
 from jaxops import __version__
 
 _SYSTEM_HELP = "a system, an HDF5 file, or a folder to search for systems"
+_LOG_LEVELS = ("ERROR", "WARNING", "INFO", "DEBUG")
 
 
 def make_parser() -> ArgumentParser:
@@ -29,6 +31,7 @@ def make_parser() -> ArgumentParser:
         )
         command.set_defaults(module=module)
         add_arguments(command)
+        _add_logging(command)
     return parser
 
 
@@ -80,7 +83,11 @@ def _test(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-m", "--model", type=Path, default="model.dp", help="the model (default: %(default)s)"
     )
-    parser.add_argument("-s", "--system", nargs="+", required=True, help=_SYSTEM_HELP)
+    data = parser.add_mutually_exclusive_group(required=True)
+    data.add_argument("-s", "--system", nargs="+", help=_SYSTEM_HELP)
+    data.add_argument(
+        "-f", "--datafile", metavar="FILE", type=Path, help="a file with a system on each line"
+    )
     parser.add_argument(
         "-n",
         "--numb-test",
@@ -88,6 +95,20 @@ def _test(parser: ArgumentParser) -> None:
         type=_integer_from(0),
         default=0,
         help="test the first N frames of each system (default: 0, which means all)",
+    )
+    parser.add_argument(
+        "--shuffle-test",
+        action="store_true",
+        help="shuffle each system first, with each frame as often as its numb_copy says",
+    )
+    parser.add_argument(
+        "-r", "--rand-seed", metavar="SEED", type=int, help="the seed of --shuffle-test"
+    )
+    parser.add_argument(
+        "-a",
+        "--atomic",
+        action="store_true",
+        help="require atomic energies in the data (they are compared wherever it has them)",
     )
     parser.add_argument(
         "-d",
@@ -103,6 +124,7 @@ def _freeze(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-c",
         "--checkpoint",
+        "--checkpoint-folder",
         metavar="CKPT",
         type=Path,
         default="model.ckpt",
@@ -152,6 +174,32 @@ def _add_exact(parser: ArgumentParser) -> None:
         action="store_true",
         help="run the embedding net on every neighbour, instead of a faster table of it",
     )
+
+
+def _add_logging(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("messages")
+    group.add_argument(
+        "-v",
+        "--log-level",
+        metavar="LEVEL",
+        type=_log_level,
+        default="INFO",
+        help=f"{', '.join(_LOG_LEVELS)}, or 0 to 3 in that order (default: %(default)s)",
+    )
+    group.add_argument(
+        "-l",
+        "--log-path",
+        metavar="FILE",
+        type=Path,
+        help="also append the messages and the printed results to this file",
+    )
+
+
+def _log_level(text: str) -> int:
+    for number, name in enumerate(_LOG_LEVELS):
+        if text.upper() in (name, str(number)):
+            return logging.getLevelNamesMapping()[name]
+    raise ArgumentTypeError(f"must be one of {', '.join(_LOG_LEVELS)} or 0 to 3, not {text}")
 
 
 def _integer_from(least: int) -> Callable[[str], int]:

@@ -21,7 +21,7 @@ def check_figure_path(path: Path) -> None:
 def save_figure(figure: Figure, path: Path) -> None:
     image = io.BytesIO()
     figure.savefig(image, format=_format(path), dpi=150)
-    write_atomically(path, image.getbuffer())
+    write_atomically(path, image.getvalue())
 
 
 def _format(path: Path) -> str:

@@ -6,11 +6,13 @@ from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._commands.messages import log
 from jaxops.deepmd._model_files.containers import check_model_path, write_model
 from jaxops.deepmd._outputs import check_distinct
-from jaxops.deepmd._training.checkpoint import read_checkpoint
+from jaxops.deepmd._training.checkpoint import checkpoint_file, read_checkpoint
 
 
 def run(options: Namespace) -> int:
-    check_distinct({"--checkpoint": options.checkpoint, "--output": options.output})
+    check_distinct(
+        {"--checkpoint": checkpoint_file(options.checkpoint), "--output": options.output}
+    )
     checkpoint = read_checkpoint(options.checkpoint)
     check_model_path(options.output)
     Backup().keep(options.output)

@@ -3,6 +3,7 @@
 import math
 from argparse import Namespace
 
+from jaxops.deepmd._commands.messages import show_results
 from jaxops.deepmd._data import find_systems
 from jaxops.deepmd._data.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
@@ -15,8 +16,10 @@ def run(options: Namespace) -> int:
     systems = find_systems(options.system, options.type_map, labels=())
     survey = combined(survey_each(systems, options.rcut))
     closest = survey.min_distance
-    print(f"type_map: {list(systems[0].type_map)}")
-    print("min_nbor_dist:", f"{closest:f}" if math.isfinite(closest) else "beyond the cutoff")
-    print(f"max_nbor_size: {list(survey.max_neighbors)}")
-    print('sel with the margin of "auto":', list(DescriptorInput().auto_sel(survey.max_neighbors)))
+    show_results(
+        f"type_map: {list(systems[0].type_map)}",
+        "min_nbor_dist: " + (f"{closest:f}" if math.isfinite(closest) else "beyond the cutoff"),
+        f"max_nbor_size: {list(survey.max_neighbors)}",
+        f'sel with the margin of "auto": {list(DescriptorInput().auto_sel(survey.max_neighbors))}',
+    )
     return 0
