@@ -1,11 +1,12 @@
 """Checks one section of an input against its table of keys."""
 
 import json
+import re
 import reprlib
 from typing import Any
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input.document import is_comment
+from jaxops.deepmd._input.document import MAX_DIGITS, is_comment, lookalike_hint
 from jaxops.deepmd._input.keys import SECTIONS, Keys
 from jaxops.deepmd._input.values import Expected, as_number, boolean, closest
 
@@ -49,7 +50,7 @@ def _converted(keys: Keys, key: str, name: str, value: Any) -> Any:
         return keys.supported[name](value)
     except Expected as wanted:
         raise InputError(
-            f"{_path(keys, key)} is {_shown(value)}, but it must be {wanted}"
+            f"{_path(keys, key)} is {_shown(value)}, but it must be {wanted}{_cause(value)}"
         ) from None
 
 
@@ -58,7 +59,7 @@ def _refuse_unless_off(keys: Keys, key: str, value: Any) -> None:
     if value is not None and not _means(value, off):
         raise InputError(
             f"{_path(keys, key)} is {_shown(value)}, which is not supported; "
-            "remove the key to train without it"
+            f"remove the key to train without it{_cause(value)}"
         )
 
 
@@ -84,8 +85,21 @@ def _advice(keys: Keys, key: str) -> str:
     return f"; the keys here are {', '.join(keys.supported)}, and comments start with _"
 
 
+def _cause(value: Any) -> str:
+    """A sentence on what is wrong with a value that looks right, or is too long to show."""
+    entries = value if isinstance(value, list) else [value]
+    for text in (entry for entry in entries if isinstance(entry, str)):
+        if (digits := max(map(len, re.findall(r"\d+", text)), default=0)) >= MAX_DIGITS:
+            return f". A number of {digits:,} digits is too long"
+        if hint := lookalike_hint(text):
+            return hint
+    return ""
+
+
 def _shown(value: Any) -> str:
-    return json.dumps(value) if isinstance(value, bool | None) else reprlib.repr(value)
+    shortener = reprlib.Repr()
+    shortener.maxlevel = 2
+    return json.dumps(value) if isinstance(value, bool | None) else shortener.repr(value)
 
 
 def _path(keys: Keys, key: object) -> str:
