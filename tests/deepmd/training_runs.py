@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import numpy as np
 
 from jaxops._launcher import main
 from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._training.feed import Feed
 from tests.checkout import ROOT
 from tests.deepmd.data_files import random_arrays, write_npy
 
@@ -46,17 +48,19 @@ INPUT = {
     },
 }
 
-# Runs the command, and sends itself a signal when a given step's batch is drawn.
+# Runs the command, and sends itself a signal when a given step's batch is drawn, or at
+# step -1 when it is about to read the data.
 _SIGNALLED_COMMAND = """
 import os, sys
 from jaxops._launcher import main
+from jaxops.deepmd._training import job
 from jaxops.deepmd._training.feed import Feed
-number, when, draw = int(sys.argv[1]), int(sys.argv[2]), Feed.training
-def training(self, step):
+number, when, draw, load = int(sys.argv[1]), int(sys.argv[2]), Feed.training, job.load_data
+def reach(step):
     if number and step == when:
         os.kill(os.getpid(), number)
-    return draw(self, step)
-Feed.training = training
+Feed.training = lambda self, step: reach(step) or draw(self, step)
+job.load_data = lambda *arguments: reach(-1) or load(*arguments)
 sys.exit(main(sys.argv[3:]))
 """
 
@@ -97,8 +101,8 @@ def train(folder, *arguments, devices=1):
     return command(folder, "train", "input.json", "--devices", devices, *arguments)
 
 
-def start_process(folder, *arguments, devices=1, signal=0, at_step=0):
-    """Train in a real process."""
+def start_process(folder, *arguments, devices=1, signal=0, at_step=0, limit=None):
+    """Train in a real process, with `limit` as the options of ulimit."""
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment.update(
         PYTHONPATH=str(ROOT),
@@ -106,14 +110,22 @@ def start_process(folder, *arguments, devices=1, signal=0, at_step=0):
         JAX_NUM_CPU_DEVICES=str(devices),
     )
     words = [int(signal), at_step, "train", "input.json", *arguments]
+    shell = ["sh", "-c", f'ulimit {limit} && exec "$@"', "sh"] if limit else []
     return subprocess.Popen(
-        [sys.executable, "-c", _SIGNALLED_COMMAND, *map(str, words)],
+        [*shell, sys.executable, "-c", _SIGNALLED_COMMAND, *map(str, words)],
         cwd=folder,
         env=environment,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         encoding="utf-8",
     )
+
+
+def cluster_options():
+    """The options of two processes on a free loopback port, up to the process's number."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    return "--coordinator", address, "--processes", 2, "--process-id"
 
 
 def finish(*processes):
@@ -124,6 +136,23 @@ def finish(*processes):
         for process in processes:
             process.kill()
     return [process.returncode for process in processes], messages
+
+
+def before_batch(monkeypatch, when, action):
+    """Call ``action(work)`` whenever the batch of one step is drawn."""
+    draw = Feed.training
+
+    def training(self, step):
+        work = draw(self, step)
+        if step == when:
+            action(work)
+        return work
+
+    monkeypatch.setattr(Feed, "training", training)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def flat(tree):
@@ -144,3 +173,10 @@ def _finished_job():
 def uninterrupted():
     """The folder of the job, run from start to end on one device. Tests only read it."""
     return Path(_finished_job().name)
+
+
+def assert_ends_as_uninterrupted(folder):
+    np.testing.assert_array_equal(
+        weights(folder / "model.dp"), weights(uninterrupted() / "model.dp")
+    )
+    assert (folder / "lcurve.out").read_text() == (uninterrupted() / "lcurve.out").read_text()

@@ -7,6 +7,7 @@ import signal
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
@@ -14,14 +15,18 @@ from jaxops.deepmd._commands.messages import FAULTS, log, report_fault
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import read_input
 from jaxops.deepmd._outputs import check_distinct
-from jaxops.deepmd._training.devices import Devices
-from jaxops.deepmd._training.job import output_paths, train
+from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._training.devices import Devices, connect_processes
+from jaxops.deepmd._training.interrupts import fatal_interrupts
+from jaxops.deepmd._training.job import train
+from jaxops.deepmd._training.locks import exclusive
+from jaxops.deepmd._training.run_files import named_paths
 
 
 def run(options: Namespace) -> int:
     config = read_input(options.input)
-    check_distinct({"the input": options.input, **output_paths(config, options.output)})
-    with _cluster(options):
+    check_distinct({"the input": options.input, **named_paths(config, options.output)})
+    with own_settings(), _cluster(options):
         stop_signal = train(
             config,
             options.output,
@@ -40,27 +45,48 @@ def _cluster(options: Namespace) -> Iterator[None]:
     if not options.distributed and by_hand == (None, None, None):
         yield
         return
-    _join(options.distributed, *by_hand)
-    if jax.process_index() > 0:
-        log.setLevel(logging.ERROR)
-    # An orderly exit would wait for the others, while they wait for this process in a step.
-    try:
-        yield
-    except KeyboardInterrupt:
-        os._exit(128 + signal.SIGINT)
-    except FAULTS as fault:
-        report_fault(fault)
-        os._exit(1)
-    except Exception as error:
-        if "Gloo" in str(error):  # JAX reports some failed collectives as a ValueError.
-            log.error("lost contact with another process: %s", error)
-        else:
-            traceback.print_exc()
-        os._exit(1)
-    jax.distributed.shutdown()
+    _check_cluster_options(options.distributed, *by_hand)
+    with _own_place(options.coordinator, options.process_id) as place:
+        _join(*by_hand)
+        if jax.process_index() > 0:
+            log.setLevel(logging.ERROR)
+        try:
+            connect_processes()
+            yield
+        except (KeyboardInterrupt, Exception) as error:
+            status = _report(error)
+            place.close()
+            # An orderly exit would wait for the others, while they wait for this process in a step.
+            os._exit(status)
+        jax.distributed.shutdown()
 
 
-def _join(detect: bool, coordinator: str | None, processes: int | None, index: int | None) -> None:
+def _report(error: BaseException) -> int:
+    """Say why this process ends, and return its exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    if "Gloo" in str(error):  # JAX reports failed collectives under several types.
+        log.error("lost contact with another process: %s", error)
+    elif isinstance(error, FAULTS):
+        report_fault(error)
+    else:
+        traceback.print_exception(error)
+    return 1
+
+
+def _own_place(coordinator: str | None, index: int | None) -> contextlib.ExitStack:
+    """Refuse a command that is already running here, before it connects to that one's job."""
+    place = contextlib.ExitStack()
+    if coordinator is not None and index is not None and os.access(".", os.W_OK):
+        port = coordinator.rpartition(":")[2]
+        refusal = f"another training is running in this folder as process {index} of port {port}"
+        place.enter_context(exclusive(Path(f"process-{index}-of-port-{port}"), refusal))
+    return place
+
+
+def _check_cluster_options(
+    detect: bool, coordinator: str | None, processes: int | None, index: int | None
+) -> None:
     if not detect and None in (coordinator, processes, index):
         raise InputError(
             "give all of --coordinator, --processes and --process-id, "
@@ -68,17 +94,23 @@ def _join(detect: bool, coordinator: str | None, processes: int | None, index: i
         )
     if index is not None and processes is not None and index >= processes:
         raise InputError(f"--process-id is {index}, but the {processes} processes count from 0")
-    bind_address = None
     if coordinator is not None:
         host, _, port = coordinator.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 2**16):
             raise InputError(f"--coordinator is {coordinator!r}, but it must be HOST:PORT")
-        if host in ("localhost", "127.0.0.1", "[::1]"):  # Otherwise JAX listens on every interface.
-            bind_address = coordinator
+
+
+def _join(coordinator: str | None, processes: int | None, index: int | None) -> None:
+    # Without a bind address, JAX listens on every interface.
+    is_local = (coordinator or "").rpartition(":")[0] in ("localhost", "127.0.0.1", "[::1]")
     try:
-        jax.distributed.initialize(
-            coordinator, processes, index, coordinator_bind_address=bind_address
-        )
+        with fatal_interrupts():
+            jax.distributed.initialize(
+                coordinator,
+                processes,
+                index,
+                coordinator_bind_address=coordinator if is_local else None,
+            )
     except (RuntimeError, ValueError) as error:
         raise InputError(
             f"cannot join the other processes: {error} Outside Slurm, Open MPI and Cloud TPU jobs, "

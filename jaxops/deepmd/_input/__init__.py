@@ -2,6 +2,7 @@
 
 from jaxops.deepmd._input.reader import parse_input, read_input
 from jaxops.deepmd._input.sections import (
+    TERMS,
     BatchRule,
     DataInput,
     DescriptorInput,
@@ -16,6 +17,7 @@ from jaxops.deepmd._input.sections import (
 )
 
 __all__ = [
+    "TERMS",
     "BatchRule",
     "DataInput",
     "DescriptorInput",

@@ -93,14 +93,14 @@ class _TextLoader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Count what aliases stand for: nine lines of them can hold a billion values."""
         event: Any = self.peek_event()
-        before = self._written + self._aliased
+        line, before = event.start_mark.line + 1, self._written + self._aliased
         node = super().compose_node(parent, index)
         if not isinstance(event, yaml.AliasEvent):
             self._written += 1
             if event.anchor:
                 self._sizes[node] = self._written + self._aliased - before
             return node
-        where = f"line {event.start_mark.line + 1}: the alias *{event.anchor}"
+        where = f"line {line}: the alias *{event.anchor}"
         if node not in self._sizes:
             raise InputError(f"{where} is nested inside the value that it stands for")
         self._aliased += self._sizes[node]

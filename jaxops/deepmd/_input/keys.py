@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxops.deepmd._input import values
+from jaxops.deepmd._input.sections import TERMS
 from jaxops.deepmd._input.values import (
     Converter,
     boolean,
@@ -150,12 +151,13 @@ LOSS = Keys(
     "loss",
     {
         "type": choice("ener"),
-        **{f"{end}_pref_{term}": not_negative for term in ("e", "f", "v", "ae") for end in _ENDS},
+        **{f"{end}_pref_{t.suffix}": not_negative for t in TERMS.values() for end in _ENDS},
         "relative_f": nullable(positive),
+        "use_default_pf": boolean,
     },
-    without_effect=("huber_delta", "use_default_pf"),
+    without_effect=("huber_delta",),
     unsupported={
-        **{f"{end}_pref_{term}": 0 for term in ("pf", "gf", "h") for end in _ENDS},
+        **{f"{end}_pref_{term}": 0 for term in ("gf", "h") for end in _ENDS},
         **dict.fromkeys(("enable_atom_ener_coeff", "use_huber", "f_use_norm"), False),
         "intensive_ener_virial": False,
         "numb_generalized_coord": 0,
@@ -193,8 +195,13 @@ VALIDATION_DATA = Keys(
     unsupported=TRAINING_DATA.unsupported,
 )
 
+# Before deepmd-kit 3.2, these were keys of ``training``. It still reads them there.
+WARMUP_KEYS = ("warmup_steps", "warmup_ratio", "warmup_start_factor")
+ADAM_KEYS = ("adam_beta1", "adam_beta2")
+
 _RUN = {
-    "numb_steps": integer(0),
+    "numb_steps": nullable(integer(0)),
+    "numb_epoch": nullable(positive),
     "seed": _seed,
     "disp_file": text,
     "disp_freq": integer(1),
@@ -203,31 +210,44 @@ _RUN = {
     "max_ckpt_keep": integer(1),
     "disp_training": boolean,
     "time_training": boolean,
+    "stat_file": nullable(text),
+    "stat_file_mode": choice("update", "read"),
+    "gradient_max_norm": nullable(not_negative),
+    "opt_type": OPTIMIZER.supported["type"],
+    **{key: OPTIMIZER.supported[key] for key in ADAM_KEYS},
+    **{key: LEARNING_RATE.supported[key] for key in WARMUP_KEYS},
 }
 
 TRAINING = Keys(
     "training",
     {**_RUN, "training_data": _section, "validation_data": _section},
-    aliases=dict.fromkeys(("stop_batch", "num_steps", "num_step", "numb_step"), "numb_steps"),
+    aliases={
+        **dict.fromkeys(("stop_batch", "num_steps", "num_step", "numb_step"), "numb_steps"),
+        **dict.fromkeys(("numb_epochs", "num_epoch", "num_epochs"), "numb_epoch"),
+    },
     without_effect=(
         *("profiling", "profiling_file", "enable_profiler", "load_ckpt", "numb_test"),
-        *("tensorboard", "tensorboard_log_dir", "tensorboard_freq", "stat_file_mode"),
+        *("tensorboard", "tensorboard_log_dir", "tensorboard_freq"),
         *("ema_decay", "ema_ckpt_keep", "zero_stage", "neighbor_graph_method", "enable_compile"),
     ),
     unsupported={
-        **dict.fromkeys(("numb_epoch", "numb_epochs", "num_epoch", "num_epochs")),
-        **dict.fromkeys(("mixed_precision", "stat_file", "save_dir", "ckpt_keep_ratio")),
+        **dict.fromkeys(("mixed_precision", "save_dir", "ckpt_keep_ratio")),
         **dict.fromkeys(("data_dict", "model_prob")),
         **dict.fromkeys(("enable_ema", "change_bias_after_training", "disp_avg"), False),
         "enable_tf32": False,
-        "gradient_max_norm": 0,
+        **OPTIMIZER.unsupported,
         "acc_freq": 1,
     },
 )
 
 TRAINING_V1 = Keys(
     "training",
-    {**_RUN, **TRAINING_DATA.supported, "numb_test": one_or_list(integer(1))},
+    {
+        **_RUN,
+        **TRAINING_DATA.supported,
+        "numb_test": one_or_list(integer(1)),
+        "validation_data": _section,
+    },
     aliases={**TRAINING.aliases, **TRAINING_DATA.aliases},
     without_effect=tuple(key for key in TRAINING.without_effect if key != "numb_test"),
     unsupported=TRAINING.unsupported,

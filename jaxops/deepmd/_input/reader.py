@@ -34,19 +34,24 @@ def read_input(path: str | os.PathLike[str]) -> TrainingInput:
 def parse_input(document: Any) -> TrainingInput:
     """`read_input` for a document that is already in memory."""
     top = checked_entries(document, keys.TOP, required=("model", "training"))
-    version = _version(top["training"])
-    read_training = _training_v1 if version == 1 else _training_v2
-    run, training_data, validation_data = read_training(top["training"])
-    return TrainingInput(
+    is_flat = _has_flat_data_keys(top["training"])
+    # Only deepmd-kit 2 and later know validation_data, so such an input has their defaults.
+    version = 1 if is_flat and top["training"].get("validation_data") is None else 2
+    run, training_data, validation_data = _training(top["training"], is_flat)
+    rate = _merged(top.get("learning_rate"), keys.LEARNING_RATE, run, keys.WARMUP_KEYS)
+    optimizer = _merged(top.get("optimizer"), keys.OPTIMIZER, run, keys.ADAM_KEYS)
+    optimizer["gradient_max_norm"] = run.pop("gradient_max_norm", None) or None
+    config = TrainingInput(
         version=version,
         model=read_model_section(top["model"], version),
-        learning_rate=_learning_rate(top.get("learning_rate"), version, run.numb_steps),
+        learning_rate=_learning_rate(rate, version, is_flat),
         loss=_loss(top.get("loss")),
-        optimizer=OptimizerInput(**checked_entries(top.get("optimizer"), keys.OPTIMIZER)),
-        training=run,
+        optimizer=OptimizerInput(**optimizer),
+        training=_run(run),
         training_data=training_data,
         validation_data=validation_data,
     )
+    return config if config.training.numb_epoch else config.with_steps(config.training.numb_steps)
 
 
 def read_model_section(section: Any, version: int = 2) -> ModelInput:
@@ -61,18 +66,35 @@ def read_model_section(section: Any, version: int = 2) -> ModelInput:
     return ModelInput(descriptor=descriptor, fitting=fitting, **entries)
 
 
-def _version(training: Any) -> int:
+def _has_flat_data_keys(training: Any) -> bool:
+    """Whether the keys of the training data sit directly in ``training``, as in version 1."""
     if not isinstance(training, dict):
-        return 2
-    if "systems" in training and ("training_data" in training or "validation_data" in training):
+        return False
+    if "systems" in training and "training_data" in training:
         raise InputError(
-            "training.systems (version 1) cannot be combined with training.training_data or "
-            "training.validation_data (version 2); move systems into training.training_data"
+            "training.systems (version 1) cannot be combined with training.training_data "
+            "(version 2); move systems into training.training_data"
         )
-    if "training_data" in training:
-        return 2
     # With a misspelt "systems" too, so that it is the key that gets reported.
-    return 1 if closest("systems", map(str, training)) else 2
+    return "training_data" not in training and bool(closest("systems", map(str, training)))
+
+
+def _merged(
+    section: Any, table: keys.Keys, run: dict[str, Any], moved: tuple[str, ...]
+) -> dict[str, Any]:
+    """A section's entries that are not null, with the `moved` keys taken over from ``training``."""
+    entries = _without_nulls(checked_entries(section, table))
+    for key in moved:
+        if key in run and entries.setdefault(key, value := run.pop(key)) != value:
+            raise InputError(
+                f"training.{key} and {table.path}.{key} are two names of one setting, "
+                "but their values differ; keep one"
+            )
+    return entries
+
+
+def _without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entries.items() if value is not None}
 
 
 def _descriptor(section: Any, version: int) -> DescriptorInput:
@@ -104,29 +126,22 @@ def _fitting(section: Any, version: int) -> FittingInput:
     return fitting
 
 
-def _learning_rate(section: Any, version: int, steps: int) -> LearningRateInput:
-    given = checked_entries(section, keys.LEARNING_RATE, () if version == 1 else ("start_lr",))
-    entries = {key: value for key, value in given.items() if value is not None}
+def _learning_rate(entries: dict[str, Any], version: int, is_flat: bool) -> LearningRateInput:
+    if version == 2 and "start_lr" not in entries:
+        raise InputError("the required key learning_rate.start_lr is missing")
     for key, ratio in (("stop_lr", "stop_lr_ratio"), ("warmup_steps", "warmup_ratio")):
         if entries.get(key) and ratio in entries:
             raise InputError(f"learning_rate has both {key} and {ratio}; keep one")
-    stop_ratio, warmup_ratio = entries.pop("stop_lr_ratio", None), entries.pop("warmup_ratio", None)
+    stop_ratio = entries.pop("stop_lr_ratio", None)
     if version == 1:
         entries.setdefault("stop_lr", 1e-8)
-    rate = LearningRateInput(**entries)
+    rate = LearningRateInput(**entries, decay_rate_sets_stop_lr=is_flat and "decay_rate" in entries)
     if stop_ratio is not None:
         rate = replace(rate, stop_lr=rate.start_lr * stop_ratio)
-    if warmup_ratio is not None:
-        rate = replace(rate, warmup_steps=int(warmup_ratio * steps))
-    if rate.stop_lr > rate.start_lr:
+    if rate.stop_lr > rate.start_lr and not rate.decay_rate_sets_stop_lr:
         raise InputError(
             f"learning_rate.stop_lr is {rate.stop_lr}, "
             f"but it cannot exceed start_lr, which is {rate.start_lr}"
-        )
-    if rate.warmup_steps and rate.warmup_steps >= steps:
-        raise InputError(
-            f"learning_rate.warmup_steps is {rate.warmup_steps}, "
-            f"but it must be below training.numb_steps, which is {steps}"
         )
     return rate
 
@@ -138,19 +153,32 @@ def _loss(section: Any) -> LossInput:
     return loss
 
 
-def _training_v2(section: Any) -> tuple[RunInput, DataInput, DataInput | None]:
-    entries = checked_entries(section, keys.TRAINING, required=("numb_steps", "training_data"))
-    training = _data(entries.pop("training_data"), keys.TRAINING_DATA)
-    given = entries.pop("validation_data", None)
-    validation = None if given is None else _data(given, keys.VALIDATION_DATA)
-    return RunInput(**entries), training, validation
+def _training(section: Any, is_flat: bool) -> tuple[dict[str, Any], DataInput, DataInput | None]:
+    """The entries that are not about data, the training data and the validation data."""
+    table, source = (keys.TRAINING_V1, "systems") if is_flat else (keys.TRAINING, "training_data")
+    entries = _without_nulls(checked_entries(section, table, required=(source,)))
+    entries.pop("opt_type", None)
+    validation = None
+    if is_flat:
+        data_keys = entries.keys() & keys.TRAINING_DATA.supported.keys()
+        training = DataInput(**{key: entries.pop(key) for key in data_keys})
+        validation = replace(training, batch_size=entries.pop("numb_test", 1))
+    else:
+        training = _data(entries.pop("training_data"), keys.TRAINING_DATA)
+    if "validation_data" in entries:
+        validation = _data(entries.pop("validation_data"), keys.VALIDATION_DATA)
+    return entries, training, validation
 
 
-def _training_v1(section: Any) -> tuple[RunInput, DataInput, DataInput]:
-    entries = checked_entries(section, keys.TRAINING_V1, required=("numb_steps", "systems"))
-    data = DataInput(**{k: entries.pop(k) for k in keys.TRAINING_DATA.supported if k in entries})
-    held_out = replace(data, batch_size=entries.pop("numb_test", 1))
-    return RunInput(**entries), data, held_out
+def _run(entries: dict[str, Any]) -> RunInput:
+    if "numb_steps" in entries and "numb_epoch" in entries:
+        raise InputError("both training.numb_steps and training.numb_epoch are given; keep one")
+    if "numb_steps" not in entries and "numb_epoch" not in entries:
+        raise InputError("the required key training.numb_steps, or training.numb_epoch, is missing")
+    run = RunInput(**entries)
+    if run.stat_file_mode == "read" and run.stat_file is None:
+        raise InputError('training.stat_file_mode is "read", but there is no training.stat_file')
+    return run
 
 
 def _data(section: Any, table: keys.Keys) -> DataInput:

@@ -2,12 +2,28 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxops._neighbors.slots import MAX_SLOTS
 from jaxops.deepmd._errors import InputError
 
 MAX_WEIGHTS = 10**9
+
+
+class Term(NamedTuple):
+    """A term of the loss."""
+
+    suffix: str  # Of its keys in an input, and of its columns in a learning curve.
+    labels: tuple[str, ...]  # The fields of `Frames` that it reads. The first is predicted.
+
+
+TERMS = {
+    "energy": Term("e", ("energy",)),
+    "force": Term("f", ("force",)),
+    "virial": Term("v", ("virial",)),
+    "atom_energy": Term("ae", ("atom_energy",)),
+    "weighted_force": Term("pf", ("force", "atom_pref")),
+}
 
 
 @dataclass(frozen=True)
@@ -88,13 +104,13 @@ class ModelInput:
                 f"model.fitting_net.atom_ener has {len(self.fitting.atom_ener)} entries, "
                 f"but there are {ntypes} types"
             )
-        if (weights := self._count_weights(ntypes)) > MAX_WEIGHTS:
+        if (weights := self.count_weights(ntypes)) > MAX_WEIGHTS:
             raise InputError(
                 f"the neuron lists in model give {weights:,} weights for {ntypes} types, "
                 f"but the limit is {MAX_WEIGHTS:,}"
             )
 
-    def _count_weights(self, ntypes: int) -> int:
+    def count_weights(self, ntypes: int) -> int:
         descriptor = self.descriptor
         embedding = (1, *descriptor.neuron)
         fitting = (descriptor.neuron[-1] * descriptor.axis_neuron, *self.fitting.neuron, 1)
@@ -129,7 +145,7 @@ class ModelInput:
 
 @dataclass(frozen=True)
 class LearningRateInput:
-    """``learning_rate``. The ratios of the input are already turned into values."""
+    """``learning_rate``. A ``stop_lr_ratio`` is already turned into ``stop_lr``."""
 
     start_lr: float = 1e-3
     stop_lr: float = 5e-8
@@ -138,6 +154,8 @@ class LearningRateInput:
     smooth: bool = False
     warmup_steps: int = 0
     warmup_start_factor: float = 0.0
+    warmup_ratio: float | None = None  # Becomes `warmup_steps` once the steps are known.
+    decay_rate_sets_stop_lr: bool = False  # As it does in an input with ``training.systems``.
 
 
 @dataclass(frozen=True)
@@ -152,18 +170,29 @@ class LossInput:
     limit_pref_v: float = 0.0
     start_pref_ae: float = 0.0
     limit_pref_ae: float = 0.0
+    start_pref_pf: float = 0.0
+    limit_pref_pf: float = 0.0
     relative_f: float | None = None
+    use_default_pf: bool = False
+
+    def prefactors(self, term: str) -> tuple[float, float]:
+        """The weight of one of `TERMS` at the start and in the limit."""
+        suffix = TERMS[term].suffix
+        return getattr(self, f"start_pref_{suffix}"), getattr(self, f"limit_pref_{suffix}")
+
+    def needs(self, term: str) -> frozenset[str]:
+        """The labels without which a term weighs nothing."""
+        return frozenset(TERMS[term].labels) - ({"atom_pref"} if self.use_default_pf else set())
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """Those of `TERMS` that are switched on."""
+        return tuple(term for term in TERMS if any(self.prefactors(term)))
 
     @property
     def labels(self) -> frozenset[str]:
-        """The fields of `Frames` whose terms are switched on."""
-        prefactors = {
-            "energy": self.start_pref_e or self.limit_pref_e,
-            "force": self.start_pref_f or self.limit_pref_f,
-            "virial": self.start_pref_v or self.limit_pref_v,
-            "atom_energy": self.start_pref_ae or self.limit_pref_ae,
-        }
-        return frozenset(label for label, prefactor in prefactors.items() if prefactor)
+        """The fields of `Frames` that those terms read."""
+        return frozenset(label for term in self.terms for label in TERMS[term].labels)
 
 
 @dataclass(frozen=True)
@@ -172,6 +201,7 @@ class OptimizerInput:
 
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
+    gradient_max_norm: float | None = None  # From ``training``.
 
 
 @dataclass(frozen=True)
@@ -207,7 +237,8 @@ class DataInput:
 class RunInput:
     """``training``, without its data sections."""
 
-    numb_steps: int
+    numb_steps: int = 0
+    numb_epoch: float | None = None  # Becomes `numb_steps` once the data is known.
     seed: int | None = None
     disp_file: str = "lcurve.out"
     disp_freq: int = 1000
@@ -216,6 +247,8 @@ class RunInput:
     max_ckpt_keep: int = 5
     disp_training: bool = True
     time_training: bool = True
+    stat_file: str | None = None
+    stat_file_mode: str = "update"  # Or "read".
 
 
 @dataclass(frozen=True)
@@ -234,6 +267,22 @@ class TrainingInput:
     training: RunInput
     training_data: DataInput
     validation_data: DataInput | None
+
+    def with_steps(self, steps: int) -> "TrainingInput":
+        """The input for a run of this length, with its warm-up counted in steps too."""
+        rate = self.learning_rate
+        if rate.warmup_ratio is not None:
+            rate = replace(rate, warmup_steps=int(rate.warmup_ratio * steps), warmup_ratio=None)
+        if rate.warmup_steps and rate.warmup_steps >= steps:
+            length = "training.numb_steps, which is"
+            if self.training.numb_epoch:
+                length = "the steps of training.numb_epoch, which are"
+            raise InputError(
+                f"learning_rate.warmup_steps is {rate.warmup_steps}, "
+                f"but it must be below {length} {steps}"
+            )
+        run = replace(self.training, numb_steps=steps, numb_epoch=None)
+        return replace(self, learning_rate=rate, training=run)
 
 
 def _with_lists(value: Any) -> Any:

@@ -3,29 +3,30 @@
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._outputs import write_text
+from jaxops.deepmd._input import TERMS
+from jaxops.deepmd._outputs import write_atomically, write_text
 
-COLUMN_OF_LABEL = {
-    "energy": "rmse_e",
-    "force": "rmse_f",
-    "virial": "rmse_v",
-    "atom_energy": "rmse_ae",
-}
+# The order of deepmd-kit's default back end, TensorFlow.
+_TERMS_IN_ORDER = ("energy", "atom_energy", "force", "virial", "weighted_force")
+
+
+def column_of(term: str) -> str:
+    return f"rmse_{TERMS[term].suffix}"
 
 
 class Curve:
     """Appends rows to a learning curve. Each is on disk when `append` returns."""
 
-    def __init__(self, path: Path, labels: frozenset[str], version: int, validated: bool) -> None:
+    def __init__(self, path: Path, terms: Iterable[str], version: int, validated: bool) -> None:
         self._path = path
-        terms = [column for label, column in COLUMN_OF_LABEL.items() if label in labels]
-        self._quantities = ["rmse", *terms]
+        ordered = sorted(terms, key=_TERMS_IN_ORDER.index)
+        self._quantities = ["rmse", *map(column_of, ordered)]
         first, held_out = ("batch", "_tst") if version == 1 else ("step", "_val")
         suffixes = [held_out, "_trn"] if validated else ["_trn"]
         names = "".join(
@@ -47,10 +48,11 @@ class Curve:
 
         with self._path.open("rb") as lines:
             kept = list(itertools.takewhile(is_earlier, lines))
-        os.truncate(self._path, sum(map(len, kept)))
         headers = [line for line in kept if b"rmse_trn" in line]
         if not headers or headers[-1].split() != self._header.splitlines()[0].encode().split():
-            write_text(self._path, self._header, append=True)
+            write_atomically(self._path, b"".join([*kept, self._header.encode()]))
+        else:
+            os.truncate(self._path, sum(map(len, kept)))
 
     def append(self, step: int, rate: float, *errors: Mapping[str, float]) -> None:
         """Write a row from the validation errors, if there are any, and the training errors."""

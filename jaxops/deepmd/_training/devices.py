@@ -54,6 +54,11 @@ class Devices:
         )
 
 
+def connect_processes() -> None:
+    """Open the connections now, so that a process which ends during start-up is soon missed."""
+    multihost_utils.process_allgather(np.uint32(0))
+
+
 def shared_random_seed() -> int:
     """A fresh seed, the same in every process."""
     seed = np.random.default_rng().integers(2**31, dtype=np.int32)

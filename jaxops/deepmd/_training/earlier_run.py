@@ -1,6 +1,8 @@
 """Clearing the way for a run in a folder that holds another's checkpoints and learning curve."""
 
+import contextlib
 import filecmp
+from collections.abc import Iterator
 from pathlib import Path
 
 from jaxops.deepmd._backups import Backup
@@ -10,10 +12,14 @@ from jaxops.deepmd._training.checkpoint import checkpoint_file, numbered_checkpo
 from jaxops.deepmd._training.curve import last_step
 
 
-def set_aside(config: TrainingInput, restart: Path | None, step: int, backup: Backup) -> None:
+@contextlib.contextmanager
+def set_aside(
+    config: TrainingInput, restart: Path | None, step: int, backup: Backup
+) -> Iterator[None]:
     """Back up the files, unless the run that starts at `step` goes on from where they end.
 
-    Those that would pass for the new run's are then removed.
+    The block saves the first checkpoint. Only if it succeeds are the files removed that would
+    pass for the new run's.
     """
     run = config.training
     newest, curve = Path(run.save_ckpt), Path(run.disp_file)
@@ -27,11 +33,14 @@ def set_aside(config: TrainingInput, restart: Path | None, step: int, backup: Ba
     if newest in copies and checkpoints[-1] in copies:
         # This run would have saved by then, so such rows are from one that shares the file.
         backup.keep(*(path for path in curves if last_step(path) > step + run.save_freq))
+        yield
         return
     backup.keep(*checkpoints, *curves)
+    yield
     is_another_run = bool(checkpoints) and not copies
     for path, number in numbered.items():
-        if is_another_run or number > step:
-            path.unlink()
+        is_just_saved = number == step > 0
+        if number > step or (is_another_run and not is_just_saved):
+            path.unlink(missing_ok=True)
     if is_another_run and curves:
         write_text(curve, "", append=False)

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request to stop between two steps."""
+"""Ctrl-C and SIGTERM: they end a run that is starting, and stop a later one between two steps."""
 
 import contextlib
 import signal
@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
+
+import jax
 
 
 @dataclass
@@ -31,3 +33,18 @@ def deferred_interrupts() -> Iterator[StopRequest]:
             for number in (signal.SIGINT, signal.SIGTERM):
                 handlers.callback(signal.signal, number, signal.signal(number, record))
         yield request
+
+
+@contextlib.contextmanager
+def fatal_interrupts() -> Iterator[None]:
+    """Let either signal end the process while it joins a cluster job."""
+    with contextlib.ExitStack() as settings:
+        # That service would take over SIGTERM for good, and only note it.
+        name = "jax_enable_preemption_service"
+        settings.callback(jax.config.update, name, jax.config.values[name])
+        jax.config.update(name, False)
+        # Python cannot raise KeyboardInterrupt while JAX waits for the other processes.
+        if threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+            settings.callback(signal.signal, signal.SIGINT, handler)
+        yield

@@ -1,5 +1,7 @@
 """A whole training job: check the data, make or load the model, train it and write it."""
 
+import contextlib
+import itertools
 import json
 import logging
 import shlex
@@ -7,27 +9,25 @@ import warnings
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._data import TrainingData, load_data
-from jaxops.deepmd._data.folders import split_location
 from jaxops.deepmd._data.geometry import Survey
 from jaxops.deepmd._data.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import TrainingInput
+from jaxops.deepmd._input import LossInput, TrainingInput
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model_files.containers import (
-    check_model_path,
-    warn_if_converted_wrongly,
-    write_model,
-)
-from jaxops.deepmd._outputs import check_distinct, check_writable
+from jaxops.deepmd._model_files.containers import warn_if_converted_wrongly, write_model
 from jaxops.deepmd._training import earlier_run, origin
 from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.interrupts import deferred_interrupts
 from jaxops.deepmd._training.loop import Loop
+from jaxops.deepmd._training.memory import check_model_fits
+from jaxops.deepmd._training.run_files import claimed_outputs
+from jaxops.deepmd._training.schedule import steps_of_epochs
 
 _log = logging.getLogger(__name__)
 
@@ -42,18 +42,19 @@ def train(
     exact: bool = False,
 ) -> int:
     """Train, and write the model to `output`. Return the signal that stopped it early, or 0."""
-    run = config.training
-    outputs = output_paths(config, output)
-    if devices.writes_files:
-        _prepare_outputs(config, outputs)
     backup = Backup()
-    with jax.enable_x64(origin.precision(config.model) == "float64"):
-        start, feed = _prepare(config, devices, restart, init_model, exact)
-        if devices.writes_files:
-            earlier_run.set_aside(config, restart, start.step, backup)
-        loop = Loop(config, start, feed, devices)
+    with (
+        claimed_outputs(config, output) if devices.writes_files else contextlib.nullcontext(),
+        jax.enable_x64(origin.precision(config.model) == "float64"),
+    ):
+        config, start, feed = _prepare(config, devices, restart, init_model, exact)
+        run, loop = config.training, Loop(config, start, feed, devices)
         del start  # The devices have their own copy.
         with deferred_interrupts() as stop:
+            set_aside = earlier_run.set_aside(config, restart, loop.trainer.step, backup)
+            # Saving at once lets a run that is killed early restart, and not from another's file.
+            with set_aside if devices.writes_files else contextlib.nullcontext():
+                loop.save()
             loop.run(stop)
             step = loop.trainer.step
             if step < run.numb_steps:
@@ -67,52 +68,39 @@ def train(
     return 0
 
 
-def output_paths(config: TrainingInput, output: Path) -> dict[str, Path]:
-    """The files that a job writes, by the option or key that names each."""
-    paths = {"--output": output, "training.save_ckpt": Path(config.training.save_ckpt)}
-    if config.training.disp_training:
-        paths["training.disp_file"] = Path(config.training.disp_file)
-    return paths
-
-
-def _prepare_outputs(config: TrainingInput, outputs: dict[str, Path]) -> None:
-    check_model_path(outputs["--output"])
-    check_distinct(outputs)
-    for section in filter(None, (config.training_data, config.validation_data)):
-        for location in section.systems:
-            if (file := split_location(location)[0]).is_file():
-                check_distinct({"the data": file, **outputs})
-    outputs["training.save_ckpt"].parent.mkdir(parents=True, exist_ok=True)
-    for path in outputs.values():
-        check_writable(path)
-
-
 def _prepare(
     config: TrainingInput,
     devices: Devices,
     restart: Path | None,
     init_model: Path | None,
     exact: bool,
-) -> tuple[Checkpoint, Feed]:
+) -> tuple[TrainingInput, Checkpoint, Feed]:
+    """The input with its number of steps, the state to start from, and the batches."""
     resumed = model = None
     if restart:
         resumed = read_checkpoint(restart)
         model = origin.adopted_model(config.model, resumed.model, restart, restart=True)
-        if resumed.step > config.training.numb_steps:
-            raise InputError(
-                f"{restart} is at step {resumed.step}, past the input's numb_steps of "
-                f"{config.training.numb_steps}; raise that, or use `freeze` or --init-model"
-            )
     elif init_model:
         stored = origin.read_model_or_checkpoint(init_model)
         model = origin.adopted_model(config.model, stored, init_model, restart=False)
 
     data = load_data(config, model.architecture.type_map if model else None)
+    _check_loss_has_labels(config.loss, data)
+    if epochs := config.training.numb_epoch:
+        config = config.with_steps(steps_of_epochs(epochs, data.training))
+        _log.info("numb_epoch %g is %d steps", epochs, config.training.numb_steps)
+    if resumed and resumed.step > config.training.numb_steps:
+        raise InputError(
+            f"{restart} is at step {resumed.step}, past the input's numb_steps of "
+            f"{config.training.numb_steps}; raise that, or use `freeze` or --init-model"
+        )
+    if model is None:
+        check_model_fits(config.model, len(data.type_map), origin.precision(config.model), devices)
     systems = [*data.training.systems, *(data.validation.systems if data.validation else ())]
     surveys = survey_each(systems, config.model.descriptor.rcut, quiet=not devices.writes_files)
     count = len(data.training.systems)
     training, validation = surveys[:count], surveys[count:]
-    model = model or origin.fresh_model(config, data, combined(training))
+    model = model or origin.fresh_model(config, data, combined(training), devices.writes_files)
     start = origin.starting_point(config, data, combined(training), model, resumed, exact)
     feed = Feed(data, training, validation, model, devices.count)
 
@@ -123,8 +111,22 @@ def _prepare(
     _describe(data, model.architecture, start.step, devices)
     schedule = (config.training.disp_training, config.training.disp_freq, config.training.save_freq)
     agreed = [start.step, start.settings, schedule, start.edges is None]
+    # These differ if only some processes find the stat_file.
+    agreed += [(np.unique(array.round(4)) + 0.0).tolist() for array in model.statistics]
     check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.plans)]))
-    return start, feed
+    return config, start, feed
+
+
+def _check_loss_has_labels(loss: LossInput, data: TrainingData) -> None:
+    drawn = itertools.compress(data.training.systems, data.training.probabilities)
+    sets = [frame_set for system in drawn for frame_set in system.sets]
+    needs = [loss.needs(term) for term in loss.terms]
+    if not any(labels <= frame_set.labels for labels in needs for frame_set in sets):
+        wanted = " or ".join(" with ".join(sorted(labels)) for labels in needs)
+        raise InputError(
+            f"the loss needs {wanted} labels, but no training set has them (the first is "
+            f"{sets[0].name})"
+        )
 
 
 def _warn_about_absent_types(architecture: Architecture, survey: Survey) -> None:
@@ -139,7 +141,7 @@ def _warn_about_absent_types(architecture: Architecture, survey: Survey) -> None
 
 def _warn_about_labels(config: TrainingInput, data: TrainingData) -> None:
     sets = [frame_set for system in data.training.systems for frame_set in system.sets]
-    for label in sorted(config.loss.labels):
+    for label in sorted({label for term in config.loss.terms for label in config.loss.needs(term)}):
         if lacking := [frame_set.name for frame_set in sets if label not in frame_set.labels]:
             warnings.warn(
                 f"{len(lacking)} of the {len(sets)} training sets have no {label} labels, so that "

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxops.deepmd._data import Frames
 from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._training.checkpoint import Checkpoint, save_checkpoint
-from jaxops.deepmd._training.curve import COLUMN_OF_LABEL, Curve
+from jaxops.deepmd._training.curve import Curve, column_of
 from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.interrupts import StopRequest
-from jaxops.deepmd._training.loss import curve_errors, weighted_mean
+from jaxops.deepmd._training.loss import curve_errors, mean_factors, weighted_mean
 from jaxops.deepmd._training.progress import Progress
 from jaxops.deepmd._training.trainer import Diverged, Trainer
 
@@ -30,17 +31,15 @@ class Loop:
         self._saved_step: int | None = None
         validated = config.validation_data is not None
         self._curve = Curve(
-            Path(config.training.disp_file), config.loss.labels, config.version, validated
+            Path(config.training.disp_file), config.loss.terms, config.version, validated
         )
 
     def run(self, stop: StopRequest) -> None:
-        """Train. On return, the checkpoint holds the present state."""
+        """Train, after a first `save`. On return, the checkpoint holds the present state."""
         run, trainer = self._config.training, self.trainer
         first = trainer.step
         if self._writes and run.disp_training:
             self._curve.start(first)
-        # Saving at once lets a run that is killed early restart, and not from another run's file.
-        self._save()
         progress = Progress(first, run.numb_steps, run.time_training, quiet=not self._writes)
         try:
             with contextlib.closing(progress):
@@ -69,15 +68,19 @@ class Loop:
         report = trainer.measure(work)
         trainer.require_finite(work, report)
         if displays:
-            errors = [curve_errors(report.sums, work.frames, trainer.prefactors(trainer.step))]
+            errors = [self._errors(report.sums, work.frames)]
             if self._config.validation_data:
                 errors.insert(0, self._validation_errors(self._config.validation_data.numb_btch))
             if self._writes:
                 self._curve.append(trainer.step, trainer.rate(trainer.step), *errors)
-            columns = [COLUMN_OF_LABEL[label] for label in self._config.loss.labels]
+            columns = map(column_of, self._config.loss.terms)
             progress.report(trainer.step, {column: errors[0][column] for column in columns})
         if saves:
-            self._save()
+            self.save()
+
+    def _errors(self, sums: np.ndarray, frames: Frames) -> dict[str, float]:
+        factors = mean_factors(frames, self._config.loss)
+        return curve_errors(sums, factors, self.trainer.prefactors(self.trainer.step))
 
     def _validation_errors(self, batches: int) -> dict[str, float]:
         trainer = self.trainer
@@ -86,11 +89,11 @@ class Loop:
         for position in range(first, first + batches):
             frames, pieces = self._feed.validation(position)
             sums = np.sum([trainer.measure(piece).sums for piece in pieces], axis=0)
-            errors.append(curve_errors(sums, frames, trainer.prefactors(trainer.step)))
+            errors.append(self._errors(sums, frames))
             atoms.append(np.count_nonzero(frames.atype >= 0) / len(frames))
         return weighted_mean(errors, atoms)
 
-    def _save(self) -> None:
+    def save(self) -> None:
         run = self._config.training
         checkpoint = replace(self.trainer.checkpoint(), kept_steps=self._kept_steps)
         if self._writes:

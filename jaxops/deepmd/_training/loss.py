@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.deepmd._data import LABELS, Frames
-from jaxops.deepmd._training.curve import COLUMN_OF_LABEL
+from jaxops.deepmd._data import Frames
+from jaxops.deepmd._input import TERMS, LossInput
+from jaxops.deepmd._training.curve import column_of
 
 _PER_FRAME = ("energy", "virial")
 
@@ -18,7 +19,7 @@ def squared_errors(
     atype: jax.Array,
     relative_f: float | None,
 ) -> jax.Array:
-    """Sums of squares (2, 4), with a column for each of `LABELS`.
+    """Sums of squares in two rows, with a column for each of `TERMS`.
 
     Energy and virial are divided by the atom count in the first row, which is for the loss, and
     by its square in the second, which is for the curve.
@@ -26,32 +27,34 @@ def squared_errors(
     dtype = next(iter(predicted.values())).dtype
     real = atype >= 0
     inverse = 1 / jnp.maximum(real.sum(axis=1), 1).astype(dtype)
+    errors = {label: predicted[label] - labels[label] for label in predicted}
+    if relative_f and "force" in errors:
+        errors["force"] /= jnp.linalg.norm(labels["force"], axis=-1, keepdims=True) + relative_f
     columns = []
-    for label in LABELS:
-        if label not in predicted:
+    for term, (_, needed) in TERMS.items():
+        if not labels.keys() >= set(needed):
             columns.append(jnp.zeros(2, dtype))
             continue
-        error = predicted[label] - labels[label]
-        if label == "force" and relative_f:
-            error /= jnp.linalg.norm(labels[label], axis=-1, keepdims=True) + relative_f
-        squares = (error**2).reshape(len(atype), -1).sum(axis=1)
-        scale = inverse if label in _PER_FRAME else 1
+        squares = errors[needed[0]] ** 2
+        if "atom_pref" in needed:
+            squares *= labels["atom_pref"][..., None]
+        squares = squares.reshape(len(atype), -1).sum(axis=1)
+        scale = inverse if term in _PER_FRAME else 1
         columns.append(jnp.stack([(squares * scale).sum(), (squares * scale**2).sum()]))
     return jnp.stack(columns, axis=1)
 
 
-def mean_factors(frames: Frames) -> np.ndarray:
-    """What turns each sum into a mean: one over its terms, or zero if the label is missing."""
+def mean_factors(frames: Frames, loss: LossInput) -> np.ndarray:
+    """What turns each sum into a mean: one over its terms, or zero if a label is missing."""
     atoms = np.count_nonzero(frames.atype >= 0)
-    present = np.array([getattr(frames, label) is not None for label in LABELS])
-    return present / np.array([len(frames), 3 * atoms, 9 * len(frames), atoms])
+    present = [all(getattr(frames, x) is not None for x in loss.needs(term)) for term in TERMS]
+    return present / np.array([len(frames), 3 * atoms, 9 * len(frames), atoms, 3 * atoms])
 
 
-def curve_errors(sums: np.ndarray, frames: Frames, prefactors: np.ndarray) -> dict[str, float]:
+def curve_errors(sums: np.ndarray, factors: np.ndarray, prefactors: np.ndarray) -> dict[str, float]:
     """A batch's root mean squares by column name, NaN for a missing label."""
-    factors = mean_factors(frames)
     roots = np.where(factors > 0, np.sqrt(sums[1] * factors), np.nan)
-    errors = {COLUMN_OF_LABEL[label]: float(x) for label, x in zip(LABELS, roots, strict=True)}
+    errors = {column_of(term): float(root) for term, root in zip(TERMS, roots, strict=True)}
     return {"rmse": float(np.sqrt(np.sum(prefactors * factors * sums[0]))), **errors}
 
 

@@ -1,11 +1,10 @@
 """Where a run starts: a new model, an existing one, or a checkpoint."""
 
+import functools
 import json
 import logging
 import math
-import warnings
-import zlib
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from jaxops.deepmd._model.architecture import Architecture, embedding_layers, fi
 from jaxops.deepmd._model.initial_weights import new_model
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._training.changes import decisive_settings, warn_of_changes
 from jaxops.deepmd._training.checkpoint import (
     Checkpoint,
     checkpoint_file,
@@ -28,7 +28,8 @@ from jaxops.deepmd._training.checkpoint import (
 )
 from jaxops.deepmd._training.devices import shared_random_seed
 from jaxops.deepmd._training.embedding import first_edges
-from jaxops.deepmd._training.statistics import measure_statistics
+from jaxops.deepmd._training.stat_file import cached_sample
+from jaxops.deepmd._training.statistics import sample_data, statistics_of
 
 _log = logging.getLogger(__name__)
 
@@ -53,14 +54,22 @@ def precision(section: ModelInput) -> str:
     return "float64" if "float64" in both else "float32"
 
 
-def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey) -> Model:
+def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey, writes: bool) -> Model:
     """An untrained model, with the types, ``sel`` and statistics that the data gives it."""
     section = config.model.completed(data.type_map, survey.max_neighbors)
     architecture = _architecture(section)
-    seed = shared_random_seed() if config.training.seed is None else config.training.seed
+    run = config.training
+    seed = shared_random_seed() if run.seed is None else run.seed
+    measure = functools.partial(sample_data, architecture, config, data.training)
+    if run.stat_file is None:
+        sample = measure()
+    else:
+        sample = cached_sample(
+            Path(run.stat_file), run.stat_file_mode, architecture, measure, writes
+        )
     return new_model(
         architecture,
-        measure_statistics(architecture, config, data.training),
+        statistics_of(architecture, sample),
         descriptor_seed=seed if section.descriptor.seed is None else section.descriptor.seed,
         fitting_seed=seed if section.fitting.seed is None else section.fitting.seed,
         model_def_script=section.as_json(),
@@ -96,19 +105,14 @@ def starting_point(
     """The checkpoint that the run goes on from. Without `resumed`, that of step 0."""
     closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
     model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
-    settings = _decisive_settings(config, data)
+    settings = decisive_settings(config, data)
     edges = None if exact else resumed.edges if resumed else first_edges(model)
     if resumed is None:
         zeros = jax.tree.map(np.zeros_like, model.params)
         return Checkpoint(0, model, zeros, zeros, edges, settings)
     if edges is None and not exact:
         _log.info("using the direct embedding, as the run that wrote the checkpoint did")
-    if changed := [key for key in settings if settings[key] != resumed.settings.get(key)]:
-        warnings.warn(
-            f"these differ from the run that wrote the checkpoint, and apply from step "
-            f"{resumed.step} on: {', '.join(changed)}",
-            stacklevel=1,
-        )
+    warn_of_changes(resumed, config, settings)
     return replace(resumed, model=model, edges=edges, settings=settings)
 
 
@@ -156,17 +160,3 @@ def _require_same(comparisons: list[tuple[str, Any, Any]], source: Path) -> None
                 f"the input describes another model than {source}: "
                 f"{key} is {json.dumps(ours)} in the input, but {json.dumps(theirs)} there"
             )
-
-
-def _decisive_settings(config: TrainingInput, data: TrainingData) -> dict[str, Any]:
-    stream = data.training
-    sizes = [(s.natoms, [frame_set.nframes for frame_set in s.sets]) for s in stream.systems]
-    sampling = json.dumps([sizes, stream.batch_sizes, stream.probabilities.round(12).tolist()])
-    return {
-        "learning_rate": asdict(config.learning_rate),
-        "loss": asdict(config.loss),
-        "optimizer": asdict(config.optimizer),
-        "numb_steps": config.training.numb_steps,
-        "seed": config.training.seed,
-        "training_data": zlib.crc32(sampling.encode()),
-    }

@@ -10,7 +10,7 @@ from jaxops.deepmd._training.shapes import Shape
 
 
 class Batch(NamedTuple):
-    """Every array has a row for each device. Labels are zero where they are missing or padded."""
+    """Every array has a row for each device. Missing and padded labels are 0, but weights 1."""
 
     coord: Any
     atype: Any
@@ -32,11 +32,12 @@ def pad_frames(
     # Subtracted in float64, because float32 could not hold an energy to a meV beside its bias.
     atom_bias = np.where(frames.atype >= 0, bias[frames.atype], 0)
     natoms = shape.natoms
-    targets = {
+    targets: dict[str, tuple[Any, ...]] = {
         "energy": (_less(frames.energy, atom_bias.sum(axis=1)), ()),
         "force": (frames.force, (natoms, 3)),
         "virial": (frames.virial, (3, 3)),
         "atom_energy": (_less(frames.atom_energy, atom_bias), (natoms,)),
+        "atom_pref": (frames.atom_pref, (natoms,), 1),
     }
     atype = dealt(frames.atype, (natoms,), -1, "int32")
     layouts = [make_layout(own, shape.capacities, shape.sharers) for own in atype[:: shape.sharers]]

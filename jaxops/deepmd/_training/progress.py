@@ -14,6 +14,7 @@ _QUANTITIES = {
     "rmse_f": "force {:.2e} eV/Å",
     "rmse_v": "virial {:.2e} eV/atom",
     "rmse_ae": "atomic energy {:.2e} eV",
+    "rmse_pf": "weighted force {:.2e} eV/Å",
 }
 _SECONDS_BETWEEN_LINES = 60
 

@@ -1,8 +1,28 @@
-"""The learning rate and the loss prefactors as functions of the step."""
+"""The length of a run, and its learning rate and loss prefactors as functions of the step."""
+
+import math
+from dataclasses import replace
 
 import numpy as np
 
-from jaxops.deepmd._input import LearningRateInput, LossInput
+from jaxops.deepmd._data import BatchStream
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._input import TERMS, LearningRateInput, LossInput
+from jaxops.deepmd._input.values import MAX_INTEGER
+
+
+def steps_of_epochs(epochs: float, stream: BatchStream) -> int:
+    """An epoch lasts until each system that is drawn can be expected to have given every batch."""
+    drawn = stream.probabilities > 0
+    longest = (stream.batch_counts[drawn] / stream.probabilities[drawn]).max()
+    epoch = np.ceil(longest * (1 - 1e-14))  # A rounded probability must not add a step.
+    steps = epochs * float(epoch)
+    if steps > MAX_INTEGER:
+        raise InputError(
+            f"training.numb_epoch is {epochs:g} and an epoch has {epoch:.0f} steps, "
+            f"but a run may have at most {MAX_INTEGER}"
+        )
+    return math.ceil(steps)
 
 
 def learning_rate(settings: LearningRateInput, total_steps: int, step: int) -> float:
@@ -15,21 +35,33 @@ def learning_rate(settings: LearningRateInput, total_steps: int, step: int) -> f
     if step < settings.warmup_steps:
         first = settings.warmup_start_factor
         return settings.start_lr * (first + (1 - first) * step / settings.warmup_steps)
-    step -= settings.warmup_steps
-    span = max(total_steps - settings.warmup_steps, 1)
-    period = settings.decay_steps
-    if period >= span:
-        period = 100 if span // 10 > 100 else span // 100 + 1
-    decay = settings.decay_rate
+    if settings.decay_rate is not None and settings.decay_rate_sets_stop_lr:
+        reached = settings.start_lr * settings.decay_rate ** (total_steps / settings.decay_steps)
+        settings = replace(settings, stop_lr=reached, decay_rate=None)
+    decay, period = settings.decay_rate, settings.decay_steps
     if decay is None:
+        period = fitted_period(settings, total_steps)
+        span = _decay_span(settings, total_steps)
         decay = (max(settings.stop_lr, 1e-10) / settings.start_lr) ** (period / span)
+    step -= settings.warmup_steps
     periods = step / period if settings.smooth else step // period
     with np.errstate(over="ignore"):  # A rate above 1 overflows, which ends as a non-finite loss.
         return max(settings.stop_lr, settings.start_lr * float(np.float64(decay) ** periods))
 
 
+def fitted_period(settings: LearningRateInput, total_steps: int) -> int:
+    """``decay_steps``, or fewer if the run would end before its first decay."""
+    span = _decay_span(settings, total_steps)
+    if settings.decay_steps < span:
+        return settings.decay_steps
+    return 100 if span // 10 > 100 else span // 100 + 1
+
+
+def _decay_span(settings: LearningRateInput, total_steps: int) -> int:
+    return max(total_steps - settings.warmup_steps, 1)
+
+
 def prefactors(loss: LossInput, rate_fraction: float) -> np.ndarray:
-    """The weight of each term, in the order of `LABELS`, at this fraction of the first rate."""
-    start = np.array([loss.start_pref_e, loss.start_pref_f, loss.start_pref_v, loss.start_pref_ae])
-    limit = np.array([loss.limit_pref_e, loss.limit_pref_f, loss.limit_pref_v, loss.limit_pref_ae])
+    """The weight of each of `TERMS` at this fraction of the first rate."""
+    start, limit = np.transpose([loss.prefactors(term) for term in TERMS])
     return limit + (start - limit) * rate_fraction

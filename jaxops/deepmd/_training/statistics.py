@@ -4,6 +4,7 @@ It runs in NumPy, because compiling a search for each size of system would take 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -19,10 +20,18 @@ from jaxops.deepmd._model.model import Statistics
 _SMALLEST_DEVIATION = 0.01
 
 
-def measure_statistics(
-    architecture: Architecture, config: TrainingInput, stream: BatchStream
-) -> Statistics:
-    """The statistics of ``data_stat_nbatch`` batches from each system."""
+class Sample(NamedTuple):
+    """What the statistics follow from, in the form of deepmd-kit's ``stat_file``."""
+
+    # (T, 2, 3): for each centre type, and for R₀ and then the vector columns, the number of
+    # values, their sum and the sum of their squares.
+    sums: np.ndarray
+    bias: np.ndarray
+    residual: np.ndarray  # The standard deviation of the energies about the bias.
+
+
+def sample_data(architecture: Architecture, config: TrainingInput, stream: BatchStream) -> Sample:
+    """Measure ``data_stat_nbatch`` batches from each system."""
     moments = np.zeros((architecture.ntypes, 4))
     equations: list[np.ndarray] = []
     for system in range(len(stream.systems)):
@@ -37,7 +46,24 @@ def measure_statistics(
             rows += _energy_equations(frames, architecture.ntypes)
         equations += [np.mean(rows, axis=0)] if rows and config.version == 1 else rows
     bias = _energy_bias(architecture, equations, config.model.fitting.rcond)
-    return Statistics(*_normalisation(architecture, moments), bias)
+    residual = np.std([row[-1] - row[:-1] @ bias for row in equations] or [0.0])
+    atoms, radial, square, vector = moments.T
+    slots = atoms * sum(architecture.sel)
+    # The squares of the three vector columns add up to R₀².
+    sums = np.array([[slots, radial, square], [3 * slots, vector, square]])
+    return Sample(sums.transpose(2, 0, 1), bias, np.asarray(residual))
+
+
+def statistics_of(architecture: Architecture, sample: Sample) -> Statistics:
+    counts = sample.sums[..., 0]
+    mean, square = np.moveaxis(sample.sums[..., 1:], -1, 0) / np.maximum(counts, 1)
+    dstd = np.sqrt(np.maximum(square - mean**2, _SMALLEST_DEVIATION**2))
+    dstd = np.where(counts > 0, dstd, 1 / architecture.rcut)[:, [0, 1, 1, 1]]
+    davg = np.zeros_like(dstd)
+    if not architecture.set_davg_zero:
+        davg[:, 0] = mean[:, 0]
+    davg, dstd = (np.repeat(x[:, None], sum(architecture.sel), axis=1) for x in (davg, dstd))
+    return Statistics(davg, dstd, sample.bias)
 
 
 def _moments(architecture: Architecture, frames: Frames, frame: int) -> np.ndarray:
@@ -79,22 +105,6 @@ def _fits_in_slots(block: np.ndarray, r: np.ndarray, slots: np.ndarray) -> np.nd
     order = np.lexsort((r, block))
     rank = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
     return order[rank < slots[block[order]]]
-
-
-def _normalisation(
-    architecture: Architecture, moments: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    slots = sum(architecture.sel)
-    atoms = moments[:, 0]
-    mean, square, vector = moments[:, 1:].T / np.maximum(atoms * slots, 1)
-    # The squares of the three vector columns add up to R₀².
-    variance = np.column_stack([square - mean**2, *[square / 3 - (vector / 3) ** 2] * 3])
-    dstd = np.sqrt(np.maximum(variance, _SMALLEST_DEVIATION**2))
-    dstd[atoms == 0] = 1 / architecture.rcut
-    davg = np.zeros_like(dstd)
-    if not architecture.set_davg_zero:
-        davg[:, 0] = mean
-    return np.repeat(davg[:, None], slots, axis=1), np.repeat(dstd[:, None], slots, axis=1)
 
 
 def _energy_equations(frames: Frames, ntypes: int) -> list[np.ndarray]:

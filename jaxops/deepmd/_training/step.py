@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxops._neighbors.plan import Plan
+from jaxops.deepmd._data import LABELS
 from jaxops.deepmd._energy.predict import Prediction, predict
 from jaxops.deepmd._energy.table import make_table
 from jaxops.deepmd._input import OptimizerInput
@@ -113,7 +114,7 @@ def _device_step(
         if edges is not None:
             table = make_table(architecture.embedding, params["embedding"], edges)
         result = predict(architecture, params, statistics, *inputs, table, plan=program.plan)
-        return {label: getattr(result, label) for label in batch.labels}, result
+        return {label: getattr(result, label) for label in LABELS if label in batch.labels}, result
 
     def group_loss(predicted: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
         sums = squared_errors(predicted, batch.labels, batch.atype, program.relative_f)
@@ -149,6 +150,15 @@ def _device_step(
 
 
 def _adam_step(settings: OptimizerInput, gradient: Params, rate: jax.Array, state: State) -> State:
+    if settings.gradient_max_norm:
+        gradient = _clipped(gradient, settings.gradient_max_norm)
     adam = optax.scale_by_adam(settings.adam_beta1, settings.adam_beta2, eps=1e-8)
     direction, moments = adam.update(gradient, state.adam)
     return State(jax.tree.map(lambda p, d: p - rate * d, state.params, direction), moments)
+
+
+def _clipped(gradient: Params, max_norm: float) -> Params:
+    norm = optax.tree.norm(gradient)
+    # A norm that overflows must stop the run, and not scale the gradient to zero.
+    factor = jnp.where(jnp.isfinite(norm), jnp.minimum(1, max_norm / (norm + 1e-6)), jnp.nan)
+    return jax.tree.map(lambda array: factor * array, gradient)

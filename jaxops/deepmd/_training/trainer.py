@@ -128,7 +128,7 @@ class Trainer:
         bias, now = self._model.statistics.bias, max(step, self.step)
         with np.errstate(over="ignore"):  # What overflows float32 is reported as a non-finite loss.
             batch = pad_frames(work.frames, shape, config.loss.labels, bias, self._dtype)
-            weights = self.prefactors(now) * mean_factors(work.frames)
+            weights = self.prefactors(now) * mean_factors(work.frames, config.loss)
             control = Control(
                 step=np.full(devices.count, step, np.int32),
                 rate=np.full(devices.count, self.rate(now), self._dtype),

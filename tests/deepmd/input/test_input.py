@@ -148,6 +148,12 @@ def test_yaml_scalars_take_the_type_of_their_key(tmp_path):
     assert config.training_data.systems == ("001", "2024-01-02")
 
 
+def nested_aliases(first, pattern):
+    """Twelve lines, each of which stands for ten of the one before."""
+    values = [first, *(pattern.format(", ".join([f"*a{n}"] * 10)) for n in range(11))]
+    return "".join(f"_{n}: &a{n} {value}\n" for n, value in enumerate(values)).encode()
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -161,6 +167,10 @@ def test_yaml_scalars_take_the_type_of_their_key(tmp_path):
         ("a.yaml", b"model: [1\nloss: 2", "not valid YAML.*line 2"),
         ("a.yaml", b"loss: 1\nloss: 2", "line 2 gives loss again"),
         ("a.yaml", b"loss: !!int x", "not valid YAML"),
+        ("a.yaml", b"loss: &a [*a]", r"line 1: the alias \*a is nested inside"),
+        ("a.yaml", nested_aliases("[1]", "[{}]"), r"line 7: the alias \*a5 .* 1,000,000 values"),
+        ("a.yaml", nested_aliases("{a: 1}", "{{<<: [{}]}}"), "do not nest aliases"),
+        ("a.yaml", "loss:\xa0\n  type: ener".encode(), "Line 1 holds U.00A0 NO-BREAK SPACE"),
         ("a.json", None, "No such file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -213,11 +223,16 @@ def test_broken_files(tmp_path, name, content, message):
         ("learning_rate.stop_lr", 0.1, "cannot exceed"),
         ("learning_rate.warmup_steps", 100, "below training.numb_steps"),
         ("learning_rate.type", "cosine", "nothing else is supported"),
-        ("loss.start_pref_pf", 1, "not supported"),
+        ("loss.start_pref_gf", 1, "not supported"),
         ("loss.use_huber", True, "not supported"),
         ("loss", {f"{e}_pref_{t}": 0 for e in ("start", "limit") for t in "ef"}, "nothing to"),
         ("optimizer.weight_decay", 0.1, "not supported"),
-        ("training.gradient_max_norm", 5, "not supported"),
+        ("training.gradient_max_norm", -5, "not negative"),
+        ("training.numb_epoch", 2, "keep one"),
+        ("training.num_epoch", 0, "above 0"),
+        ("training.opt_type", "LKF", "nothing else is supported"),
+        ("training.weight_decay", 0.1, "not supported"),
+        ("training.stat_file_mode", "read", "there is no training.stat_file"),
         ("training.disp_freq", 0, "from 1"),
         ("training.seed", True, "whole number"),
         ("training.training_data.batch_size", "mixed:4", "nothing else is supported"),
@@ -232,6 +247,44 @@ def test_a_fault_names_its_key(path, value, message):
     assert message in str(error.value)
 
 
+@pytest.mark.parametrize("suffix", ["json", "yaml"])
+@pytest.mark.parametrize(
+    ("path", "typed", "cause"),
+    [
+        ("training.numb_steps", "1" * 5000, "numb_steps is '111.*5,000 digits is too long"),
+        ("training.seed", "-" + "1" * 5000, "seed is '-11.*5,000 digits is too long"),
+        ("model.descriptor.sel", f"[1, {'9' * 5000}]", "sel is .*5,000 digits is too long"),
+        ("learning_rate.start_lr", "1e\N{MINUS SIGN}3", "U.2212 MINUS SIGN"),
+        ("learning_rate.start_lr", '"1e\N{EN DASH}3"', "start_lr is .*U.2013 EN DASH"),
+        ("model.fitting_net.atom_ener", "[0, \N{MINUS SIGN}3.5]", "U.2212 MINUS SIGN"),
+        ("model.descriptor.type", "“se_e2_a”", "LEFT DOUBLE QUOTATION MARK"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_value_that_cannot_be_read_has_its_cause_named(tmp_path, suffix, path, typed, cause):
+    file = tmp_path / f"input.{suffix}"
+    file.write_text(json.dumps(edited({path: "@"})).replace('"@"', typed), encoding="utf-8")
+    with pytest.raises(InputError, match=cause) as error:
+        read_input(file)
+    assert len(str(error.value)) < len(str(file)) + 300
+
+
+@pytest.mark.parametrize(
+    ("home", "key", "value"),
+    [
+        ("learning_rate", "warmup_steps", 10),
+        ("learning_rate", "warmup_ratio", 0.25),
+        ("learning_rate", "warmup_start_factor", 0.5),
+        ("optimizer", "adam_beta2", 0.5),
+    ],
+)
+def test_a_key_that_has_moved_is_still_read_in_training(home, key, value):
+    config = parse_input(edited({f"training.{key}": value}))
+    assert config == parse_input(edited({f"{home}.{key}": value})) != parse_input(MINIMAL)
+    with pytest.raises(InputError, match=f"training.{key} and {home}.{key} are two names"):
+        parse_input(edited({f"training.{key}": value, f"{home}.{key}": 0}))
+
+
 def test_another_descriptor_is_not_taken_for_a_misspelling():
     with pytest.raises(InputError, match=r"nothing else is supported$"):
         read_model_section({"descriptor": {"type": "se_atten"}, "fitting_net": {}})
@@ -241,7 +294,7 @@ def test_features_that_are_off_and_keys_without_effect_change_nothing():
     changes = {
         "model.fitting_net.numb_fparam": 0,
         "model.spin": None,
-        "loss.start_pref_pf": 0.0,
+        "loss.start_pref_gf": 0.0,
         "loss.loss_func": "MSE",
         "training.tensorboard": True,
         "training._anything": {"at": "all"},

@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd._training.checkpoint import FORMAT_KEY, read_checkpoint
-from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.interrupts import deferred_interrupts
 from tests.deepmd.training_runs import (
+    assert_ends_as_uninterrupted,
+    before_batch,
     command,
+    contents,
     finish,
     flat,
     start_process,
@@ -27,25 +29,9 @@ from tests.deepmd.training_runs import (
 )
 
 
-def before_batch(monkeypatch, when, action):
-    """Call ``action(work)`` whenever the batch of one step is drawn."""
-    draw = Feed.training
-
-    def training(self, step):
-        work = draw(self, step)
-        if step == when:
-            action(work)
-        return work
-
-    monkeypatch.setattr(Feed, "training", training)
-
-
 def assert_restart_matches(folder):
     assert train(folder, "--restart", "model.ckpt") == 0
-    np.testing.assert_array_equal(
-        weights(folder / "model.dp"), weights(uninterrupted() / "model.dp")
-    )
-    assert (folder / "lcurve.out").read_text() == (uninterrupted() / "lcurve.out").read_text()
+    assert_ends_as_uninterrupted(folder)
 
 
 @pytest.fixture
@@ -73,7 +59,9 @@ def test_the_restart_of_a_killed_process_is_exact(tmp_path):
     curve = tmp_path / "lcurve.out"
     assert curve.read_text().splitlines()[-1].split()[0] == "6"
     curve.write_text(curve.read_text() + "      9      1.2")  # As if cut off in mid-row.
+    assert (tmp_path / ".model.ckpt.lock").exists()
     assert_restart_matches(tmp_path)
+    assert not list(tmp_path.glob("*.lock"))
 
 
 def test_a_second_ctrl_c_acts_at_once_and_a_second_sigterm_does_not():
@@ -83,10 +71,6 @@ def test_a_second_ctrl_c_acts_at_once_and_a_second_sigterm_does_not():
         assert request.signal == signal.SIGTERM
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def test_old_checkpoints_are_deleted_and_a_first_run_needs_no_backup():
@@ -266,6 +250,34 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, capsys, m
     assert_restart_matches(tmp_path)
 
 
+@pytest.mark.parametrize("start", ["model.ckpt", "model.ckpt-8", "another run", None])
+def test_a_run_that_cannot_save_leaves_every_file_as_it_was(finished, monkeypatch, capsys, start):
+    replace = Path.replace
+
+    def no_space_for_checkpoints(path, target):
+        if target.name.startswith("model.ckpt") and not target.parent.name.startswith("backup"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return replace(path, target)
+
+    if start == "another run":
+        assert train(write_job(finished / start, training__seed=8)) == 0
+    before = contents(finished)
+    monkeypatch.setattr(Path, "replace", no_space_for_checkpoints)
+    assert train(finished, *(["--restart", start] if start else [])) == 1
+    assert "error: cannot write model.ckpt" in capsys.readouterr().err
+    assert contents(finished) == before
+
+
+def test_a_model_too_large_for_the_memory_limit_is_refused(tmp_path):
+    types = {"model__type_map": ["O", "H", "Na"], "model__descriptor__sel": [8, 8, 1]}
+    write_job(tmp_path, **types, model__fitting_net__neuron=[16384, 16384])
+    (status,), (message,) = finish(start_process(tmp_path, limit="-v 6000000"))
+    assert status == 1, message
+    # Each type has 6 · 16384 + 16384² + 16384 weights in its fitting net, and 3 in its embedding.
+    assert "error: out of memory: model.fitting_net.neuron [16384, 16384] and" in message
+    assert "805,650,441 weights for 3 types" in message
+
+
 def test_a_damaged_checkpoint_is_refused_and_never_misread(finished, capsys):
     path = finished / "model.ckpt"
     content, stored = path.read_bytes(), read_checkpoint(path)
@@ -301,6 +313,8 @@ def test_a_checkpoint_of_a_later_format_is_refused(finished, capsys):
         ({}, ["--output", "model.pb"], "must end in .dp"),
         ({}, ["--output", "absent/model.dp"], "there is no folder absent"),
         ({"training__save_ckpt": "model.dp"}, [], "--output and training.save_ckpt are both"),
+        ({"training__stat_file": "model.ckpt"}, [], "save_ckpt and training.stat_file are both"),
+        ({"training__stat_file": "input.json"}, [], "the input and training.stat_file are both"),
         ({"training__disp_file": "input.json"}, [], "the input and training.disp_file are both"),
         ({"training__training_data__systems": "model.ckpt#/a"}, [], "the data and training.save_"),
         ({"training__disp_file": "held out"}, [], "cannot write held out: it is a folder"),

@@ -10,13 +10,13 @@ import pytest
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._data import LABELS, Frames, load_data
-from jaxops.deepmd._input import LearningRateInput, read_input
+from jaxops.deepmd._input import LearningRateInput, LossInput, read_input
 from jaxops.deepmd._model_files.containers import read_model, write_model
 from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.curve import read_curve
-from jaxops.deepmd._training.loss import curve_errors, squared_errors, weighted_mean
+from jaxops.deepmd._training.loss import curve_errors, mean_factors, squared_errors, weighted_mean
 from jaxops.deepmd._training.schedule import learning_rate
-from jaxops.deepmd._training.statistics import measure_statistics
+from jaxops.deepmd._training.statistics import sample_data, statistics_of
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
     TYPES,
@@ -24,6 +24,7 @@ from tests.deepmd.training_runs import (
     labelled_arrays,
     train,
     uninterrupted,
+    weights,
     write_input,
     write_job,
 )
@@ -58,7 +59,8 @@ def test_statistics_equal_deepmd_kits(shared):
     model = read_model(shared / "deepmd/models/resnet_dt.dp")
     with contextlib.chdir(shared / "deepmd/models"):
         config = read_input("resnet_dt.json")
-        measured = measure_statistics(model.architecture, config, load_data(config).training)
+        sample = sample_data(model.architecture, config, load_data(config).training)
+    measured = statistics_of(model.architecture, sample)
     for ours, theirs in zip(measured, model.statistics, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-12)
 
@@ -139,8 +141,9 @@ def test_curve_errors_equal_deepmd_kits_last_row(shared, x64):
         }
         frames = Frames(source["a_coord"][rows], source["a_atype"][None], **labels)
         sums = jax.jit(squared_errors, static_argnums=3)(predicted, labels, frames.atype, None)
-        errors = curve_errors(np.asarray(sums), frames, np.array([0.804, 200.8, 0.82, 0]))
-        assert np.isnan(errors.pop("rmse_ae"))
+        factors = mean_factors(frames, LossInput())
+        errors = curve_errors(np.asarray(sums), factors, np.array([0.804, 200.8, 0.82, 0, 0]))
+        assert np.isnan(errors.pop("rmse_ae")) and np.isnan(errors.pop("rmse_pf"))
         for column, value in errors.items():
             assert float(f"{value:.2e}") == curve[column + suffix][-1]
 
@@ -151,8 +154,9 @@ def test_relative_forces_and_padding_atoms(x64):
         "energy": np.full(1, 4.0),
         "force": np.array([[[3.0, 4, 3], [1, 0, 1], [0, 0, 0]]]),
     }
+    labels["atom_pref"] = np.array([[8.0, 4, 1]])
     sums = jax.jit(squared_errors, static_argnums=3)(predicted, labels, np.array([[0, 1, -1]]), 1.0)
-    np.testing.assert_allclose(sums, [[8, 0.5, 0, 0], [4, 0.5, 0, 0]])
+    np.testing.assert_allclose(sums, [[8, 0.5, 0, 0, 3], [4, 0.5, 0, 0, 3]])
 
 
 def test_validation_mean_is_weighted_by_atoms_and_skips_missing_labels():
@@ -160,8 +164,19 @@ def test_validation_mean_is_weighted_by_atoms_and_skips_missing_labels():
     np.testing.assert_equal(weighted_mean(batches, [3, 1]), {"a": 2.0, "b": 2.0, "c": np.nan})
 
 
+# One compilation serves every test of the weighted forces and of clipping.
+WEIGHTED = {
+    "loss__start_pref_pf": 600,
+    "loss__limit_pref_pf": 7,
+    "training__gradient_max_norm": 1e6,
+}
+
+
 def loss_by_definition(model_path, arrays, fraction):
-    """The loss of the tiny job, where the learning rate is this fraction of the first."""
+    """The loss of the tiny job, where the learning rate is this fraction of the first.
+
+    Arrays with ``atom_pref`` add the term that `WEIGHTED` switches on.
+    """
     energy, force, virial, atom_energy, _ = DeepPot(model_path, exact=True).eval(
         arrays["coord"], arrays["box"], TYPES, atomic=True
     )
@@ -171,7 +186,11 @@ def loss_by_definition(model_path, arrays, fraction):
         "virial": (virial, 2, 3, 5),
         "atom_ener": (atom_energy, 4, 5, 1),
     }
-    return sum(
+    weighted = (
+        arrays.get("atom_pref", np.zeros(1))[..., None]
+        * (force - arrays["force"].reshape(force.shape)) ** 2
+    )
+    return (7 + (600 - 7) * fraction) * weighted.mean() + sum(
         (limit + (start - limit) * fraction) * np.mean((x.ravel() - arrays[name].ravel()) ** 2) / n
         for name, (x, start, limit, n) in terms.items()
     )
@@ -184,25 +203,71 @@ def test_validation_column_is_the_saved_models_loss_on_the_whole_batch():
     assert curve["rmse_val"][-1] == float(f"{np.sqrt(expected):.2e}")
 
 
-def test_first_step_is_adam_on_the_gradient_of_the_loss(tmp_path):
+@pytest.mark.parametrize("weight", [None, 1, 1e6], ids=["plain", "weighted", "clipped"])
+def test_first_step_is_adam_on_the_gradient_of_the_loss(tmp_path, weight):
     arrays = labelled_arrays(2)
+    if weight:
+        arrays["atom_pref"] = weight * np.arange(10.0).reshape(2, 5)
     write_npy(tmp_path / "data", arrays, types=TYPES)
     before = untrained_model(tmp_path)
-    write_job(tmp_path, training__training_data__systems="data", training__numb_steps=1)
+    changes = WEIGHTED if weight else {}
+    write_job(tmp_path, training__training_data__systems="data", training__numb_steps=1, **changes)
     assert train(tmp_path, "--init-model", "model.dp", "--output", "after.dp") == 0
     after = read_checkpoint(tmp_path / "model.ckpt")
 
     random = np.random.default_rng(0)
     direction = jax.tree.map(lambda array: random.normal(size=array.shape), before.params)
 
-    def loss_at(distance):
+    def loss_at(distance, direction):
         moved = jax.tree.map(lambda p, d: p + distance * d, before.params, direction)
         write_model(replace(before, params=moved), tmp_path / "moved.dp")
         return loss_by_definition(tmp_path / "moved.dp", arrays, 1)
 
+    def slope(direction):
+        return (loss_at(1e-6, direction) - loss_at(-1e-6, direction)) / 2e-6
+
     gradient = flat(after.first_moment) / 0.1
-    slope = (loss_at(1e-6) - loss_at(-1e-6)) / 2e-6
-    assert gradient @ flat(direction) == pytest.approx(slope, rel=1e-7)
+    factor = 1
+    if weight == 1e6:
+        assert np.linalg.norm(gradient) == pytest.approx(1e6, rel=1e-12)
+        # Along the gradient, the slope is its norm before clipping.
+        factor = 1e6 / slope(jax.tree.map(lambda array: array / 1e5, after.first_moment))
+        assert factor < 0.1
+    assert gradient @ flat(direction) == pytest.approx(factor * slope(direction), rel=1e-7)
     np.testing.assert_allclose(flat(after.second_moment), 0.001 * gradient**2)
     expected = flat(before.params) - 0.01 * gradient / (np.abs(gradient) + 1e-8)
     np.testing.assert_allclose(flat(after.model.params), expected, atol=1e-14)
+
+
+@pytest.mark.parametrize("default", [False, True])
+def test_weights_come_from_the_file_or_else_from_use_default_pf(tmp_path, capsys, default):
+    write_job(tmp_path, **WEIGHTED, loss__use_default_pf=default)
+    arrays = {**labelled_arrays(3, 2), "atom_pref": np.arange(15.0).reshape(3, 5)}
+    np.save(tmp_path / "held out/set.000/atom_pref.npy", arrays["atom_pref"])
+    assert train(tmp_path) == 0
+    assert ("training sets have no atom_pref labels" in capsys.readouterr().err) != default
+
+    curve = read_curve(tmp_path / "lcurve.out")
+    quantities = ["rmse", "rmse_e", "rmse_ae", "rmse_f", "rmse_v", "rmse_pf"]
+    assert [*curve] == ["step", *(q + side for q in quantities for side in ("_val", "_trn")), "lr"]
+    force = DeepPot(tmp_path / "model.dp", exact=True).eval(arrays["coord"], arrays["box"], TYPES)[
+        1
+    ]
+    squares = arrays["atom_pref"][..., None] * (force - arrays["force"].reshape(3, 5, 3)) ** 2
+    assert curve["rmse_pf_val"][-1] == float(f"{np.sqrt(squares.mean()):.2e}")
+    np.testing.assert_array_equal(curve["rmse_pf_trn"], curve["rmse_f_trn"] if default else np.nan)
+    if not default:
+        expected = weights(uninterrupted() / "model.dp")
+        np.testing.assert_allclose(weights(tmp_path / "model.dp"), expected, rtol=0, atol=1e-11)
+
+
+def test_a_gradient_norm_that_overflows_stops_the_run(tmp_path, capsys):
+    write_job(tmp_path, **WEIGHTED, loss__start_pref_f=1e200)
+    assert train(tmp_path) == 1
+    assert "model.ckpt holds step 0" in capsys.readouterr().err
+
+
+def test_weighted_forces_alone_need_their_weights(tmp_path, capsys):
+    off = {f"{end}_pref_{term}": 0 for end in ("start", "limit") for term in "ef"}
+    assert train(write_job(tmp_path, loss={**off, "start_pref_pf": 1})) == 1
+    assert "error: the loss needs atom_pref with force labels" in capsys.readouterr().err

@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import socket
 from dataclasses import replace
 
 import jax
@@ -19,6 +18,7 @@ from jaxops.deepmd._training.curve import read_curve
 from jaxops.deepmd._training.padding import pad_frames
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
+    cluster_options,
     finish,
     flat,
     labelled_arrays,
@@ -52,10 +52,8 @@ def test_four_devices_with_padding_give_the_weights_of_one(tmp_path, monkeypatch
 
 def two_processes(tmp_path, monkeypatch, **second):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # To compile sooner.
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"127.0.0.1:{server.getsockname()[1]}"
     folders = [write_job(tmp_path / name) for name in ("first", "second")]
-    cluster = ("--coordinator", address, "--processes", 2, "--process-id")
+    cluster = cluster_options()
     return finish(
         start_process(folders[0], *cluster, 0), start_process(folders[1], *cluster, 1, **second)
     )
@@ -77,6 +75,13 @@ def test_a_signal_to_one_process_stops_both_at_one_step(tmp_path, monkeypatch):
     assert read_checkpoint(tmp_path / "first/model.ckpt").step == 7
     assert train(tmp_path / "first", "--restart", "model.ckpt") == 0
     assert_same_run(tmp_path / "first", 1e-11)
+
+
+def test_sigterm_during_start_up_ends_both_processes(tmp_path, monkeypatch):
+    statuses, messages = two_processes(tmp_path, monkeypatch, signal=signal.SIGTERM, at_step=-1)
+    assert statuses == [1, -signal.SIGTERM], messages
+    assert "error: lost contact with another process" in messages[0]
+    assert not (tmp_path / "first/model.ckpt").exists()
 
 
 @pytest.mark.parametrize("devices", [1, 4, 6])

@@ -1,0 +1,157 @@
+"""The length of a run and its learning rate, as the learning curve shows them."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxops.deepmd._input import parse_input
+from jaxops.deepmd._training.checkpoint import read_checkpoint, save_checkpoint
+from jaxops.deepmd._training.curve import read_curve
+from jaxops.deepmd._training.schedule import learning_rate
+from tests.deepmd.data_files import write_npy
+from tests.deepmd.training_runs import (
+    INPUT,
+    TYPES,
+    assert_ends_as_uninterrupted,
+    labelled_arrays,
+    train,
+    uninterrupted,
+    write_input,
+    write_job,
+)
+
+FORMAT_1 = Path(__file__).parents[1] / "stored/format-1/model.ckpt"
+# The tiny job, with the keys of its training data in the place that version 1 has for them.
+FLAT = {
+    "training__training_data": None,
+    **{f"training__{key}": value for key, value in INPUT["training"]["training_data"].items()},
+}
+
+
+@pytest.mark.parametrize(
+    ("data", "steps", "last"),
+    [
+        ({"training_data": {"systems": "a"}}, 4000, 1e-3),
+        ({"training_data": {"systems": "a"}}, 5000, 0.95e-3),
+        ({"training_data": {"systems": "a"}}, 2 * 10**6, 5e-8),
+        ({"systems": "a"}, 4000, 1e-3 * 0.95**0.8),
+        ({"systems": "a"}, 2 * 10**6, 1e-10),  # It would reach 1.2e-12.
+        ({"systems": "a", "validation_data": {"systems": "b"}}, 4000, 1e-3 * 0.95**0.8),
+    ],
+)
+def test_the_last_rate_under_decay_rate(data, steps, last):
+    rate = {"start_lr": 1e-3, "decay_rate": 0.95, "decay_steps": 5000}
+    training = {**data, "stop_batch": steps}
+    config = parse_input({"model": INPUT["model"], "learning_rate": rate, "training": training})
+    assert learning_rate(config.learning_rate, steps, steps) == pytest.approx(last, 1e-12, 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "rates"),
+    [
+        ({}, [1e-2] * 5),
+        (FLAT, [1e-2, 8.4e-3, 7.1e-3, 5.9e-3, 5e-3]),  # 0.25 ** (step / 24)
+        ({"training__warmup_steps": 6}, [0, 5e-3, 1e-2, 1e-2, 1e-2]),
+        (
+            {"training__warmup_ratio": 0.5, "training__warmup_start_factor": 0.2},
+            [2e-3, 6e-3, 1e-2, 1e-2, 1e-2],
+        ),
+    ],
+)
+def test_the_curve_of_a_run_that_is_shorter_than_decay_steps(tmp_path, changes, rates):
+    rate = {"start_lr": 0.01, "decay_rate": 0.25, "decay_steps": 24}
+    assert train(write_job(tmp_path, learning_rate=rate, **changes)) == 0
+    assert read_curve(tmp_path / "lcurve.out")["lr"].tolist() == rates
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        FLAT,
+        {"training__opt_type": "Adam", "training__warmup_steps": 0},
+        {"training__gradient_max_norm": 0},
+        {"training__numb_steps": None, "training__num_epochs": 3},  # Of 5 // 2 + 4 // 2 batches.
+    ],
+    ids=["systems beside validation_data", "opt_type", "no clipping", "epochs"],
+)
+def test_another_spelling_of_the_input_gives_the_same_run(tmp_path, changes):
+    assert train(write_job(tmp_path, **changes)) == 0
+    assert_ends_as_uninterrupted(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "epochs", "steps"),
+    [
+        ({}, 1, 15),  # In float64, 11 / (11 / 15) is above 15.
+        ({}, 0.5, 8),
+        ({"auto_prob": "prob_uniform"}, 0.5, 11),
+        ({"sys_probs": [0.7, 0.3]}, 1, 16),
+        ({"sys_probs": [0, 1]}, 2, 8),
+    ],
+)
+def test_an_epoch_lasts_until_the_slowest_system_is_through(tmp_path, sampling, epochs, steps):
+    for name, frames in (("a", 23), ("b", 8)):
+        write_npy(tmp_path / name, labelled_arrays(frames), types=TYPES)
+    data = {"systems": ["a", "b"], "batch_size": 2, **sampling}
+    run = {"training_data": data, "numb_epoch": epochs, "disp_freq": 1, "seed": 1}
+    write_input(tmp_path, training=run, learning_rate__warmup_ratio=0.5)
+    assert train(tmp_path) == 0
+    curve = read_curve(tmp_path / "lcurve.out")
+    assert (curve["step"][-1], curve["lr"].argmax()) == (steps, steps // 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"training__numb_epoch": 1e300}, "an epoch has 4 steps, but a run may have at most"),
+        ({"training__numb_epoch": 2, "training__warmup_steps": 8}, "numb_epoch, which are 8"),
+    ],
+)
+def test_epochs_that_do_not_fit_are_named(tmp_path, capsys, changes, message):
+    assert train(write_job(tmp_path, training__numb_steps=None, **changes)) == 1
+    assert message in capsys.readouterr().err
+
+
+def warnings_of_restart(folder, capsys, checkpoint):
+    capsys.readouterr()
+    assert train(folder, "--restart", checkpoint) == 0
+    return [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+
+
+def test_a_format_1_checkpoint_is_warned_only_of_real_changes(tmp_path, capsys):
+    assert warnings_of_restart(write_job(tmp_path), capsys, FORMAT_1) == []
+    write_input(tmp_path, loss__use_default_pf=True)
+    (warning,) = warnings_of_restart(tmp_path, capsys, FORMAT_1)
+    assert warning.endswith("apply from step 8 on: loss")
+
+
+@pytest.mark.parametrize(
+    ("changes", "decay_steps", "ending"),
+    [
+        ({}, 2, None),
+        ({}, 24, "1.00e-02 instead of 2.82e-03"),  # The period was cut to 1, for 0.9 ** 12.
+        (FLAT, 2, None),
+        (FLAT, 24, "9.49e-03 instead of 2.82e-03"),
+    ],
+)
+def test_a_run_of_0_1_0_is_told_if_its_schedule_is_corrected(
+    tmp_path, capsys, changes, decay_steps, ending
+):
+    rate = {"decay_rate": 0.9, "decay_steps": decay_steps}
+    stored = read_checkpoint(FORMAT_1)
+    settings = {**stored.settings, "learning_rate": stored.settings["learning_rate"] | rate}
+    write_job(tmp_path, learning_rate=INPUT["learning_rate"] | rate, **changes)
+    save_checkpoint(replace(stored, settings=settings), tmp_path / "old.ckpt", 1)
+    warnings = warnings_of_restart(tmp_path, capsys, "old.ckpt")
+    assert [line.partition(" ends at ")[2] for line in warnings] == [ending] * bool(ending)
+    assert warnings_of_restart(tmp_path, capsys, "model.ckpt") == []
+
+
+def test_other_copies_of_frames_count_as_other_data(tmp_path, capsys):
+    folder = shutil.copytree(uninterrupted(), tmp_path / "job")
+    np.save(folder / "données d'eau/set.001/numb_copy.npy", [9, 1, 1, 1])
+    (warning,) = warnings_of_restart(folder, capsys, "model.ckpt-8")
+    assert warning.endswith("on: training_data")

@@ -1,0 +1,117 @@
+"""A second training, started while another is running."""
+
+import errno
+import fcntl
+import functools
+import os
+import signal
+import socket
+import time
+
+import pytest
+
+from tests.deepmd.training_runs import (
+    assert_ends_as_uninterrupted,
+    before_batch,
+    cluster_options,
+    contents,
+    finish,
+    start_process,
+    train,
+    write_job,
+)
+
+
+def during_a_run(folder, monkeypatch, action):
+    """The result of an action at step 5 of a run, whose files it must not change."""
+
+    def once():
+        monkeypatch.undo()
+        before = contents(folder)
+        result = action()
+        # JAX may abort the second process of a refused job, which then leaves its lock file.
+        for lock in folder.glob(".process-1-*.lock"):
+            lock.unlink()
+        assert contents(folder) == before
+        return result
+
+    once = functools.cache(once)
+    before_batch(monkeypatch, 5, lambda _: once())
+    assert train(write_job(folder)) == 0
+    assert_ends_as_uninterrupted(folder)
+    assert not [*folder.glob("backup-*"), *folder.glob("*.lock")]
+    return once()
+
+
+@pytest.mark.parametrize("arguments", [[], ["--restart", "model.ckpt"], ["-o", "other.dp"]])
+def test_in_the_same_folder_it_is_refused(tmp_path, monkeypatch, capsys, arguments):
+    assert during_a_run(tmp_path, monkeypatch, lambda: train(tmp_path, *arguments)) == 1
+    assert "error: another training is running and writes model." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "role"),
+    [
+        ({"training__save_ckpt": "../first/model.ckpt"}, [], "training.save_ckpt"),
+        ({"training__disp_file": "link"}, [], "training.disp_file"),
+        ({}, ["-o", "../first/model.dp"], "--output"),
+    ],
+)
+def test_from_another_folder_it_is_refused_for_any_shared_file(
+    tmp_path, monkeypatch, capsys, changes, arguments, role
+):
+    second = write_job(tmp_path / "second", **changes)
+    (second / "link").symlink_to(tmp_path / "first/lcurve.out")
+    assert during_a_run(tmp_path / "first", monkeypatch, lambda: train(second, *arguments)) == 1
+    assert f"({role}); stop it" in capsys.readouterr().err
+    assert not list(second.glob("*.lock"))
+
+
+def test_with_files_of_its_own_it_may_share_the_folder(tmp_path, monkeypatch):
+    first = tmp_path / "first"
+    names = {"training__save_ckpt": "../first/b.ckpt", "training__disp_file": "../first/b.out"}
+    second = write_job(tmp_path / "second", **names)
+    once = functools.cache(lambda: monkeypatch.undo() or train(second, "-o", "../first/b.dp"))
+    before_batch(monkeypatch, 5, lambda _: once())
+    assert (train(write_job(first)), once()) == (0, 0)
+    assert_ends_as_uninterrupted(first)
+    assert (first / "b.out").read_text() == (first / "lcurve.out").read_text()
+
+
+def test_as_a_cluster_job_it_is_refused_and_all_its_processes_end(tmp_path, monkeypatch):
+    def cluster_job():
+        options = cluster_options()
+        return finish(*(start_process(tmp_path / "job", *options, index) for index in (0, 1)))
+
+    statuses, messages = during_a_run(tmp_path / "job", monkeypatch, cluster_job)
+    assert statuses[0] == 1 and statuses[1] != 0, messages
+    assert "error: another training is running and writes model.dp" in messages[0]
+
+
+def test_a_repeated_cluster_command_is_refused_and_ctrl_c_ends_the_wait_for_others(tmp_path):
+    options = cluster_options()
+    host, port = options[1].split(":")
+    first = start_process(write_job(tmp_path), *options, 0)
+    try:
+        while first.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex((host, int(port))) == 0:
+                    break
+            time.sleep(0.1)
+        (status,), (message,) = finish(start_process(tmp_path, *options, 0))
+        assert status == 1 and f"running in this folder as process 0 of port {port}" in message
+        assert first.poll() is None
+    finally:
+        first.send_signal(signal.SIGINT)
+        statuses, _ = finish(first)
+    assert statuses == [-signal.SIGINT]
+
+
+def test_a_file_system_without_locks_gets_a_warning_and_trains(tmp_path, monkeypatch, capsys):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    assert train(write_job(tmp_path)) == 0
+    assert "warning: cannot lock .model.ckpt.lock (No locks available)" in capsys.readouterr().err
+    assert_ends_as_uninterrupted(tmp_path)
