@@ -67,28 +67,40 @@ def net_by_hand(layers, weights, x):
     return x
 
 
-def atom_energies_by_hand(model, coord, box, atype, reach=2):
-    """Each atom's energy, with images up to `reach` cells away."""
+def atom_energies_by_hand(model, coord, box, atype, reach=2, backend=None):
+    """Each atom's energy, with images up to `reach` cells away.
+
+    With a `backend`, the model's values are taken as that back end of deepmd-kit takes a file's.
+    """
     a, (davg, dstd, bias) = model.architecture, model.statistics
     cells = np.array(list(itertools.product(range(-reach, reach + 1), repeat=3)))
     shifts = np.zeros((1, 3)) if box is None else cells @ box
+
+    def output(kind, vectors_by_type):
+        contracted, first = np.zeros((a.embedding[-1].n_out, 4), complex), 0
+        for other, (size, vectors) in enumerate(zip(a.sel, vectors_by_type, strict=True)):
+            slots, first = slice(first, first + size), first + size
+            raw = _rows(a, vectors, size)
+            rows = (raw - davg[kind, slots]) / dstd[kind, slots]
+            if {kind, other} in map(set, a.exclude_types):
+                rows[raw.any(axis=1) if backend == "PyTorch" else ...] = 0
+            index = other if a.type_one_side else kind + len(a.sel) * other
+            net = [{k: v[index] for k, v in w.items()} for w in model.params["embedding"]]
+            contracted += net_by_hand(a.embedding, net, rows[:, :1]).T @ rows / sum(a.sel)
+        return fitted(kind, (contracted @ contracted[: a.axis_neuron].T).ravel())
+
+    def fitted(kind, descriptor):
+        return net_by_hand(a.fitting, model.params["fitting"][kind], descriptor)[0]
+
+    unlisted = 0.0 if backend == "PyTorch" and any(e is not None for e in a.atom_ener) else None
     energies = []
     for centre, kind in zip(coord, atype, strict=True):
-        contracted, first = np.zeros((a.embedding[-1].n_out, 4), complex), 0
-        for other, size in enumerate(a.sel):
-            vectors = (coord[atype == other][:, None] + shifts - centre).reshape(-1, 3)
-            slots, first = slice(first, first + size), first + size
-            rows = (_rows(a, vectors, size) - davg[kind, slots]) / dstd[kind, slots]
-            if {kind, other} not in map(set, a.exclude_types):
-                index = other if a.type_one_side else kind + len(a.sel) * other
-                net = [{k: v[index] for k, v in w.items()} for w in model.params["embedding"]]
-                contracted += net_by_hand(a.embedding, net, rows[:, :1]).T @ rows / sum(a.sel)
-        descriptor = (contracted @ contracted[: a.axis_neuron].T).ravel()
-        net = a.fitting, model.params["fitting"][kind]
-        energy = net_by_hand(*net, descriptor) + bias[kind]
-        if dict(enumerate(a.atom_ener)).get(kind) is not None:
-            energy -= net_by_hand(*net, 0 * descriptor)
-        energies.append(energy[0])
+        near = [coord[atype == other][:, None] + shifts - centre for other in range(len(a.sel))]
+        energy = output(kind, [vectors.reshape(-1, 3) for vectors in near]) + bias[kind]
+        if dict(enumerate(a.atom_ener)).get(kind, unlisted) is not None:
+            isolated = output(kind, np.zeros((len(a.sel), 0, 3)))
+            energy -= fitted(kind, np.zeros(a.fitting[0].n_in)) if backend else isolated
+        energies.append(energy)
     return np.array(energies)
 
 

@@ -2,7 +2,8 @@
 
 Each folder holds the tiny job of `training_runs` at step 8 of 12, and the model that it ended with.
 expected.json is a frame, and deepmd-kit's results for that model on it. A new format version
-gets a new folder.
+gets a new folder. Those named atom-ener hold the end of that job with exclude_types and atom_ener,
+which the formats store differently.
 """
 
 import json
@@ -15,13 +16,22 @@ import pytest
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._training.checkpoint import read_checkpoint
 from tests.deepmd.potentials import assert_close
-from tests.deepmd.training_runs import train, weights, write_job
+from tests.deepmd.training_runs import command, train, weights, write_job
 
-pytestmark = pytest.mark.parametrize(
-    "folder", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name
-)
+STORED = Path(__file__).with_name("stored")
+PLAIN = sorted(STORED.glob("format-*[0-9]"))
+PINNED = sorted(STORED.glob("format-*-atom-ener"))
 
 
+def assert_as_expected(model, folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    frame = [expected[key] for key in ("coord", "box", "atype")]
+    results = DeepPot(model, exact=True).eval(*frame)
+    for key, result in zip(("energy", "force", "virial"), results, strict=True):
+        assert_close(result.squeeze(), expected[key])
+
+
+@pytest.mark.parametrize("folder", PLAIN, ids=lambda path: path.name)
 def test_the_checkpoint_resumes_to_the_stored_model(folder, tmp_path):
     checkpoint = read_checkpoint(folder / "model.ckpt")
     with h5py.File(folder / "model.ckpt") as file:
@@ -32,10 +42,23 @@ def test_the_checkpoint_resumes_to_the_stored_model(folder, tmp_path):
     assert_close(weights(tmp_path / "model.dp"), weights(folder / "model.dp"), 1e-6)
 
 
-@pytest.mark.parametrize("name", ["model.dp", "model.yaml"])
-def test_the_model_gives_what_deepmd_kit_made_of_it(folder, name):
-    expected = json.loads((folder / "expected.json").read_text())
-    frame = [expected[key] for key in ("coord", "box", "atype")]
-    results = DeepPot(folder / name, exact=True).eval(*frame)
-    for key, result in zip(("energy", "force", "virial"), results, strict=True):
-        assert_close(result.squeeze(), expected[key])
+@pytest.mark.parametrize(
+    "model",
+    sorted(STORED.glob("*/model.[dy]*")),
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
+def test_the_model_gives_what_deepmd_kit_made_of_it(model):
+    assert_as_expected(model, model.parent)
+
+
+@pytest.mark.parametrize("folder", PINNED, ids=lambda path: path.name)
+def test_a_checkpoint_keeps_the_energies_that_it_was_trained_to_give(folder, tmp_path):
+    changes = {
+        "model__descriptor__exclude_types": [[0, 1]],
+        "model__fitting_net__atom_ener": [-3.0, -1.0],
+        "training__disp_training": False,
+    }
+    assert command(tmp_path, "freeze", "-c", folder / "model.ckpt", "-o", "frozen.dp") == 0
+    assert train(write_job(tmp_path, **changes), "--restart", folder / "model.ckpt") == 0
+    for name in ("frozen.dp", "model.dp"):
+        assert_as_expected(tmp_path / name, folder)

@@ -13,13 +13,13 @@ from jaxops._neighbors.lattice import dot
 from jaxops._neighbors.plan import Plan
 from jaxops._neighbors.planned import Neighbors, Prepared, find_neighbors, prepare
 from jaxops.deepmd._data.geometry import COINCIDENT
-from jaxops.deepmd._energy.direct_embedding import embed_directly
 from jaxops.deepmd._energy.layout import Layout
 from jaxops.deepmd._energy.table import Table
 from jaxops.deepmd._energy.table_embedding import TableError, embed_by_table, table_error
 from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.direct_embedding import embed_directly
+from jaxops.deepmd._model.fitting import fit, isolated_outputs
 from jaxops.deepmd._model.model import Params, Statistics
-from jaxops.deepmd._model.network import apply_net
 from jaxops.primitives.environment.matrix import environment_columns
 
 
@@ -131,7 +131,7 @@ def atom_energies(
     kinds = _kinds(blocks)
     descrpt = _normalised(architecture, statistics, jnp.unstack(rij, axis=-1), filled, kinds)
     contracted = embed_directly(architecture, params["embedding"], descrpt, kinds)
-    return _fitted_energies(architecture, params, contracted, blocks)
+    return _fitted_energies(architecture, params, statistics, contracted, blocks)
 
 
 def _energies_and_slopes(
@@ -154,7 +154,7 @@ def _energies_and_slopes(
         return embed_by_table(a, table, descrpt, kinds), descrpt
 
     def total(contracted: jax.Array) -> tuple[jax.Array, jax.Array]:
-        energies = _fitted_energies(a, params, contracted, blocks)
+        energies = _fitted_energies(a, params, statistics, contracted, blocks)
         return energies.sum(), energies
 
     contracted, pull_back, descrpt = jax.vjp(embed, xyz, has_aux=True)
@@ -183,14 +183,26 @@ def _normalised(
         jnp.moveaxis(jnp.asarray(x, a.dtype), -1, 0)[:, kinds]
         for x in (statistics.davg, 1 / statistics.dstd)
     )
-    return (jnp.stack(columns) - davg) * scale
+    descrpt = (jnp.stack(columns) - davg) * scale
+    if a.exclude_types:
+        descrpt = jnp.where(filled & jnp.asarray(a.excluded_slots)[kinds], 0, descrpt)
+    return descrpt
 
 
 def _fitted_energies(
-    architecture: Architecture, params: Params, contracted: jax.Array, blocks: Sequence[jax.Array]
+    architecture: Architecture,
+    params: Params,
+    statistics: Statistics,
+    contracted: jax.Array,
+    blocks: Sequence[jax.Array],
 ) -> jax.Array:
     by_type = jnp.split(contracted, np.cumsum([len(block) for block in blocks])[:-1])
-    energies = [_fit(architecture, params, kind, a) for kind, a in enumerate(by_type) if len(a)]
+    isolated = isolated_outputs(architecture, params, statistics)
+    energies = [
+        fit(architecture, params, kind, rows) - isolated.get(kind, 0)
+        for kind, rows in enumerate(by_type)
+        if len(rows)
+    ]
     return jnp.where(jnp.concatenate(blocks) >= 0, jnp.concatenate(energies), 0)
 
 
@@ -199,17 +211,6 @@ def checked_neighbors(plan: Plan, prepared: Prepared, centres: jax.Array) -> Nei
     found = find_neighbors(plan, prepared, centres)
     too_close = (found.index >= 0) & (dot(found.rij, found.rij) < COINCIDENT**2)
     return found._replace(valid=found.valid & ~too_close.any())
-
-
-def _fit(architecture: Architecture, params: Params, kind: int, contracted: jax.Array) -> jax.Array:
-    axes = contracted[..., : architecture.axis_neuron]
-    descriptor = jnp.einsum("icm,icp->imp", contracted, axes, precision="highest")
-    descriptor = descriptor.reshape(len(contracted), -1)
-    net = architecture.fitting, params["fitting"][kind]
-    energy = apply_net(*net, descriptor)
-    if architecture.is_pinned(kind):
-        energy -= apply_net(*net, jnp.zeros_like(descriptor[:1]))
-    return energy[:, 0]
 
 
 def _searcher(

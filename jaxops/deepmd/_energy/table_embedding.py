@@ -35,15 +35,12 @@ def embed_by_table(
     a = architecture
 
     def nets_of(row: int) -> list[int]:
-        centre, neighbors = int(kinds[row]), range(a.ntypes)
-        return [-1 if a.excludes(centre, n) else a.embedding_index(centre, n) for n in neighbors]
+        return [a.embedding_index(int(kinds[row]), neighbor) for neighbor in range(a.ntypes)]
 
     parts = []
     for nets, run in itertools.groupby(range(len(kinds)), nets_of):
         rows = list(run)
-        weights = np.where(np.array(nets) < 0, 0, 1 / sum(a.sel)).astype(a.dtype)
-        coefficients = jnp.stack([table.coefficients[net] for net in nets])
-        coefficients *= weights[:, None, None, None]
+        coefficients = jnp.stack([table.coefficients[net] for net in nets]) * (1 / sum(a.sel))
         own = descrpt[:, rows[0] : rows[-1] + 1]
         parts.append(fused_embedding(coefficients, table.edges, own, sel=a.sel))
     return jnp.concatenate(parts)

@@ -57,9 +57,11 @@ class DeepPot:
         return other
 
     # JAX would unpickle its own arrays outside 64-bit mode, and round them.
+    @own_settings()
     def __getstate__(self) -> dict[str, Any]:
         return {"model": to_bytes(self._model), "exact": self._exact}
 
+    @own_settings()
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._use(from_bytes(state["model"]), state["exact"])
 

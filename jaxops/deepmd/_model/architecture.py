@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 
 from jaxops.deepmd._model.network import Layer, allows_shortcut
 
@@ -23,7 +24,7 @@ class Architecture:
     fitting: tuple[Layer, ...]
     type_one_side: bool = False
     exclude_types: tuple[tuple[int, int], ...] = ()
-    # A type with an entry other than None has its net's output for a zero descriptor removed.
+    # A type with an entry other than None has its net's output for an isolated atom removed.
     atom_ener: tuple[float | None, ...] = ()
     set_davg_zero: bool = False
     dtype: str = "float64"
@@ -53,6 +54,16 @@ class Architecture:
 
     def excludes(self, centre: int, neighbor: int) -> bool:
         return (centre, neighbor) in self.exclude_types or (neighbor, centre) in self.exclude_types
+
+    @property
+    def excluded_slots(self) -> np.ndarray:
+        """Which slots (T, K) of each centre type belong to an excluded pair."""
+        types = range(self.ntypes)
+        return np.repeat([[self.excludes(i, j) for j in types] for i in types], self.sel, axis=1)
+
+    @property
+    def pinned_types(self) -> tuple[int, ...]:
+        return tuple(filter(self.is_pinned, range(self.ntypes)))
 
     def is_pinned(self, centre: int) -> bool:
         """Whether `atom_ener` fixes the energy of this type."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxops import gaussian_random
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.model import Model, Statistics, stack_nets
+from jaxops.deepmd._model.model import Model, Statistics, stack_nets, without_excluded_slots
 from jaxops.deepmd._model.network import Layer, Weights
 
 _DRAW_SIZE = 1 << 16
@@ -31,6 +31,7 @@ def new_model(
         embedding = _new_nets(a.embedding, a.embedding_count, a.dtype, (descriptor_seed, 0), 1.0)
         fitting = _new_nets(a.fitting, a.ntypes, a.dtype, (fitting_seed, 1), 0.1)
     params = {"embedding": stack_nets(embedding), "fitting": fitting}
+    statistics = without_excluded_slots(a, statistics)
     return Model(architecture, params, statistics, model_def_script or {}, min_nbor_dist)
 
 

@@ -42,6 +42,12 @@ class Model:
         return any((block != block[:, :1]).any() for block in blocks)
 
 
+def without_excluded_slots(architecture: Architecture, statistics: Statistics) -> Statistics:
+    """Zero davg for excluded pairs, whose empty slots otherwise count as any empty slot does."""
+    excluded = architecture.excluded_slots[..., None]
+    return statistics._replace(davg=np.where(excluded, 0.0, statistics.davg))
+
+
 def trainable_mask(architecture: Architecture) -> Params:
     """A tree like `params` that says whether each array is trained."""
 

@@ -14,16 +14,18 @@ import jax
 import numpy as np
 import yaml
 
+from jaxops.deepmd._checksum import check_comment, check_trailer, comment_for, with_trailer
 from jaxops.deepmd._errors import InputError, yaml_fault
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._model_files.conventions import exclusion_warning
 from jaxops.deepmd._model_files.deserialize import deserialize
 from jaxops.deepmd._model_files.serialize import Tree, conversion_fault, serialize
 from jaxops.deepmd._outputs import write_atomically
 
 # Stored at the top level, the one place where deepmd-kit ignores a key that it does not know.
 FORMAT_KEY = "jaxops_format"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _YAML = (".yaml", ".yml")
 _BACKEND_FORMATS = (".pb", ".pth", ".pt", ".pte", ".pt2", ".hlo", ".jax", ".savedmodel", ".json")
@@ -61,6 +63,8 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, model.statistics))):
         raise InputError(f"{path} is not written: the model holds NaN or infinity")
     warn_if_converted_wrongly(model.architecture)
+    if message := exclusion_warning(model):
+        warnings.warn(message, stacklevel=2)
     is_text = Path(path).suffix in _YAML
     write_atomically(path, _as_yaml(_with_header(model)) if is_text else to_bytes(model))
 
@@ -78,7 +82,6 @@ def from_bytes(content: bytes) -> Model:
 def _with_header(model: Model) -> Tree:
     return {
         "software": "jaxops",
-        "backend": "jaxops",
         "time": str(datetime.datetime.now(datetime.UTC)),
         FORMAT_KEY: FORMAT_VERSION,
         **serialize(model),
@@ -132,6 +135,7 @@ def _map_variables(convert: Callable[[Any], Any], node: Any, is_variable: bool =
 
 
 def _parse_hdf5(content: bytes) -> Tree:
+    check_trailer(content)
     if not content.startswith(b"\x89HDF"):
         what = "not an HDF5 file" if content else "empty"
         raise InputError(f"this is not a .dp model: it is {what}")
@@ -152,11 +156,11 @@ def _as_hdf5(tree: Tree) -> bytes:
 
         def store(array: np.ndarray) -> str:
             name = f"variable_{len(file):04d}"
-            # With a checksum, a damaged weight is an error on reading and not another model.
+            # Unlike the trailer, this checksum is also checked when deepmd-kit reads the file.
             return file.create_dataset(name, data=array, fletcher32=array.ndim > 0).name
 
         file.attrs["json"] = json.dumps(_map_variables(store, tree))
-    return buffer.getvalue()
+    return with_trailer(buffer.getvalue())
 
 
 def _parse_yaml(content: bytes) -> Tree:
@@ -170,8 +174,21 @@ def _parse_yaml(content: bytes) -> Tree:
         raise InputError(
             f"the model is not valid YAML, or is cut short: {yaml_fault(error)}"
         ) from error
+    if _expanded_size(tree, {}) > len(content):
+        raise InputError("the YAML aliases expand to far more values than the file could hold")
+    check_comment(content, tree)
     _check_header(tree)
     return _map_variables(array, tree)
+
+
+def _expanded_size(node: Any, known: dict[int, int]) -> int:
+    """How many values there are with every alias written out, found without doing so."""
+    if not isinstance(node, dict | list | tuple):
+        return 0
+    if id(node) not in known:
+        children = node.values() if isinstance(node, dict) else node
+        known[id(node)] = len(node) + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
 
 
 def _as_yaml(tree: Tree) -> bytes:
@@ -185,4 +202,5 @@ def _as_yaml(tree: Tree) -> bytes:
         }
 
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    return yaml.dump(_map_variables(inline, tree), Dumper=dumper, encoding="utf-8", sort_keys=True)
+    plain = _map_variables(inline, tree)
+    return comment_for(plain) + yaml.dump(plain, Dumper=dumper, encoding="utf-8", sort_keys=True)

@@ -10,7 +10,8 @@ from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model, Statistics, stack_nets
 from jaxops.deepmd._model.network import ACTIVATIONS, Layer, Weights, allows_shortcut
-from jaxops.deepmd._model_files.serialize import Tree
+from jaxops.deepmd._model_files.conventions import from_backend
+from jaxops.deepmd._model_files.serialize import DISTANCE_KEY, Tree
 
 _Net = tuple[tuple[Layer, ...], list[Weights]]
 
@@ -59,14 +60,15 @@ def deserialize(tree: Tree) -> Model:
         "embedding": stack_nets([net or unused for net in embedding_nets]),
         "fitting": fitting_nets,
     }
-    distance = tree.get("@variables", {}).get("min_nbor_dist")
-    return Model(
+    distance = tree.get("@variables", {}).get("min_nbor_dist", tree.get(DISTANCE_KEY))
+    stored = Model(
         a,
         jax.tree.map(lambda w: w.astype(a.dtype), params),
         _statistics(model, a),
         dict(tree.get("model_def_script") or {}),
         None if distance is None else float(distance),
     )
+    return from_backend(stored, tree.get("backend"))
 
 
 def _check_supported(tree: Tree) -> None:

@@ -11,14 +11,21 @@ import numpy as np
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model, unstack_net
 from jaxops.deepmd._model.network import Layer, Weights
+from jaxops.deepmd._model_files.conventions import to_backend
 
 Tree = dict[str, Any]
+
+# Under deepmd-kit's own key, `dp compress` would ignore its training script after a conversion,
+# and then fail for want of one.
+DISTANCE_KEY = "jaxops_min_nbor_dist"
 
 
 def serialize(model: Model) -> Tree:
     """The tree, with a NumPy array or None at each entry of its "@variables" dictionaries."""
     a = model.architecture
+    model, backend = to_backend(model)
     tree: Tree = {
+        "backend": backend,
         "model": {
             "@class": "Model",
             "@version": 2,
@@ -38,7 +45,7 @@ def serialize(model: Model) -> Tree:
         "model_def_script": _script(model),
     }
     if model.min_nbor_dist is not None and np.isfinite(model.min_nbor_dist):
-        tree["@variables"] = {"min_nbor_dist": np.array(model.min_nbor_dist, np.float64)}
+        tree[DISTANCE_KEY] = float(model.min_nbor_dist)
     return tree
 
 

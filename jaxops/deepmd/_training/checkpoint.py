@@ -10,14 +10,16 @@ import h5py
 import jax
 import numpy as np
 
+from jaxops.deepmd._checksum import check_trailer, has_trailer, with_trailer
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model, Params, Statistics, trainable_mask
 from jaxops.deepmd._model.network import Layer
+from jaxops.deepmd._model_files.conventions import from_backend
 from jaxops.deepmd._outputs import write_atomically
 
 FORMAT_KEY = "jaxops_checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +66,10 @@ def checkpoint_file(path: Path) -> Path:
 
 def is_checkpoint(path: Path) -> bool:
     try:
-        with h5py.File(path, locking=False) as file:
+        check_trailer(content := path.read_bytes())
+        with h5py.File(io.BytesIO(content)) as file:
             return FORMAT_KEY in file.attrs
-    except (OSError, KeyError, RuntimeError):
+    except (OSError, KeyError, RuntimeError, ValueError):
         return False
 
 
@@ -80,9 +83,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
         )
     content = path.read_bytes()
     try:
+        check_trailer(content)
         with h5py.File(io.BytesIO(content)) as file:
-            _check_version(path, file.attrs.get(FORMAT_KEY))
-            return _from_hdf5(file)
+            _check_version(path, version := file.attrs.get(FORMAT_KEY))
+            checkpoint = _from_hdf5(file)
+        if version == 1:  # It applies exclude_types and atom_ener as a model file does.
+            return replace(checkpoint, model=from_backend(checkpoint.model, "jaxops"))
+        if not has_trailer(content):
+            raise ValueError("its checksum is missing")
+        return checkpoint
     except InputError:
         raise
     except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
@@ -132,12 +141,11 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
         "edges": checkpoint.edges,
     }
     buffer = io.BytesIO()
-    # This version of HDF5 has checksums on its structures, and fletcher32 adds them to the data.
     with h5py.File(buffer, "w", libver=("v110", "v110")) as file:
         file.attrs[FORMAT_KEY] = FORMAT_VERSION
         for path, array in jax.tree.leaves_with_path(arrays):
-            file.create_dataset(_dataset_name(path), data=array, fletcher32=np.ndim(array) > 0)
-    return buffer.getvalue()
+            file.create_dataset(_dataset_name(path), data=array)
+    return with_trailer(buffer.getvalue())
 
 
 def _from_hdf5(file: h5py.File) -> Checkpoint:

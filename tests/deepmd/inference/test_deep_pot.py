@@ -156,6 +156,7 @@ def test_exclusions_pinned_energies_and_statistics_that_vary_by_slot(tmp_path):
     )
     davg, dstd, _ = model.statistics
     davg += np.random.default_rng(0).uniform(0, 0.05, davg.shape)
+    davg[model.architecture.excluded_slots] = 0
     dstd *= np.random.default_rng(1).uniform(1, 2, dstd.shape)
     results = load(model, tmp_path).eval(COORD, None, ATYPE)
     assert_matches(results, by_hand(model, COORD, None, ATYPE))

@@ -15,6 +15,7 @@ import yaml
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._model_files.containers import read_model, write_model
 from tests.deepmd.model_by_hand import random_model
+from tests.deepmd.potentials import edit
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -33,7 +34,10 @@ def saved(model, tmp_path):
 def assert_same(one, other):
     assert one.architecture == other.architecture
     assert one.min_nbor_dist == other.min_nbor_dist
-    arrays = ((m.params, m.statistics) for m in (one, other))
+    # The bias of a type that atom_ener pins is converted on the way, and so rounded.
+    rounding = 1e-15 * one.architecture.is_pinned(1)
+    np.testing.assert_allclose(one.statistics.bias, other.statistics.bias, rtol=rounding)
+    arrays = ((m.params, m.statistics[:2]) for m in (one, other))
     jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, y, strict=True), *arrays)
 
 
@@ -47,27 +51,16 @@ def stored_tree(path):
         return jax.tree.map(load, json.loads(file.attrs["json"]))
 
 
-def edit(path, where, value):
-    """Set the entry at a dotted place in the tree; an array goes into a dataset."""
-    with h5py.File(path, "r+") as file:
-        node = tree = json.loads(file.attrs["json"])
-        *parents, last = (int(key) if key.isdigit() else key for key in where.split("."))
-        for key in parents:
-            node = node[key]
-        is_array = isinstance(value, np.ndarray)
-        node[last] = file.create_dataset(where, data=value).name if is_array else value
-        file.attrs["json"] = json.dumps(tree)
-
-
 @pytest.mark.parametrize("name", ["one_side", "two_side", "resnet_dt", "seed_smth58"])
 def test_a_rewritten_model_has_deepmd_kits_keys_and_values(shared, tmp_path, name):
     original = shared / "deepmd/models" / f"{name}.dp"
     write_model(read_model(original), tmp_path / "copy.dp")
     ours, theirs = stored_tree(tmp_path / "copy.dp"), stored_tree(original)
     assert ours["model"] == theirs["model"]
-    assert ours["@variables"] == theirs["@variables"]
+    assert ours["jaxops_min_nbor_dist"] == theirs["@variables"]["min_nbor_dist"]
+    assert "@variables" not in ours  # It would stop `dp compress`.
     assert ours["model_def_script"].keys() == theirs["model_def_script"].keys()
-    assert ours["jaxops_format"] == 1
+    assert ours["jaxops_format"] == 2
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
@@ -107,7 +100,7 @@ LAYER = "model.fitting.nets.networks.1.layers.0"
 @pytest.mark.parametrize(
     ("where", "value", "message"),
     [
-        ("jaxops_format", 2, "format version 2.*upgrade"),
+        ("jaxops_format", 3, "format version 3.*upgrade"),
         ("model.@version", 3, "model has @version 3"),
         ("model.fitting.@version", 5, "fitting has @version 5"),
         (f"{LAYER}.@version", 3, "layer 0 of fitting net 1 has @version 3"),
@@ -156,12 +149,12 @@ def test_a_truncated_file_is_refused(model, tmp_path, suffix):
             read_model(path)
 
 
-def test_a_flipped_bit_in_a_weight_is_noticed(model, saved):
-    content = bytearray(saved.read_bytes())
-    content[content.index(model.params["fitting"][0][0]["w"].tobytes())] ^= 1
-    saved.write_bytes(content)
-    with pytest.raises(InputError, match="damaged"):
-        read_model(saved)
+def test_nested_yaml_aliases_are_refused_without_being_expanded(tmp_path):
+    levels = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(30)]
+    text = "\n".join(["a0: &a0 [1]", *levels, "model: *a30", "software: deepmd-kit"])
+    (tmp_path / "model.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"model\.yaml: the YAML aliases expand"):
+        DeepPot(tmp_path / "model.yaml")
 
 
 def test_other_files_are_recognised(tmp_path):

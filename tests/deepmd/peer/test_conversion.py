@@ -17,7 +17,8 @@ from jaxops.deepmd import DeepPot
 from jaxops.deepmd._model_files.containers import read_model, write_model
 from tests.checkout import ROOT
 from tests.deepmd.model_by_hand import random_frame, random_model
-from tests.deepmd.potentials import assert_close
+from tests.deepmd.potentials import assert_close, edit
+from tests.deepmd.training_runs import TYPES, train, write_job
 
 PEER = os.environ.get("JAXOPS_DEEPMD_KIT", "")
 MODEL = os.environ.get("JAXOPS_DEEPMD_MODEL", "")
@@ -32,6 +33,14 @@ import sys, numpy, deepmd.infer
 frames = numpy.load("frames.npz")
 results = deepmd.infer.DeepPot(sys.argv[1]).eval(*frames.values(), atomic=True)
 numpy.savez("results.npz", *results)
+"""
+
+RAISE_THE_BIAS = """
+import sys
+from deepmd.dpmodel.utils.serialization import load_dp_model, save_dp_model
+tree = load_dp_model(sys.argv[1])
+tree["model"]["@variables"]["out_bias"] += 1
+save_dp_model(sys.argv[2], tree)
 """
 
 
@@ -104,6 +113,50 @@ def test_the_named_model(water, tmp_path):
 def test_each_kind_of_model(tmp_path, name, settings):
     write_model(random_model(**settings), tmp_path / name)
     assert_same_there(tmp_path / name, tmp_path, random_frame())
+
+
+@pytest.mark.parametrize("one_side", [False, True])
+def test_a_model_trained_here_can_be_compressed_there(tmp_path, one_side):
+    changes = {
+        "model__descriptor__neuron": [4, 8, 16],
+        "model__descriptor__type_one_side": one_side,
+        "model__descriptor__exclude_types": [[0, 0]],
+        "model__fitting_net__atom_ener": [None, -1.0],
+    }
+    assert train(write_job(tmp_path, **changes)) == 0
+    convert(tmp_path, "model.dp", "model.pb")
+    compress = "compress", "-i", "model.pb", "-o", "compressed.pb", "-t", "input.json"
+    run(tmp_path, PEER, "-m", "deepmd", *compress)
+    frames = [np.load(tmp_path / f"données d'eau/set.000/{name}.npy") for name in ("coord", "box")]
+    here = DeepPot(tmp_path / "model.dp", exact=True).eval(*frames, TYPES, atomic=True)
+    there = evaluate_there(tmp_path, "compressed.pb", *frames, TYPES)
+    for ours, theirs in zip(here, there, strict=True):
+        assert_close(ours, theirs, 1e-7)
+
+
+@pytest.mark.parametrize("backend", ["jaxops", "PyTorch"])
+def test_exclusions_and_pinned_energies_in_deepmd_kits_numpy_back_end(tmp_path, backend):
+    """It shares the rules of PyTorch's, and evaluates a .dp file as it stands."""
+    model = random_model(type_one_side=True, exclude_types=((0, 2),), atom_ener=(-1.5,))
+    write_model(model, path := tmp_path / "model.dp")
+    if backend == "PyTorch":
+        edit(path, "backend", backend)
+        edit(path, "model.descriptor.@variables.davg", random_model().statistics.davg)
+        edit(path, "model.fitting.atom_ener", [-1.5])
+    energies = DeepPot(path, exact=True).eval(*random_frame(), atomic=True)[3]
+    assert_close(evaluate_there(tmp_path, "model.dp", *random_frame())[3], energies)
+
+
+def test_a_model_that_deepmd_kit_rewrites_or_changes_still_opens(tmp_path):
+    write_model(random_model(exclude_types=((0, 1),)), tmp_path / "model.dp")
+    convert(tmp_path, "model.dp", "copy.yaml")
+    run(tmp_path, PEER, "-c", RAISE_THE_BIAS, "copy.yaml", "raised.dp")
+    before, copy, raised = (
+        DeepPot(tmp_path / name, exact=True).eval(*random_frame())[0]
+        for name in ("model.dp", "copy.yaml", "raised.dp")
+    )
+    assert_close(copy, before, 0)
+    assert_close(raised, before + 12)
 
 
 def test_a_model_comes_back_from_deepmd_kit_unchanged(tmp_path):

@@ -24,13 +24,9 @@ def embed_directly(
     total = jnp.zeros((len(matrix), 4, a.embedding[-1].n_out), matrix.dtype)
     for neighbor, slots in enumerate(a.slots):
         nets = np.array([a.embedding_index(centre, neighbor) for centre in kinds])
-        included = np.array([not a.excludes(centre, neighbor) for centre in kinds])
-        if not included.any():
-            continue
         block = matrix[:, slots]
         embedded = apply_net(a.embedding, _weights_for_rows(weights, nets), block[..., :1])
-        part = jnp.einsum("ikc,ikm->icm", block, embedded, precision="highest")
-        total += part if included.all() else jnp.where(included[:, None, None], part, 0)
+        total += jnp.einsum("ikc,ikm->icm", block, embedded, precision="highest")
     return total / sum(a.sel)
 
 

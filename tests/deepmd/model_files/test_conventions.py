@@ -1,0 +1,126 @@
+"""exclude_types and atom_ener, which deepmd-kit's back ends read in more than one way.
+
+The peer tests check `by_hand`'s account of each back end against deepmd-kit itself.
+"""
+
+import json
+import pickle
+import warnings
+from dataclasses import replace
+
+import h5py
+import jax
+import numpy as np
+import pytest
+
+from jaxops.deepmd import DeepPot
+from jaxops.deepmd._model_files.containers import read_model, write_model
+from tests.compiling import quick_compilation
+from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
+from tests.deepmd.potentials import assert_close, edit
+from tests.deepmd.training_runs import command, train, write_job
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+FRAME = random_frame(natoms=8, ntypes=2)
+# The model of `training_runs`.
+SIZES = {"sel": (8, 8), "neuron": (3,), "fitting": (4,), "type_one_side": True}
+SIZES |= {"type_map": ("O", "H"), "rcut": 3.0, "rcut_smth": 0.5}
+RULES = {"exclude_types": ((0, 1),), "atom_ener": (-3.0,)}
+CHANGES = {"model__descriptor__exclude_types": [[0, 1]], "model__fitting_net__atom_ener": [-3.0]}
+
+
+@pytest.fixture(autouse=True)
+def _quickly():
+    with quick_compilation():
+        yield
+
+
+def foreign_file(path, backend):
+    """Write values as deepmd-kit would, with a davg that is nowhere zero, and return them."""
+    plain = random_model(**SIZES)
+    write_model(plain, path)
+    edit(path, "backend", backend)
+    edit(path, "model.descriptor.exclude_types", [[0, 1]])
+    edit(path, "model.fitting.atom_ener", [-3.0])
+    return replace(plain, architecture=replace(plain.architecture, **RULES))
+
+
+def stored_values(path):
+    """The model's values as the file has them, with no rule applied."""
+    with h5py.File(path) as file:
+        model = json.loads(file.attrs["json"])["model"]
+        davg = file[model["descriptor"]["@variables"]["davg"]][()]
+        bias = file[model["fitting"]["@variables"]["bias_atom_e"]][()].ravel()
+    read = read_model(path)
+    return replace(read, statistics=read.statistics._replace(davg=davg, bias=bias))
+
+
+def assert_gives(pot, expected, tolerance=1e-9):
+    _, force, virial, energies, _ = pot.eval(*FRAME, atomic=True)
+    for actual, wanted in zip((energies, force, virial), expected, strict=True):
+        assert_close(actual.squeeze(), wanted, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("backend", "rule"), [("TensorFlow",) * 2, ("PyTorch",) * 2, ("JAX", "PyTorch")]
+)
+def test_a_file_is_read_by_the_rules_of_its_back_end(x64, tmp_path, backend, rule):
+    values = foreign_file(path := tmp_path / "model.dp", backend)
+    expected = by_hand(values, *FRAME, backend=rule)
+    other = by_hand(values, *FRAME, backend="TensorFlow" if rule == "PyTorch" else "PyTorch")
+    assert abs(other[1] - expected[1]).max() > 1e-3
+    pot = DeepPot(path, exact=True)
+    assert_gives(pot, expected)
+    assert_gives(pickle.loads(pickle.dumps(pot)), expected)
+    assert_gives(DeepPot(path), expected, 1e-6)
+    assert_close(pot.energy_function(*FRAME)(pot.params, *FRAME[:2]), expected[0].sum())
+
+
+def test_pytorchs_rule_survives_init_model_a_checkpoint_and_freezing(tmp_path, capsys):
+    expected = by_hand(foreign_file(tmp_path / "pt.dp", "PyTorch"), *FRAME, backend="PyTorch")
+    write_job(tmp_path, **CHANGES, training__numb_steps=0, training__disp_training=False)
+    with warnings.catch_warnings(action="always"):
+        assert train(tmp_path, "--init-model", "pt.dp") == 0
+        assert command(tmp_path, "freeze", "-o", "frozen.yaml") == 0
+    assert "wrong energies if converted to .pb" in capsys.readouterr().err
+    for name in ("model.dp", "frozen.yaml"):
+        assert_gives(DeepPot(tmp_path / name, exact=True), expected)
+    values = stored_values(tmp_path / "model.dp")
+    assert_close(atom_energies_by_hand(values, *FRAME, backend="PyTorch").real, expected[0])
+
+
+@pytest.mark.parametrize("backend", ["TensorFlow", "PyTorch"])
+def test_a_model_made_here_means_the_same_in_every_back_end(tmp_path, backend):
+    model = random_model(**SIZES, exclude_types=((0, 1),), atom_ener=(-3.0, None))
+    write_model(model, tmp_path / "model.dp")
+    values = stored_values(tmp_path / "model.dp")
+    coord, _, atype = FRAME  # Without the cell, some atoms have no neighbour of the first type.
+    there = atom_energies_by_hand(values, coord, None, atype, backend=backend)
+    assert_close(there.real, atom_energies_by_hand(model, coord, None, atype).real)
+
+
+@pytest.mark.parametrize("scale", [1, 20])
+def test_the_first_slot_gives_dp_compress_a_table_that_covers_the_empty_slots(tmp_path, scale):
+    model = random_model(**SIZES, exclude_types=((0, 1),))
+    model.statistics.davg[:] *= scale
+    if scale == 1:
+        write_model(model, tmp_path / "model.dp")
+    else:
+        with pytest.warns(UserWarning, match=r"wrong energies if converted to \.pth"):
+            write_model(model, tmp_path / "model.dp")
+    davg, dstd, _ = stored_values(tmp_path / "model.dp").statistics
+    empty = (-davg / dstd)[..., 0]
+    assert (np.floor(empty[:, 0]) <= empty.min(axis=1)).all()
+    assert_close(read_model(tmp_path / "model.dp").statistics.davg, model.statistics.davg, 0)
+
+
+def test_a_trained_isolated_atom_has_its_atom_ener_whatever_davg(x64, tmp_path):
+    assert train(write_job(tmp_path, model__fitting_net__atom_ener=[-3.0, -1.0])) == 0
+    values = stored_values(tmp_path / "model.dp")
+    assert values.statistics.davg[..., 0].all()
+    pot, apart = DeepPot(tmp_path / "model.dp"), (np.diag([9.0, 0, 0])[:2], None, np.arange(2))
+    assert_close(pot.eval(*apart, atomic=True)[3].ravel(), [-3.0, -1.0], 1e-6)
+    assert_close(atom_energies_by_hand(values, *apart, backend="TensorFlow").real, [-3.0, -1.0])
+    other_weights = jax.tree.map(lambda w: 1.5 * w, pot.params)
+    assert_close(pot.energy_function(*apart)(other_weights, *apart[:2]), -4.0)
