@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import math
+import warnings
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -90,8 +91,21 @@ def adopted_model(section: ModelInput, model: Model, source: Path, restart: bool
     ignored = () if restart else ("precision", "descriptor.trainable", "fitting_net.trainable")
     ours, theirs = _by_input_key(wanted), _by_input_key(stored)
     _require_same([(key, ours[key], theirs[key]) for key in ours if key not in ignored], source)
+    _warn_if_atom_ener_is_missed(model, source)
     params = jax.tree.map(lambda array: np.asarray(array, wanted.dtype), model.params)
     return replace(model, architecture=wanted, params=params, model_def_script=section.as_json())
+
+
+def _warn_if_atom_ener_is_missed(model: Model, source: Path) -> None:
+    """deepmd-kit and release 0.1.0 reach ``atom_ener`` only with ``set_davg_zero``."""
+    a = model.architecture
+    for name, wanted, energy in zip(a.type_map, a.atom_ener, model.statistics.bias, strict=False):
+        if wanted is not None and not math.isclose(energy, wanted, abs_tol=1e-6):
+            warnings.warn(
+                f"in {source}, an isolated {name} atom has {energy:.9g} eV and not its atom_ener "
+                f"of {wanted:.9g}, and training holds it there; only a new model would differ",
+                stacklevel=1,
+            )
 
 
 def starting_point(

@@ -201,6 +201,19 @@ def test_a_type_that_the_data_lacks_is_announced(tmp_path, capsys):
     assert "warning: the training data has no atoms of the types Na," in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("stored", "warns"), [("format-1", True), ("format-2", False)])
+def test_a_model_whose_isolated_atoms_miss_atom_ener_is_announced(tmp_path, capsys, stored, warns):
+    write_job(
+        tmp_path,
+        model__descriptor__exclude_types=[[0, 1]],
+        model__fitting_net__atom_ener=[-3.0, -1.0],
+        training__disp_training=False,
+    )
+    checkpoint = Path(__file__).parents[1] / f"stored/{stored}-atom-ener/model.ckpt"
+    assert train(tmp_path, "--restart", checkpoint) == 0
+    assert ("not its atom_ener of -3," in capsys.readouterr().err) == warns
+
+
 def test_a_longer_run_goes_on_and_says_what_changed(finished, capsys):
     write_input(finished, training__numb_steps=15)
     assert train(finished, "--restart", ".") == 0
@@ -295,9 +308,9 @@ def test_a_damaged_checkpoint_is_refused_and_never_misread(finished, capsys):
 
 def test_a_checkpoint_of_a_later_format_is_refused(finished, capsys):
     with h5py.File(finished / "model.ckpt", "a") as file:
-        file.attrs[FORMAT_KEY] = 2
+        file.attrs[FORMAT_KEY] = 99
     assert command(finished, "freeze") == 1
-    assert "model.ckpt has format version 2" in capsys.readouterr().err
+    assert "model.ckpt has format version 99" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
