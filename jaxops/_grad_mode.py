@@ -10,7 +10,8 @@ from typing import Any, Never, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxops._static import is_traced
+from jaxops._detach import Detacher
+from jaxops._detach import detach as detach
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -34,18 +35,8 @@ def _swap_mode(enabled: bool) -> bool:
     return previous
 
 
-def detach(tree: Any) -> Any:
-    """Stop the gradient of every traced leaf. A tree with none is returned as it is."""
-    if not is_traced(tree):
-        return tree
-    return jax.tree.map(
-        lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf,
-        tree,
-    )
-
-
 @types.coroutine
-def _resume_in_mode(body: Any, enabled: bool, finish: Callable[[Any], Any]) -> Generator:
+def _resume_in_mode(body: Any, enabled: bool, finish: Detacher) -> Generator:
     """Drive a generator or an awaitable, which has its own mode only while it runs."""
     resume, argument = body.send, None
     while True:
@@ -58,25 +49,30 @@ def _resume_in_mode(body: Any, enabled: bool, finish: Callable[[Any], Any]) -> G
             enabled = _swap_mode(callers_mode)
         try:
             resume, argument = body.send, (yield finish(yielded))
+            finish.spare(argument)
         except BaseException as error:  # GeneratorExit too: clean-up runs in the body's mode.
             resume, argument = body.throw, error
 
 
 def _decorate(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
-    finish: Callable[[Any], Any] = (lambda result: result) if enabled else detach
+    def detacher(args: Any, kwargs: Any) -> Detacher:
+        return Detacher((function, args, kwargs), active=not enabled)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
+        finish = detacher(args, kwargs)
         with _GradMode(enabled):
             return finish(function(*args, **kwargs))
 
     def generator(*args: Any, **kwargs: Any) -> Generator:
+        finish = detacher(args, kwargs)
         return (yield from _resume_in_mode(function(*args, **kwargs), enabled, finish))
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        finish = detacher(args, kwargs)
         return await cast(Any, _resume_in_mode(function(*args, **kwargs), enabled, finish))
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator:
-        body = function(*args, **kwargs)
+        finish, body = detacher(args, kwargs), function(*args, **kwargs)
         step = body.asend(None)
         while True:
             try:
@@ -84,7 +80,8 @@ def _decorate(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]
             except StopAsyncIteration:
                 return
             try:
-                step = body.asend((yield item))
+                finish.spare(sent := (yield item))
+                step = body.asend(sent)
             except BaseException as error:
                 step = body.athrow(error)
 
@@ -132,7 +129,9 @@ class no_grad(_GradMode):
     """Turn gradients off, as ``with no_grad():`` or as the decorator ``@no_grad()``.
 
     A ``with`` block reaches jaxops operators only: plain ``jax.numpy`` code inside it keeps its
-    gradient. The decorator also stops the gradient of the function's whole output.
+    gradient. The decorator also stops the gradient of the function's whole output, be that a
+    pytree, any other object, a closure or an iterator. An object that is no pytree and is older
+    than the call, such as ``self``, keeps the gradients of the arrays that it came with.
 
     A jitted function follows the mode at each call. A decorated generator or coroutine has the
     mode only while it runs; a ``with`` block held across ``yield`` or ``await`` in an undecorated

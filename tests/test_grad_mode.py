@@ -1,6 +1,10 @@
 import asyncio
+import collections
+import dataclasses
+import functools
 import math
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -42,6 +46,126 @@ def test_the_decorator_stops_the_whole_output():
 
     assert jax.grad(lambda x: function(x)["same"] + function(x)["sine"])(0.5) == 0
     assert function(0.5)["label"] == "text"
+
+
+@dataclasses.dataclass
+class Box:
+    y: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    y: object
+
+    def read(self):
+        return self.y
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def _cycle(y):
+    box = Box(y)
+    box.itself = box
+    return box
+
+
+def _chain(y):
+    return Box(functools.reduce(lambda inner, _: [inner], range(3000), [y]))
+
+
+def _end_of_chain(box):
+    return functools.reduce(lambda outer, _: outer[0], range(3001), box.y)
+
+
+# How to put an array into something that is no pytree, and how to get it out.
+HOLDERS = {
+    "dataclass": (Box, lambda r: r.y),
+    "frozen slots": (Frozen, lambda r: r.y),
+    "namespace": (lambda y: types.SimpleNamespace(y=y), lambda r: r.y),
+    "inside a pytree": (lambda y: {"box": [Box(y)]}, lambda r: r["box"][0].y),
+    "pytrees inside": (lambda y: Box({"a": [Pair(1, (y,))]}), lambda r: r.y["a"][0].second[0]),
+    "LoDTensor": (lambda y: Box(jaxops.LoDTensor(y[None], [[0, 1]])), lambda r: r.y.data[0]),
+    "deque": (lambda y: collections.deque([y]), lambda r: r[0]),
+    "dict view": (lambda y: {"y": y}.values(), sum),
+    "exception": (ValueError, lambda r: r.args[0]),
+    "cycle": (_cycle, lambda r: r.itself.y),
+    "deep": (_chain, _end_of_chain),
+    "closure": (lambda y: lambda: y, lambda r: r()),
+    "jitted closure": (lambda y: jax.jit(lambda: y), lambda r: r()),
+    "default": (lambda y: lambda a=y, *, b=y: (a + b) / 2, lambda r: r()),
+    "method": (lambda y: Frozen(y).read, lambda r: r()),
+    "partial": (lambda y: functools.partial(jnp.add, y), lambda r: r(0)),
+    "JAX's partial": (lambda y: Box(jax.tree_util.Partial(jnp.add, y)), lambda r: r.y(0)),
+    "static data": (lambda y: jax.tree_util.Partial(lambda: y), lambda r: r()),
+    "generator": (lambda y: (item for item in (y,)), sum),
+    "iterator inside": (lambda y: Box(map(Box, (y,))), lambda r: next(r.y).y),
+}
+
+
+@pytest.mark.parametrize(("pack", "unpack"), HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_decorator_stops_a_result_that_is_no_pytree(pack, unpack, transform):
+    computed, passed_on = no_grad()(lambda x: pack(x * x)), no_grad()(pack)
+    function = transform(lambda x: unpack(computed(x)) + unpack(passed_on(x)) + x)
+    assert jax.value_and_grad(function)(jnp.float32(3)) == (15, 1)
+
+
+def test_objects_keep_their_identity_and_the_callers_gradients():
+    class Model:
+        @no_grad()
+        def update(self, log):
+            self.square = self.weight * self.weight
+            log.append(Box(self))
+            return log[-1]
+
+    def loss(weight):
+        model, log = Model(), []
+        model.weight, model.layers = weight, [weight, (weight,)]
+        result = model.update(log)
+        assert result is log[0] and result.y is model and model.weight is weight
+        assert no_grad()(lambda: model)() is model
+        return model.square + model.weight + model.layers[0] + model.layers[1][0]
+
+    assert jax.value_and_grad(loss)(3.0) == jax.value_and_grad(jax.jit(loss))(3.0) == (18, 3)
+
+
+GLOBAL = Box(None)
+
+
+def test_a_global_object_keeps_its_gradients():
+    def loss(x):
+        GLOBAL.y = x
+        return no_grad()(lambda: GLOBAL)().y
+
+    assert jax.grad(loss)(3.0) == 1
+    GLOBAL.y = None
+
+
+def test_generators_yield_objects_without_gradient_but_spare_what_is_sent():
+    def generator(x):
+        return (yield (yield Box(x * x)))
+
+    def loss(x, function):
+        running, mine = function(x), Box(x)
+        made = next(running)
+        assert running.send(mine) is mine
+        with pytest.raises(StopIteration) as stop:
+            running.send(x)
+        return made.y + mine.y + stop.value.value
+
+    for function in (generator, lambda x: generator(x)):
+        assert jax.value_and_grad(loss)(3.0, no_grad()(function)) == (15, 1)
+
+
+def test_an_array_out_of_reach_is_refused_only_if_it_is_differentiated():
+    def function(x):
+        return no_grad()(lambda: slice(x * x))().stop
+
+    assert jax.jit(function)(3.0) == 9
+    for differentiated in (function, jax.jit(function)):
+        with pytest.raises(TypeError, match=r"^no_grad: .* inside the result's slice"):
+            jax.grad(differentiated)(3.0)
 
 
 def test_a_jitted_function_follows_the_mode_at_each_call():
