@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops._operands import check_uncut
+from jaxops._operands import as_int32, check_uncut, unboxed
 from jaxops._static import is_traced
 
 Data = ArrayLike | Sequence[Any]
@@ -43,12 +43,11 @@ class LoDTensor:
         rows = _as_rows(data)
         levels = _as_levels("LoDTensor: lod", lod)
         _check_levels("LoDTensor: lod", levels, rows.shape, spare_rows)
-        with jax.ensure_compile_time_eval():  # Concrete offsets stay concrete under jit.
-            lod = [jnp.asarray(offsets.astype(np.int32)) for offsets in levels]
-        for depth in range(len(lod) - bool(spare_rows)):
-            if is_traced(lod[depth]):
-                lod[depth] = _spoiled_if_short(lod[depth], _count_below(lod, depth, rows.shape))
-        self._data, self._lod = rows, tuple(lod)
+        arrays = list(map(_as_offsets, levels))
+        for depth, offsets in enumerate(arrays[:-1] if spare_rows else arrays):
+            if is_traced(offsets):
+                arrays[depth] = _spoiled_if_short(offsets, _count_below(arrays, depth, rows.shape))
+        self._data, self._lod = rows, tuple(arrays)
 
     @classmethod
     def from_lengths(cls, data: Data, lengths: Levels, *, spare_rows: bool = False) -> "LoDTensor":
@@ -59,9 +58,8 @@ class LoDTensor:
                 raise ValueError(
                     f"LoDTensor: lengths[{depth}] must not be negative, got {level.min()}"
                 )
-            lod.append(
-                level.__array_namespace__().cumulative_sum(_widen(level), include_initial=True)
-            )
+            summands = _as_summands(level)
+            lod.append(level.__array_namespace__().cumulative_sum(summands, include_initial=True))
         return cls(data, lod, spare_rows=spare_rows)
 
     def with_data(self, data: Data) -> "LoDTensor":
@@ -143,18 +141,23 @@ def unchecked_lod_tensor(data: Any, lod: Sequence[Any]) -> LoDTensor:
     return tensor
 
 
-def check_lod(name: str, argument: str, x: LoDTensor) -> None:
+def checked_lod(name: str, argument: str, x: LoDTensor) -> LoDTensor:
     """Check again a tensor that JAX may have rebuilt from other leaves, as ``tree.map`` does."""
     subject = f"{name}: {argument}.lod"
-    _check_levels(subject, _as_levels(subject, x.lod), x.shape, spare_rows=True)
+    levels = _as_levels(subject, x.lod)
+    _check_levels(subject, levels, x.shape, spare_rows=True)
+    if all(getattr(offsets, "dtype", None) == np.int32 for offsets in x.lod):
+        return x
+    return unchecked_lod_tensor(x.data, list(map(_as_offsets, levels)))
 
 
 def rows_of(x: Any) -> Any:
-    """The data of a LoDTensor; anything else as it is."""
-    return x.data if isinstance(x, LoDTensor) else x
+    """The data of a LoDTensor; anything else, unboxed."""
+    return unboxed(x.data if isinstance(x, LoDTensor) else x)
 
 
 def _as_rows(data: Any) -> jax.Array:
+    data = unboxed(data)
     if isinstance(data, jax.Array):
         return data
     expected = "LoDTensor: data must be an array"
@@ -176,19 +179,28 @@ def _as_rows(data: Any) -> jax.Array:
     return jnp.asarray(data)
 
 
-def _widen(level: Any) -> Any:
-    return level.astype(np.int64 if isinstance(level, np.ndarray) else np.int32)
+def _as_summands(level: Any) -> Any:
+    """Lengths in the dtype to add up in. A traced sum may wrap, and then its offsets decrease."""
+    return level.astype(np.int64) if isinstance(level, np.ndarray) else as_int32(level)
+
+
+def _as_offsets(level: Any) -> jax.Array:
+    if is_traced(level):
+        return as_int32(level)
+    with jax.ensure_compile_time_eval():  # Concrete offsets stay concrete under jit.
+        return jnp.asarray(level.astype(np.int32))
 
 
 def _as_levels(subject: str, levels: Any) -> list[Any]:
     """Each level as a 1-D integer array: NumPy's if it is concrete, JAX's if it is traced."""
     expected = f"{subject} must be a list of levels, each a 1-D sequence of integers"
+    levels = unboxed(levels)
     if not isinstance(levels, list | tuple) and np.ndim(levels) != 2:
         raise ValueError(f"{expected}, got {reprlib.repr(levels)}")
     if isinstance(levels, jax.Array) and not is_traced(levels):
         levels = np.asarray(levels)  # Under jit, its rows would be traced and go unchecked.
     arrays = []
-    for depth, level in enumerate(levels):
+    for depth, level in enumerate(map(unboxed, levels)):
         try:
             array = jnp.asarray(level) if is_traced(level) else np.asarray(level)
         except ValueError:  # Unevenly nested.

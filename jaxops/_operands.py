@@ -17,10 +17,19 @@ _SUB_BYTE = frozenset(map(jnp.dtype, ("int2", "uint2", "int4", "uint4")))
 _AT_RISK = _SUB_BYTE | frozenset(map(np.dtype, ("int64", "uint64", "uint32")))
 
 
-def check_array(operator: str, argument: str, value: Any) -> Any:
-    """Refuse whatever is not a JAX array, a numeric NumPy array or a Python number."""
+def unboxed(value: Any) -> Any:
+    """The array behind a value with ``__jax_array__``, such as Flax's ``nnx.Param``."""
     if type(value) in _PYTHON_SCALARS or isinstance(value, jax.Array):
         return value
+    return value.__jax_array__() if hasattr(type(value), "__jax_array__") else value
+
+
+def check_array(operator: str, argument: str, value: Any) -> Any:
+    """The value, unboxed, if it is a JAX array, a numeric NumPy array or a Python number."""
+    if type(value) in _PYTHON_SCALARS or isinstance(value, jax.Array):
+        return value
+    if (inside := unboxed(value)) is not value:
+        return check_array(operator, argument, inside)
     if isinstance(value, np.ndarray | np.generic):
         if _is_numeric(value.dtype):
             return value
@@ -110,6 +119,15 @@ def _fitted(operator: str, argument: str, value: Any, kinds: tuple[Any, ...]) ->
             )
     # JAX passes a Python int as a signed one, which the upper half of an unsigned range overflows.
     return dtype.type(value) if type(value) is int and lowest == 0 and dtype.itemsize > 2 else value
+
+
+def as_int32(index: Any) -> jax.Array:
+    """Narrow indices. One that does not fit becomes -2, which is invalid wherever they are used."""
+    narrow = index.astype(np.int32)
+    if np.can_cast(index.dtype, np.int32):
+        return narrow
+    fits = (narrow.astype(index.dtype) == index) & ((narrow < 0) == (index < 0))
+    return jnp.where(fits, narrow, -2)
 
 
 def as_float(operator: str, argument: str, value: int | float) -> float:

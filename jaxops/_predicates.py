@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._lod import LoDTensor, rows_of
-from jaxops._operands import check_array
+from jaxops._operands import check_array, unboxed
 
 
 def is_initialized(x: Any) -> bool:
@@ -23,6 +23,7 @@ def is_initialized(x: Any) -> bool:
     >>> is_initialized(x)
     False
     """
+    x = unboxed(x)
     if isinstance(x, LoDTensor):
         return all(map(is_initialized, (x.data, *x.lod)))
     if x is None or isinstance(x, jax.ShapeDtypeStruct):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._operands import as_float
+from jaxops._operands import as_float, unboxed
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -36,6 +36,7 @@ def is_integer(value: Any) -> bool:
 
 def static_number(name: str, argument: str, value: Any, *, finite: bool = True) -> float:
     """The value as a Python float, refusing what is traced, not one real number, or NaN."""
+    value = unboxed(value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name}: {argument} must be a concrete number, got traced {jax.typeof(value)}; "

@@ -38,9 +38,10 @@ def is_empty(x: Tensor) -> jax.Array:
 
 def _shaped(x: Any) -> Any:
     """Only the shape matters, so a NumPy integer too wide for JAX is no reason to refuse."""
+    x = rows_of(x)
     if isinstance(x, int) or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu"):
         return np.zeros(np.shape(x), bool)
-    return rows_of(x)
+    return x
 
 
 def _empty(x: jax.Array) -> jax.Array:

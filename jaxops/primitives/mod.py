@@ -11,8 +11,9 @@ from jax import lax
 
 from jaxops import define
 from jaxops._lod import LoDTensor, Tensor, rows_of
-from jaxops._operands import check_array
+from jaxops._operands import check_array, unboxed
 from jaxops._static import is_integer
+from jaxops.primitives.division_checks import shown_to_checkify
 from jaxops.primitives.kernels.remainder import small_integer_divmod, wrapped_magnitude
 
 _LITERAL_INTEGERS = (int, np.integer)
@@ -30,6 +31,7 @@ def mod(x: Tensor, y: Tensor) -> Tensor:
     A float modulo 0 is NaN. An integer modulo 0 is 0, but a literal 0 there raises, as does an
     integer that the result's dtype cannot hold. Only concrete values can be checked: with x64 off,
     ``jax.jit`` and ``jax.vmap`` cut their own 64-bit arguments before any operator sees them.
+    ``checkify`` reports what it does for ``jnp.mod``: a NaN, so a zero divisor among floats only.
 
     The derivative in ``y`` is minus `floor_divide`, so at a jump it belongs to the piece on which
     the returned value lies.
@@ -40,7 +42,7 @@ def mod(x: Tensor, y: Tensor) -> Tensor:
     [1.0, -9.0]
     """
     _refuse_literal_zero("mod", x, y)
-    return _mod(x, y)
+    return shown_to_checkify(_mod(x, y), x, y, divides=False)
 
 
 def elementwise_mod(x: Tensor, y: Tensor, axis: int = -1) -> Tensor:
@@ -58,8 +60,8 @@ def elementwise_mod(x: Tensor, y: Tensor, axis: int = -1) -> Tensor:
     if not is_integer(axis):
         raise TypeError(f"elementwise_mod: axis must be a static integer, got {axis!r}")
     if axis != -1:
-        x, y = _placed_at(int(axis), x, y)
-    return _elementwise_mod(x, y)
+        x, y = _placed_at(int(axis), unboxed(x), unboxed(y))
+    return shown_to_checkify(_elementwise_mod(x, y), x, y, divides=False)
 
 
 def floor_divide(x: Tensor, y: Tensor) -> Tensor:
@@ -69,12 +71,13 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
 
     Operands and errors are as for `mod`, and the result equals NumPy's bit for bit. An integer
     array divided by 0 gives 0, and the lowest integer divided by -1 wraps. The derivative is 0.
+    ``checkify`` reports a zero divisor of any dtype, as it does for ``jnp.floor_divide``.
 
     >>> float(floor_divide(1.0, 0.1)), float(jnp.floor(1.0 / 0.1))
     (9.0, 10.0)
     """
     _refuse_literal_zero("floor_divide", x, y)
-    return _floor_divide(x, y)
+    return shown_to_checkify(_floor_divide(x, y), x, y, divides=True)
 
 
 def _refuse_literal_zero(name: str, x: Any, y: Any) -> None:

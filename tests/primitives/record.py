@@ -13,7 +13,9 @@ all (``-k name`` picks one)::
 A skipped check needs its reason: ``skip={"jet": "JAX has no Taylor rule for scatter"}``.
 """
 
-from jaxops.testing import check_op
+from unittest import mock
+
+from jaxops.testing import _check_op, check_op
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -31,3 +33,10 @@ class Record:
     def check(self, **overrides):
         options = {"name": self.name, "skip": list(self.skip), **self.options, **overrides}
         check_op(self.op, self.reference, *self.examples, **options)
+
+    def subject(self):
+        """The operator and its example as the checks would get them, without running any."""
+        run_checks = mock.Mock(return_value={})
+        with mock.patch.multiple(_check_op, run_checks=run_checks, _try_reference=mock.DEFAULT):
+            self.check()
+        return run_checks.call_args.args[1]

@@ -11,14 +11,15 @@ from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jaxops import define
-from jaxops._neighbors.bits import take
 from jaxops._neighbors.frame import box_shift, coincident, separation, wrap
 from jaxops._neighbors.lattice import times
 from jaxops._neighbors.unplanned import nearest_neighbors
+from jaxops._operands import as_int32, unboxed
 from jaxops._static import concrete
 from jaxops.primitives.environment import checks, pairs
+from jaxops.primitives.environment.lookup import look_up
 from jaxops.primitives.environment.matrix import environment_gradient, environment_matrix
-from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
+from jaxops.primitives.environment.over_frames import float_dtypes, over_frames
 from jaxops.primitives.environment.short_axes import matvec, scale_rows
 
 _NAME = "prod_env_mat_a"
@@ -76,6 +77,7 @@ def prod_env_mat_a(
     """
     rcut, rcut_smth = checks.cutoffs(_NAME, rcut, rcut_smth)
     sel = checks.selection(_NAME, sel)
+    coord, atype, box, davg, dstd = map(unboxed, (coord, atype, box, davg, dstd))
     _check_operands(coord, atype, box, davg, dstd, rcut, sel)
     descrpt, deriv, rij, nlist, twin = _env_mat_of_frames(
         coord, atype, box, davg, dstd, rcut=rcut, rcut_smth=rcut_smth, sel=sel
@@ -180,14 +182,14 @@ def _formula(
     rij, nlist = jnp.where(valid, rij, np.nan), jnp.where(valid, slots.index, -1)
     scale = _scale(rij, atype, dstd)
     cutoffs = {"rcut": rcut, "rcut_smth": rcut_smth}
-    descrpt = (environment_matrix(rij, nlist >= 0, **cutoffs) - take(davg, atype)) * scale
+    descrpt = (environment_matrix(rij, nlist >= 0, **cutoffs) - look_up(davg, atype)) * scale
     deriv = scale_rows(environment_gradient(rij, nlist >= 0, **cutoffs), -scale)
     return _Results(descrpt, deriv, rij, nlist, box_shift(frame, centres, slots), twin)
 
 
 def _scale(rij: jax.Array, atype: jax.Array, dstd: jax.Array) -> jax.Array:
     """1 / dstd for each slot, but 0 for a virtual atom and NaN in an invalid frame."""
-    return _nan_if_invalid(rij, jnp.where(atype[:, None, None] >= 0, 1 / take(dstd, atype), 0))
+    return _nan_if_invalid(rij, jnp.where(atype[:, None, None] >= 0, 1 / look_up(dstd, atype), 0))
 
 
 def _nan_if_invalid(rij: jax.Array, factor: jax.Array) -> jax.Array:
@@ -212,7 +214,7 @@ def _by_rij(
 def _by_coord(dcoord: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:
     found, (_, atype, _, _, dstd) = _Results(*results), operands
     atom, _ = pairs.partners(found.nlist, dcoord.dtype)
-    return _by_rij(take(dcoord, atom) - dcoord[:, None], found, atype, dstd, static)
+    return _by_rij(look_up(dcoord, atom) - dcoord[:, None], found, atype, dstd, static)
 
 
 def _by_box(dbox: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:
@@ -222,12 +224,12 @@ def _by_box(dbox: jax.Array, results: Any, *operands: jax.Array, **static: Any) 
 
 def _by_davg(ddavg: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:
     found, (_, atype, _, _, dstd) = _Results(*results), operands
-    return _Results(take(ddavg, atype) * -_scale(found.rij, atype, dstd), None, None)
+    return _Results(look_up(ddavg, atype) * -_scale(found.rij, atype, dstd), None, None)
 
 
 def _by_dstd(ddstd: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:
     found, (_, atype, _, _, dstd) = _Results(*results), operands
-    relative = take(ddstd, atype) * -_scale(found.rij, atype, dstd)
+    relative = look_up(ddstd, atype) * -_scale(found.rij, atype, dstd)
     return _Results(found.descrpt * relative, scale_rows(found.deriv, relative), None)
 
 

@@ -6,9 +6,10 @@ from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jaxops import define
-from jaxops._neighbors.bits import take
+from jaxops._operands import as_int32, unboxed
 from jaxops.primitives.environment import pairs
-from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
+from jaxops.primitives.environment.lookup import look_up, sum_by_index
+from jaxops.primitives.environment.over_frames import float_dtypes, over_frames
 from jaxops.primitives.environment.short_axes import matvec, outer, vecmat
 
 
@@ -34,6 +35,7 @@ def prod_force_se_a(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike)
     >>> prod_force_se_a(jnp.ones((1, 2, 1, 4)), in_deriv, jnp.array([[[1], [-1]]])).tolist()
     [[[-0.5, 0.0, 0.0], [0.5, 0.0, 0.0]]]
     """
+    net_deriv, in_deriv, nlist = map(unboxed, (net_deriv, in_deriv, nlist))
     pairs.check_operands("prod_force_se_a", net_deriv, in_deriv, nlist)
     return _force_of_frames(net_deriv, in_deriv, nlist)
 
@@ -48,13 +50,13 @@ def _force_of_frames(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike
 def _spread(net_deriv: jax.Array, in_deriv: jax.Array, nlist: jax.Array) -> jax.Array:
     vectors = vecmat(net_deriv, in_deriv)
     atom, weight = pairs.partners(nlist, vectors.dtype)
-    return pairs.sum_onto_atoms(vectors * weight[..., None], atom) - vectors.sum(axis=1)
+    return sum_by_index(vectors * weight[..., None], atom, rows=atom.shape[0]) - vectors.sum(axis=1)
 
 
 def _pull(grad: jax.Array, nlist: jax.Array) -> jax.Array:
     """The cotangent of each pair's vector, from that of the forces."""
     atom, weight = pairs.partners(nlist, grad.dtype)
-    return take(grad, atom) * weight[..., None] - grad[:, None]
+    return look_up(grad, atom) * weight[..., None] - grad[:, None]
 
 
 _force: define.Operator = define.structured(

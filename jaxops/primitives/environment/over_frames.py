@@ -17,15 +17,6 @@ def float_dtypes(*operands: Any) -> tuple[np.dtype, np.dtype]:
     return result, working_dtype(result)
 
 
-def as_int32(index: Any) -> jax.Array:
-    """Narrow indices. One that does not fit becomes -2, which is invalid wherever they are used."""
-    narrow = index.astype(np.int32)
-    if np.can_cast(index.dtype, np.int32):
-        return narrow
-    fits = (narrow.astype(index.dtype) == index) & ((narrow < 0) == (index < 0))
-    return jnp.where(fits, narrow, -2)
-
-
 def over_frames(function: Callable[..., Any], operands: Sequence[jax.Array]) -> Any:
     """Map over the first axis. If an operand is explicitly sharded along it, all become so."""
     shardings = [jax.typeof(x).sharding for x in operands]

@@ -1,4 +1,4 @@
-"""What the force and the virial share: their operands, and sums over pairs of atoms."""
+"""What the force and the virial share: their operands, and the pairs of atoms in them."""
 
 from typing import Any
 
@@ -29,9 +29,3 @@ def partners(nlist: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     filled = (nlist >= 0) & (nlist < natoms)
     weight = jnp.where((filled | (nlist == -1)).all(), filled.astype(dtype), np.nan)
     return jnp.where(filled, nlist, lax.broadcasted_iota(nlist.dtype, nlist.shape, 0)), weight
-
-
-def sum_onto_atoms(values: jax.Array, atom: jax.Array) -> jax.Array:
-    """Add each slot's values (N, K, ...) to those of its ``atom``."""
-    zeros = jnp.zeros_like(values, shape=(values.shape[0], *values.shape[2:]))
-    return zeros.at[atom].add(values, mode="promise_in_bounds", wrap_negative_indices=False)

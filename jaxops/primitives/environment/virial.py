@@ -6,9 +6,10 @@ from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jaxops import define
-from jaxops._neighbors.bits import take
+from jaxops._operands import as_int32, unboxed
 from jaxops.primitives.environment import checks, pairs
-from jaxops.primitives.environment.over_frames import as_int32, float_dtypes, over_frames
+from jaxops.primitives.environment.lookup import look_up, sum_by_index
+from jaxops.primitives.environment.over_frames import float_dtypes, over_frames
 from jaxops.primitives.environment.short_axes import matvec, outer, vecmat
 
 
@@ -41,6 +42,7 @@ def prod_virial_se_a(
     >>> virial[0, 0].tolist(), atom_virial[0, :, 0, 0].tolist()
     ([2.0, 2.0, 2.0], [0.0, 2.0])
     """
+    net_deriv, in_deriv, rij, nlist = map(unboxed, (net_deriv, in_deriv, rij, nlist))
     sizes = pairs.check_operands("prod_virial_se_a", net_deriv, in_deriv, nlist)
     checks.array("prod_virial_se_a", "rij", rij, "F N K 3", sizes)
     return _virial_of_frames(net_deriv, in_deriv, rij, nlist)
@@ -61,13 +63,13 @@ def _spread(
 ) -> jax.Array:
     atom, weight = pairs.partners(nlist, rij.dtype)
     vectors = vecmat(net_deriv, in_deriv) * weight[..., None]
-    return pairs.sum_onto_atoms(outer(vectors, rij), atom)
+    return sum_by_index(outer(vectors, rij), atom, rows=atom.shape[0])
 
 
 def _pull(grad: jax.Array, nlist: jax.Array) -> jax.Array:
     """The cotangent of each pair's virial, from that of the atoms'."""
     atom, weight = pairs.partners(nlist, grad.dtype)
-    return take(grad, atom) * weight[..., None, None]
+    return look_up(grad, atom) * weight[..., None, None]
 
 
 def _to_vectors(grad: jax.Array, rij: jax.Array, nlist: jax.Array) -> jax.Array:

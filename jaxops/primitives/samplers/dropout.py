@@ -53,7 +53,7 @@ def dropout(
     Array([0., 0., 2., 2., 2., 0.], dtype=float32)
     """
     rows = check_uncut("dropout", "x", rows_of(x))
-    check_array("dropout", "p", p)
+    p = check_array("dropout", "p", p)
     if np.shape(p) not in ((), (1,)):
         raise ValueError(f"dropout: p must be one number, got shape {np.shape(p)}")
     require("dropout", "p must be from 0 to 1", is_probability, p=p)

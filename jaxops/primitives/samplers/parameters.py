@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._operands import as_float, check_array
+from jaxops._operands import as_float, check_array, unboxed
 from jaxops._static import is_traced
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -18,7 +18,7 @@ def require(operator: str, requirement: str, holds: Callable[..., Any], **values
     """Raise unless ``holds(*values)`` is true everywhere. Traced values are left to the formula."""
     if known(operator, holds, **values) is not False:
         return
-    arrays = np.broadcast_arrays(*(np.asarray(value, np.float64) for value in values.values()))
+    arrays = np.broadcast_arrays(*(np.asarray(unboxed(x), np.float64) for x in values.values()))
     index = np.unravel_index(np.argmin(holds(*arrays)), arrays[0].shape)
     got = ", ".join(f"{name}={array[index]}" for name, array in zip(values, arrays, strict=True))
     place = f" at index {tuple(map(int, index))}" if index else ""
@@ -42,8 +42,7 @@ def known(operator: str, holds: Callable[..., Any], **values: Any) -> bool | Non
     """Whether ``holds(*values)`` is true everywhere, or None if that cannot be told yet."""
     if all(type(value) in (float, int) for value in values.values()):
         return bool(holds(*(as_float(operator, name, value) for name, value in values.items())))
-    for name, value in values.items():
-        check_array(operator, name, value)
+    values = {name: check_array(operator, name, value) for name, value in values.items()}
     if is_traced(values):
         return None
     # The operator itself reports a wrong dtype or shape.

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._lod import LoDTensor, check_lod, rows_of, unchecked_lod_tensor
+from jaxops._dtypes import working_dtype
+from jaxops._lod import LoDTensor, checked_lod, rows_of, unchecked_lod_tensor
 from jaxops._operands import check_uncut
 from jaxops._static import concrete, is_integer, is_traced
 
 
-def check_sequences(name: str, argument: str, x: Any) -> None:
+def checked_sequences(name: str, argument: str, x: Any) -> LoDTensor:
     if not isinstance(x, LoDTensor):
         raise TypeError(
             f"{name}: {argument} must be a LoDTensor, got {type(x).__name__}; "
@@ -20,7 +21,7 @@ def check_sequences(name: str, argument: str, x: Any) -> None:
         )
     if not x.lod:
         raise ValueError(f"{name}: {argument} must have a level of offsets, got lod=[]")
-    check_lod(name, argument, x)
+    return checked_lod(name, argument, x)
 
 
 def array_of(name: str, argument: str, x: Any) -> Any:
@@ -77,9 +78,10 @@ def checked_pad_value(name: str, pad_value: Any, row_shape: tuple[int, ...], dty
 
 def fill(x: jax.Array, where: jax.Array, pad: jax.Array, fits: jax.Array) -> jax.Array:
     """Put ``pad``, or NaN unless the offsets fit, where ``where`` holds on the leading axes."""
-    pad = nan_unless(fits, pad.astype(x.dtype))
-    where = jnp.expand_dims(where, range(where.ndim, x.ndim))
-    return jnp.where(where, jnp.expand_dims(pad, range(x.ndim - pad.ndim)), x)
+    pad = nan_unless(fits, pad.astype(working_dtype(x.dtype)))
+    # Broadcasting before the cast to a half dtype lets the transpose sum in float32.
+    pad = jnp.broadcast_to(pad, x.shape).astype(x.dtype)
+    return jnp.where(jnp.expand_dims(where, range(where.ndim, x.ndim)), pad, x)
 
 
 def nan_unless(fits: jax.Array, x: jax.Array) -> jax.Array:

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops import define
 from jaxops._dtypes import working_dtype
 from jaxops._lod import LoDTensor, Tensor, unchecked_lod_tensor
 from jaxops._static import concrete, is_integer
+from jaxops.primitives.kernels.summation import add_sorted
 from jaxops.primitives.sequence import arguments, segments
 
 
@@ -40,7 +42,7 @@ def sequence_expand(
     if len(levels) > 1:
         raise ValueError(f"sequence_expand: x must have one level or none, got {len(levels)}")
     if levels:
-        arguments.check_sequences("sequence_expand", "x", x)
+        levels = arguments.checked_sequences("sequence_expand", "x", x).lod
     if data.ndim == 0:
         raise ValueError("sequence_expand: x must have an axis of rows, got a 0-d array")
     repeats, copies = _reference(y, ref_level)
@@ -55,7 +57,7 @@ def sequence_expand(
             rows = copies
         least = None if jax.export.is_symbolic_dim(copies) else copies
         size = arguments.output_size("sequence_expand", "rows", rows, least)
-        return _expand(data, repeats, repeats, copies=None, rows=size)
+        return _expand_rows(data, repeats, copies=copies, rows=size)
 
     copies = 1 if copies == 0 else copies  # A LoD cannot have no sequence.
     known = _concrete_offsets(levels[0], repeats, copies)
@@ -71,7 +73,7 @@ def sequence_expand(
 
 def _reference(y: LoDTensor, ref_level: Any) -> tuple[jax.Array, int]:
     """The offsets at ``ref_level``, and where they end, which the shapes alone tell."""
-    arguments.check_sequences("sequence_expand", "y", y)
+    y = arguments.checked_sequences("sequence_expand", "y", y)
     depth = len(y.lod)
     if not is_integer(ref_level) or not -depth <= ref_level < depth:
         raise ValueError(
@@ -80,6 +82,13 @@ def _reference(y: LoDTensor, ref_level: Any) -> tuple[jax.Array, int]:
         )
     ends = [level.size - 1 for level in y.lod[1:]] + [y.shape[0]]
     return y.lod[ref_level], ends[ref_level]
+
+
+@define.composite
+def _expand_rows(x: jax.Array, repeats: jax.Array, *, copies: int, rows: int) -> jax.Array:
+    # Offsets past the end of y are invalid even if the result has rows to spare for them.
+    repeats = jnp.where(repeats > copies, -1, repeats)
+    return _expand(x, repeats, repeats, copies=None, rows=rows)
 
 
 def _concrete_offsets(offsets: jax.Array, repeats: jax.Array, copies: int) -> np.ndarray | None:
@@ -96,16 +105,33 @@ def _offsets_formula(offsets: jax.Array, repeats: jax.Array, *, copies: int) -> 
     return segments.offsets_of(segments.take_rows(segments.lengths_of(offsets), original))
 
 
-def _sources(
-    offsets: jax.Array, repeats: jax.Array, copies: int, rows: int
-) -> tuple[jax.Array, jax.Array]:
-    """The row of x behind each row of the result or else -1, and whether all copies fit."""
+def _copies_fit(offsets: jax.Array, repeats: jax.Array, copies: int, rows: int) -> jax.Array:
+    expanded = _offsets_formula(offsets, repeats, copies=copies)
+    return segments.fits(repeats, copies) & segments.fits(expanded, rows)
+
+
+def _sources(offsets: jax.Array, repeats: jax.Array, copies: int, rows: int) -> jax.Array:
+    """The row of x behind each row of the result, or else -1."""
     expanded = _offsets_formula(offsets, repeats, copies=copies)
     shift = segments.take_rows(offsets, segments.owners(repeats, copies)) - expanded[:-1]
     row = segments.row_numbers(rows)
-    source = jnp.where(row < expanded[-1], row + segments.spread(shift, expanded, rows), -1)
-    # A total past int32 wraps round, and is negative on its way.
-    return source, segments.fits(repeats, copies) & jnp.all((expanded >= 0) & (expanded <= rows))
+    return jnp.where(row < expanded[-1], row + segments.spread(shift, expanded, rows), -1)
+
+
+def _by_source(offsets: jax.Array, repeats: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """The result's rows in the order of the rows of x behind them, and those rows of x, or -1.
+
+    A sequence's copies form a matrix of rows, which is read here by columns.
+    """
+    lengths, counts = segments.lengths_of(offsets), segments.lengths_of(repeats)
+    matrices = segments.offsets_of(lengths * counts)
+    owner, row = segments.owners(matrices, rows), segments.row_numbers(rows)
+    start, first, length, count = (
+        segments.take_rows(values, owner) for values in (matrices, offsets, lengths, counts)
+    )
+    position = lax.div(row - start, jnp.maximum(count, 1))
+    copy = row - start - position * count
+    return start + copy * length + position, jnp.where(row < matrices[-1], first + position, -1)
 
 
 def _formula(
@@ -114,8 +140,8 @@ def _formula(
     """With ``copies=None``, each row of x stands alone and ``offsets`` is not read."""
     if copies is None:
         return arguments.nan_unless(segments.fits(repeats, rows), segments.spread(x, repeats, rows))
-    source, fits = _sources(offsets, repeats, copies, rows)
-    fits &= segments.fits(offsets, x.shape[0])
+    fits = segments.fits(offsets, x.shape[0]) & _copies_fit(offsets, repeats, copies, rows)
+    source = _sources(offsets, repeats, copies, rows)
     return arguments.nan_unless(fits, segments.take_rows(x, source))
 
 
@@ -126,10 +152,10 @@ def _grad_formula(
     if copies is None:
         total = segments.reduce_rows(wide, repeats, "add").astype(ct.dtype)
         return arguments.nan_unless(segments.fits(repeats, ct.shape[0]), total)
-    source, fits = _sources(offsets, repeats, copies, ct.shape[0])
-    fits &= segments.fits(offsets, rows)
-    total = jnp.zeros((rows, *ct.shape[1:]), wide.dtype)
-    total = total.at[source].add(wide, mode="drop", wrap_negative_indices=False)
+    fits = segments.fits(offsets, rows) & _copies_fit(offsets, repeats, copies, ct.shape[0])
+    order, source = _by_source(offsets, repeats, ct.shape[0])
+    zeros = jnp.zeros((rows, *ct.shape[1:]), wide.dtype)
+    total = add_sorted(zeros, source, segments.take_rows(wide, order))
     return arguments.nan_unless(fits, total.astype(ct.dtype))
 
 

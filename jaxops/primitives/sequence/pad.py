@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._lod import LoDTensor, unchecked_lod_tensor
+from jaxops._operands import as_int32
 from jaxops._static import concrete
 from jaxops.primitives.sequence import arguments, segments
 
@@ -30,7 +31,7 @@ def sequence_pad(
     >>> padded[..., 0].tolist(), lengths.tolist()
     ([[1, 2, 0], [0, 0, 0], [3, 4, 5]], [2, 0, 3])
     """
-    arguments.check_sequences("sequence_pad", "x", x)
+    x = arguments.checked_sequences("sequence_pad", "x", x)
     if len(x.shape) < 2:
         raise ValueError(
             f"sequence_pad: x must have rank 2 or more, got shape {x.shape}; make it a column"
@@ -107,7 +108,7 @@ def _pad_and_fill(x: jax.Array, offsets: jax.Array, pad: jax.Array, *, maxlen: i
 def _unpad_by_lengths(
     padded: jax.Array, lengths: jax.Array, *, rows: int
 ) -> tuple[jax.Array, jax.Array]:
-    offsets = segments.offsets_of(lengths.astype(np.int32))
+    offsets = segments.offsets_of(as_int32(lengths))
     return _unpad(padded[..., None] if padded.ndim == 2 else padded, offsets, rows=rows), offsets
 
 

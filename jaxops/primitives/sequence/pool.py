@@ -24,14 +24,15 @@ def sequence_pool(x: LoDTensor, pool_type: str, pad_value: ArrayLike = 0.0) -> T
     whole row. The result keeps the outer levels, and is a plain array if there are none.
 
     ``max`` propagates NaN, and on a tie its whole gradient goes to the first maximum. Integers
-    stay integers, except in ``average`` and ``sqrt``. Half precision is summed in float32.
+    stay integers, except in ``average`` and ``sqrt``. Sums are as accurate as pairwise summation at
+    any length, and half precision is summed in float32.
 
     >>> from jaxops import LoDTensor
     >>> x = LoDTensor.from_lengths(jnp.array([1.0, 2.0, 3.0, 4.0, 5.0]), [[2, 0, 3]])
     >>> sequence_pool(x, "average", pad_value=9)
     Array([1.5, 9. , 4. ], dtype=float32)
     """
-    arguments.check_sequences("sequence_pool", "x", x)
+    x = arguments.checked_sequences("sequence_pool", "x", x)
     if not isinstance(pool_type, str) or pool_type.lower() not in _POOL_TYPES:
         raise ValueError(
             f"sequence_pool: pool_type must be one of {_POOL_TYPES}, got {pool_type!r}"
@@ -127,8 +128,16 @@ def _jvp(dx: jax.Array, result: Any, x: Any, offsets: jax.Array, *, pool_type: s
     # Offsets that do not fit match no row, which would make the gradient zero instead of NaN.
     fits = segments.fits(offsets, x.shape[0])
     taken = jnp.where(fits, _max_index(x, result, offsets), 0)
-    chosen = jnp.take_along_axis(dx, taken, axis=0, mode="fill", fill_value=0)
-    return chosen * arguments.nan_unless(fits, jnp.ones((), dx.dtype))
+    return _pick(dx, taken) * arguments.nan_unless(fits, jnp.ones((), dx.dtype))
+
+
+def _pick_formula(x: jax.Array, taken: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(x, taken, axis=0, mode="fill", fill_value=0)
+
+
+def _place_formula(picked: jax.Array, taken: jax.Array, *, rows: int) -> jax.Array:
+    x = jax.ShapeDtypeStruct((rows, *picked.shape[1:]), picked.dtype)
+    return jax.linear_transpose(lambda x: _pick_formula(x, taken), x)(picked)[0]
 
 
 def _transpose(ct: jax.Array, x: Any, offsets: jax.Array, *, pool_type: str) -> jax.Array:
@@ -159,4 +168,19 @@ _max_index = define.structured(
     _first_maxima,
     infer=lambda x, maxima, offsets: maxima.update(dtype=np.dtype(np.int32)),
     jvp=None,
+)
+# These are primitives so that checkify does not take an empty sequence's index for an error.
+_pick: define.Operator = define.structured(
+    "sequence_pool_max_pick",
+    _pick_formula,
+    infer=lambda x, taken: x.update(shape=taken.shape),
+    jvp=("linear", None),
+    transpose=(lambda ct, x, taken: _place(ct, taken, rows=x.shape[0]), None),
+)
+_place: define.Operator = define.structured(
+    "sequence_pool_max_place",
+    _place_formula,
+    infer=lambda picked, taken, *, rows: picked.update(shape=(rows, *picked.shape[1:])),
+    jvp=("linear", None),
+    transpose=(lambda ct, picked, taken, *, rows: _pick(ct, taken), None),
 )

@@ -19,7 +19,7 @@ def sequence_reverse(x: LoDTensor) -> LoDTensor:
     >>> sequence_reverse(x).data
     Array([2, 1, 5, 4, 3], dtype=int32)
     """
-    arguments.check_sequences("sequence_reverse", "x", x)
+    x = arguments.checked_sequences("sequence_reverse", "x", x)
     return unchecked_lod_tensor(_reverse(x.data, x.lod[-1]), x.lod)
 
 

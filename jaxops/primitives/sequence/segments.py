@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops.primitives.kernels.summation import add_sorted
+
 Reduction = Literal["add", "max", "min"]
 
 _COMBINE = {"add": lax.add, "max": lax.max, "min": lax.min}
@@ -27,7 +29,8 @@ def lengths_of(offsets: jax.Array) -> jax.Array:
 
 def fits(offsets: jax.Array, rows: int) -> jax.Array:
     """Whether offsets start at 0, never decrease, and end within the rows."""
-    return (offsets[0] == 0) & jnp.all(lengths_of(offsets) >= 0) & (offsets[-1] <= rows)
+    # Compared and not subtracted: where a sum of lengths wrapped round, the difference wraps back.
+    return (offsets[0] == 0) & jnp.all(offsets[1:] >= offsets[:-1]) & (offsets[-1] <= rows)
 
 
 def offsets_of(lengths: jax.Array) -> jax.Array:
@@ -83,7 +86,7 @@ def reduce_rows(x: jax.Array, offsets: jax.Array, reduction: Reduction) -> jax.A
     block = _block_size(rows, offsets)
     if block == 1:
         heads = jnp.full((offsets.size - 1, *x.shape[1:]), identity)
-        return getattr(heads.at[owners(offsets, rows)], reduction)(x, mode="drop")
+        return _combine_sorted(heads, owners(offsets, rows), x, reduction)
 
     def reduce_first(count: jax.Array, row: Callable[[int], jax.Array]) -> jax.Array:
         terms = [jnp.where(along_rows(count, x) > j, row(j), identity) for j in range(block)]
@@ -104,7 +107,15 @@ def reduce_rows(x: jax.Array, offsets: jax.Array, reduction: Reduction) -> jax.A
         take_rows(ends, owner) - (first_cut + block * row_numbers(blocks)),
         lambda j: lax.slice_in_dim(x, first_cut + j, rows, block),
     )
-    return getattr(heads.at[owner], reduction)(partial, mode="drop", indices_are_sorted=True)
+    return _combine_sorted(heads, owner, partial, reduction)
+
+
+def _combine_sorted(
+    heads: jax.Array, owner: jax.Array, terms: jax.Array, reduction: Reduction
+) -> jax.Array:
+    if reduction == "add":
+        return add_sorted(heads, owner, terms)
+    return getattr(heads.at[owner], reduction)(terms, mode="drop", indices_are_sorted=True)
 
 
 def _owners_by_counting(offsets: jax.Array, rows: int) -> jax.Array:

@@ -28,7 +28,7 @@ def sequence_softmax(x: LoDTensor) -> LoDTensor:
     >>> [round(y, 4) for y in sequence_softmax(x).data.tolist()]
     [0.2689, 0.7311, 1.0]
     """
-    arguments.check_sequences("sequence_softmax", "x", x)
+    x = arguments.checked_sequences("sequence_softmax", "x", x)
     if math.prod(x.shape[1:]) != 1:
         raise ValueError(f"sequence_softmax: x must hold one value per row, got shape {x.shape}")
     if jnp.issubdtype(x.dtype, jnp.complexfloating):

@@ -120,6 +120,85 @@ def test_offsets_that_do_not_fit_give_nan_when_traced_and_raise_when_concrete(ca
         call(jax.tree.map(lambda leaf: leaf.astype(np.float16), X))
 
 
+MOST = 2**31 - 1
+# In 32 bits each adds up to 5, or is cut to lengths that do.
+WRAPPING = [
+    np.int32([MOST, MOST, 7]),
+    np.int32([-(2**31), -(2**31), 5]),
+    np.uint32([2**31, 2**31, 5]),
+    np.int64([2**32 + 1, 1, 3]),
+    np.int64([1 - 2**32, 1, 3]),
+    np.uint64([2**63 + 1, 1, 3]),
+]
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_traced_lengths_whose_sum_wraps_give_nan(call):
+    value, gradient = quick_jit(
+        jax.value_and_grad(lambda data, n: call(LoDTensor.from_lengths(data, [n])).sum())
+    )(X.data, WRAPPING[0])
+    assert np.isnan(value) and np.isnan(gradient).any()
+
+
+@pytest.mark.parametrize("lengths", WRAPPING, ids=str)
+def test_no_way_in_cuts_traced_lengths_or_offsets(lengths, x64):
+    @quick_jit
+    def sums(lengths, offsets):
+        tensors = [
+            LoDTensor.from_lengths(X.data, [lengths]),
+            LoDTensor(X.data, [offsets]),
+            jax.tree.unflatten(jax.tree.structure(X), [X.data, offsets]),
+            jaxops.lod_reset(X, offsets),
+            jaxops.sequence_unpad(np.ones((3, 5)), lengths, rows=5),
+        ]
+        return [jaxops.sequence_pool(x, "sum") for x in tensors]
+
+    def of(lengths):
+        return sums(lengths, np.cumulative_sum(lengths, dtype=lengths.dtype, include_initial=True))
+
+    assert np.isnan(of(lengths)).all()
+    assert np.isfinite(of(np.array([1, 1, 3], lengths.dtype))).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_narrow_traced_lengths_may_add_up_past_their_dtype(dtype):
+    @quick_jit
+    def sums(lengths):
+        tensors = [
+            LoDTensor.from_lengths(np.ones((300, 1)), [lengths]),
+            jaxops.sequence_unpad(np.ones((3, 200)), lengths, rows=300),
+        ]
+        masked = jaxops.sequence_mask(lengths, 300).sum(1, keepdims=True)
+        return masked, *(jaxops.sequence_pool(x, "sum") for x in tensors)
+
+    np.testing.assert_array_equal(sums(dtype([100, 80, 120])), [[[100], [80], [120]]] * 3)
+
+
+def test_a_mask_takes_traced_lengths_past_int32(x64):
+    mask = quick_jit(lambda lengths: jaxops.sequence_mask(lengths, 2))
+    for lengths in (np.int64([2**32, 1 - 2**32]), np.uint32([2**31, 0]), np.float32([1e30, -1e30])):
+        assert mask(lengths).tolist() == [[1, 1], [0, 0]]
+
+
+def test_an_expansion_whose_total_wraps_gives_nan():
+    x, y = (LoDTensor(np.ones(2**16, np.float32), [[0, 2**16]]),) * 2  # 2³² rows wrap to none.
+
+    def total(data, x, y):
+        return jaxops.sequence_expand(x.with_data(data), y, rows=8).data.sum()
+
+    value, gradient = quick_jit(jax.value_and_grad(total))(x.data, x, y)
+    assert np.isnan(value) and np.isnan(gradient).all()
+
+
+def test_spare_rows_of_an_expansion_do_not_excuse_offsets_past_y():
+    expand = quick_jit(
+        lambda offsets: jaxops.sequence_expand(BATCH, LoDTensor(X.data, [offsets]), rows=9)
+    )
+    assert np.isfinite(expand(np.int32([0, 2, 5]))).all()
+    for offsets in ([0, 2, 7], [0, 2, 4]):
+        assert np.isnan(expand(np.int32(offsets))).all()
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_valid_offsets_make_no_nan_on_the_way(call):
     with jax.debug_nans(True), jax.disable_jit():
