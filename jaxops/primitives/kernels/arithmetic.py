@@ -48,4 +48,6 @@ def reciprocal(x: jax.Array) -> jax.Array:
     for _ in range(2 if info.bits == 32 else 3):  # Each step cubes the error.
         error = 1 - x * inverse
         inverse = inverse + inverse * (error + error * error)
-    return inverse
+    # The LLVM in JAX 0.11.1 to 0.12.0 follows every path through a loop's arithmetic. These steps
+    # multiply the paths by thousands, and `abs` ends them.
+    return jnp.abs(inverse)
