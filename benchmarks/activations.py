@@ -10,38 +10,13 @@ from absl import app, flags, logging
 
 import jaxops
 from benchmarks import derivatives, references, timing
+from benchmarks.catalog import STOCK_ACTIVATIONS as STOCK
 
 ONLY = flags.DEFINE_string("only", "", "Run the operators whose name matches this pattern.")
 SIZE = 2**22
 
 paddle = timing.installed("paddle")
 
-# What a JAX user would write: jax.nn's function where there is one.
-STOCK = {
-    "tanh": jnp.tanh,
-    "sigmoid": jax.nn.sigmoid,
-    "log_sigmoid": jax.nn.log_sigmoid,
-    "softplus": jax.nn.softplus,
-    "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu, approximate": jax.nn.gelu,
-    "mish": jax.nn.mish,
-    "elu": jax.nn.elu,
-    "celu": jax.nn.celu,
-    "selu": jax.nn.selu,
-    "softsign": jax.nn.soft_sign,
-    "tanhshrink": lambda x: x - jnp.tanh(x),
-    "stanh": lambda x: 1.7159 * jnp.tanh(0.67 * x),
-    "relu": jax.nn.relu,
-    "relu6": jax.nn.relu6,
-    "leaky_relu": jax.nn.leaky_relu,
-    "hardswish": jax.nn.hard_swish,
-    "hardsigmoid": jax.nn.hard_sigmoid,
-    "hardtanh": jax.nn.hard_tanh,
-    "softshrink": lambda x: x - jnp.clip(x, -0.5, 0.5),
-    "hardshrink": lambda x: jnp.where(jnp.abs(x) >= 0.5, x, 0),
-    "thresholded_relu": lambda x: jnp.where(x > 1, x, 0),
-}
 PARAMS = {"gelu, approximate": {"approximate": True}, "softplus": {"threshold": np.inf}}
 
 

@@ -1,0 +1,196 @@
+"""Compile for an NVIDIA H100 without one. This shows kernels and memory, but runs nothing."""
+
+import contextlib
+import functools
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from absl import app, flags, logging
+from jax.experimental import topologies
+
+from benchmarks import timing, water_like
+from benchmarks.catalog import CASES
+from jaxops._launcher import main as jaxops_dp
+from jaxops.deepmd import DeepPot
+
+ONLY = flags.DEFINE_string("only", "", "Compile the rows whose name matches this pattern.")
+SIZE = 2**22
+MEMORY = 84_929_347_584
+# The card, in the fields of XLA's GpuTargetConfigProto.
+CARD = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    "shared_memory_per_block": 49_152,
+    "shared_memory_per_block_optin": 232_448,
+    "shared_memory_per_core": 233_472,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 52_428_800,
+    "device_memory_size": MEMORY,
+    "registers_per_core_limit": 2**16,
+    "registers_per_block_limit": 2**16,
+    "cuda_compute_capability": "{ major: 9 }",
+}
+# Instructions that launch nothing.
+FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+CALLS = {"while", "conditional", "call"}
+
+
+class Cost(NamedTuple):
+    kernels: int
+    """A loop's body and each branch of a conditional count once."""
+    temporary_bytes: int
+    passes: int
+    """The trips of the longest loop."""
+
+
+@functools.cache
+def card():
+    fields = " ".join(f"{name}: {value}" for name, value in CARD.items())
+    target = (
+        f'gpu_device_info {{ {fields} }} platform_name: "CUDA"'
+        ' device_description_str: "NVIDIA H100"'
+        " dnn_version_info { major: 9 minor: 7 } runtime_version { major: 13 }"
+    )
+    topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1")
+    return jax.sharding.make_single_device_sharding(topology.devices[0])
+
+
+def cost(jitted, *arguments, **keywords):
+    def on_card(x):
+        is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card()) if is_array else x
+
+    arguments, keywords = jax.tree.map(on_card, (arguments, keywords))
+    compiled = jitted.lower(*arguments, **keywords).compile()
+    text = compiled.as_text()
+    trips = map(int, re.findall(r'"known_trip_count":\{"n":"(\d+)"', text))
+    temporary = compiled.memory_analysis().temp_size_in_bytes
+    return Cost(count_kernels(text), temporary, max(trips, default=1))
+
+
+def count_kernels(hlo):
+    bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S))
+
+    def count(name):
+        total = 0
+        for line in bodies[name].splitlines():
+            opcode = re.search(r"[\])}] ([a-z-]+)\(", line)[1]
+            if opcode in CALLS:
+                total += sum(map(count, bodies.keys() & re.findall(r"%[\w.-]+", line)))
+            else:
+                total += opcode not in FREE and not opcode.endswith("-done")
+        return total
+
+    return count("ENTRY")
+
+
+def mebibytes(size):
+    return f"{size / 2**20:,.0f}"
+
+
+def report_operators():
+    """Print the table, and return the operators that take more kernels than they may."""
+    columns = "kernels", "stock kernels", "temporary MiB", "stock MiB"
+    timing.print_header("operator, orders 0 / 1 / 2", *columns)
+    excessive = []
+    for case in (case for case in CASES if re.search(ONLY.value, case.name)):
+        operands = case.operands(SIZE)
+        ours, stock = (
+            [
+                cost(jax.jit(case.derivative(function, order), keep_unused=True), *operands)
+                for order in (case.orders if function else ())
+            ]
+            for function in (case.ours, case.stock)
+        )
+        kernels = [[str(each.kernels) for each in costs] for costs in (ours, stock)]
+        memory = [[mebibytes(each.temporary_bytes) for each in costs] for costs in (ours, stock)]
+        timing.print_row(case.name, *(" / ".join(cells) or "–" for cells in kernels + memory))
+        if case.kind != "structured":
+            pairs = zip(case.orders, ours, stock, strict=True)
+            excessive += [f"{case.name}, order {n}" for n, a, b in pairs if a.kernels > b.kernels]
+    return excessive
+
+
+class Compiled(Exception):
+    """Carries a cost out of the application, in place of running the call."""
+
+
+def cost_inside(action, target, replacement):
+    with mock.patch(target, replacement):
+        try:
+            action()
+        except Compiled as compiled:
+            return compiled.args[0]
+    raise RuntimeError(f"{target} was never called")
+
+
+def compile_instead(jitted):
+    def call(*arguments, **keywords):
+        raise Compiled(cost(jitted, *arguments, **keywords))
+
+    return call
+
+
+def report_deepmd():
+    from jaxops.deepmd._energy.programs import Programs
+    from jaxops.deepmd._training.step import train_step
+
+    def report(name, found):
+        timing.print_row(name, found.kernels, found.passes, mebibytes(found.temporary_bytes))
+
+    def jit(self, function, *static, real=Programs.jit):
+        jitted = real(self, function, *static)
+        return compile_instead(jitted) if function.__name__ == "predict" else jitted
+
+    timing.print_header("DeePMD, float64", "kernels", "longest loop", "temporary MiB")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        # JAX takes three quarters of a card's memory.
+        mock.patch("jaxops.deepmd._energy.chunks.device_memory", lambda: MEMORY * 3 // 4),
+    ):
+        Path("input.json").write_text(json.dumps(water_like.write_job(Path("data"))))
+        step = cost_inside(
+            lambda: jaxops_dp(["train", "input.json"]),
+            "jaxops.deepmd._training.trainer.train_step",
+            compile_instead(train_step),
+        )
+        report("training step, 192 atoms", step)
+        jaxops_dp(["freeze"])  # The run saved its initial weights.
+        for cells in (4, 32):
+            coord, box, atype = water_like.frame(cells)
+            forces = cost_inside(
+                lambda frame=(coord[None], box[None], atype): DeepPot("model.dp").eval(*frame),
+                "jaxops.deepmd._energy.programs.Programs.jit",
+                jit,
+            )
+            report(f"forces, {len(atype):,} atoms", forces)
+
+
+def main(_):
+    print(f"Compiled for an H100 by JAX {jax.__version__}\n")
+    excessive = report_operators()
+    if re.search(ONLY.value, "DeePMD"):
+        print()
+        report_deepmd()
+    if excessive:
+        sys.exit(f"These take more kernels than stock JAX: {'; '.join(excessive)}")
+
+
+if __name__ == "__main__":
+    logging.set_verbosity(logging.WARNING)
+    app.run(main)
