@@ -5,9 +5,10 @@ batching and Taylor mode, and returns a callable that checks its operands and fo
 """
 
 from jaxops._public import publish as _publish
-from jaxops.define._elementwise import elementwise, smooth
+from jaxops.define._elementwise import elementwise
 from jaxops.define._operator import Operator, composite
 from jaxops.define._sampler import sampler
+from jaxops.define._smooth import smooth
 from jaxops.define._structured import structured
 
 __all__ = ["Operator", "composite", "elementwise", "sampler", "smooth", "structured"]

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._dtypes import Dtypes, check_dtypes
+from jaxops._dtypes import Dtypes, check_dtypes, working_dtype
 
 
 def broadcasts_to(shape: Sequence[Any], target: Sequence[Any]) -> bool:
@@ -26,11 +26,21 @@ def align(name: str, names: Sequence[str], operands: Sequence[Any], dtypes: Dtyp
     aligned = []
     for x in vary_together([_cast(x, joint) for x in operands]):
         if x.shape != joint.shape:
-            x = jnp.broadcast_to(x, joint.shape, out_sharding=sharding)
+            x = broadcast_widely(
+                functools.partial(jnp.broadcast_to, shape=joint.shape, out_sharding=sharding), x
+            )
         if sharding is not None and jax.typeof(x).sharding.spec != sharding.spec:
             x = jax.reshard(x, sharding)
         aligned.append(x)
     return aligned
+
+
+def broadcast_widely(broadcast: Callable[[Any], Any], x: Any) -> Any:
+    """Broadcast half precision as float32, so that the gradient's sum is taken in float32."""
+    aval = jax.typeof(x)
+    if not jnp.issubdtype(aval.dtype, jnp.floating) or working_dtype(aval.dtype) == aval.dtype:
+        return broadcast(x)
+    return _cast(broadcast(_cast(x, aval.update(dtype=working_dtype(aval.dtype)))), aval)
 
 
 def vary_together(operands: Sequence[Any]) -> list[Any]:

@@ -1,26 +1,27 @@
 """Operators whose every output element depends on the same element of each operand."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._dtypes import Dtypes, working_dtype
+from jaxops._grad_mode import detach, is_grad_enabled
 from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
 from jaxops._operands import check_numbers
+from jaxops._pallas import in_pallas_kernel
 from jaxops._static import is_traced
 from jaxops.define._align import align, with_mesh
 from jaxops.define._operator import Operator
-from jaxops.define._primitive import Function, Rules, as_tuple, register
-from jaxops.define._signature import JvpRules, Signature
-from jaxops.define._taylor import compose_series
+from jaxops.define._platforms import Formulas
+from jaxops.define._primitive import Function, Rules, as_tuple, inline, register
+from jaxops.define._signature import JvpRules
 
 
 def elementwise(
     name: str,
-    formula: Function,
+    formula: Formulas,
     *,
     jvp: JvpRules,
     transpose: Function | Rules | None = None,
@@ -37,7 +38,9 @@ def elementwise(
         name: The primitive's name, also used in error messages.
         formula: Computes the result in ``jax.numpy``. Its positional parameters are the operands
             and its keyword-only ones are static parameters. It is lowered but never
-            differentiated, and it gets half precision widened to float32.
+            differentiated, and it gets half precision widened to float32. For a formula per
+            platform, give a mapping with the key ``"default"`` and any of ``"cpu"``, ``"gpu"``,
+            ``"cuda"``, ``"rocm"`` and ``"tpu"``.
         jvp: Per operand, ``rule(tangent, *operands, **params)``, giving that operand's part of the
             result's tangent; or ``None`` for no derivative. A rule may call any operator, this one
             too, which is how derivatives reach any order. ``"linear"`` is the rule that calls this
@@ -49,7 +52,7 @@ def elementwise(
             ``"real"`` keeps integers and refuses complex input.
         outputs: With more than one, the formula returns a tuple, as does each JVP rule, with
             ``None`` for zero; a transpose rule gets a tuple.
-        cpu_formula: A faster formula for the CPU alone.
+        cpu_formula: Short for the key ``"cpu"`` of ``formula``.
 
     >>> hypot = elementwise(
     ...     "hypot",
@@ -63,74 +66,16 @@ def elementwise(
     >>> jax.grad(hypot)(3.0, 4)
     Array(0.6, dtype=float32, weak_type=True)
     """
-    return _Elementwise(name, formula, jvp, transpose, dtypes, outputs, cpu_formula)
+    return Elementwise(name, formula, jvp, transpose, dtypes, outputs, cpu_formula)
 
 
-def smooth(
-    name: str, formula: Function, *, derivative: Function, dtypes: Dtypes = "inexact"
-) -> Operator:
-    """Declare a function of one operand from a closed form for its derivative of every order.
-
-    Each order is then one primitive, ``<name>_derivative``, evaluated straight from the operand:
-    nothing cancels between the terms of a product rule, and Taylor mode costs little.
-
-    Args:
-        name: As for `elementwise`.
-        formula: As for `elementwise`, with one operand.
-        derivative: ``derivative(x, *, order, **params)`` for any order from 1, with the same
-            parameters as the formula. It too is never differentiated.
-        dtypes: As for `elementwise`.
-
-    >>> exp2x = smooth(
-    ...     "exp2x",
-    ...     lambda x: jnp.exp(2 * x),
-    ...     derivative=lambda x, *, order: 2**order * jnp.exp(2 * x),
-    ... )
-    >>> float(jax.grad(jax.grad(jax.grad(exp2x)))(0.0))
-    8.0
-    """
-
-    def jvp(dx: jax.Array, x: jax.Array, /, *, order: int = 0, **params: Any) -> jax.Array:
-        return dx * higher(x, order=order + 1, **params)
-
-    def taylor(primals: Any, series: Any, /, *, order: int = 0, **params: Any) -> Any:
-        (x,), (inner,) = primals, series
-        derivatives = [
-            higher.primitive.bind(x, order=order + k, **params) for k in range(1, len(inner) + 1)
-        ]
-        if order:
-            params = {**params, "order": order}
-        result = (higher if order else value).primitive.bind(x, **params)
-        return result, compose_series(derivatives, inner)
-
-    _check_smooth(name, formula, derivative)
-    value = _Elementwise(name, formula, jvp, None, dtypes, taylor=taylor)
-    higher = _Elementwise(f"{name}_derivative", derivative, jvp, None, dtypes, taylor=taylor)
-    return value
-
-
-def _check_smooth(name: str, formula: Function, derivative: Function) -> None:
-    given = Signature(name, "formula", formula)
-    if len(given.operands) != 1 or "order" in given.params:
-        raise TypeError(
-            f"{name}: formula must take one operand, then after a * any parameters but order, "
-            f"got the signature {inspect.signature(formula)}"
-        )
-    higher, wanted = Signature(name, "derivative", derivative), ["order", *given.params]
-    if len(higher.operands) != 1 or higher.params.keys() != {*wanted}:
-        raise TypeError(
-            f"{name}: derivative must take ({', '.join([*given.operands, '*', *wanted])}), "
-            f"got the signature {inspect.signature(derivative)}"
-        )
-
-
-class _Elementwise(Operator):
+class Elementwise(Operator):
     kind = "elementwise"
 
     def __init__(
         self,
         name: str,
-        formula: Function,
+        formula: Formulas,
         jvp: JvpRules,
         transpose: Function | Rules | None,
         dtypes: Dtypes,
@@ -138,23 +83,21 @@ class _Elementwise(Operator):
         cpu_formula: Function | None = None,
         taylor: Function | None = None,
     ) -> None:
-        super().__init__(name, formula)
-        if cpu_formula is not None:
-            self._signature.check("cpu_formula", cpu_formula)
+        super().__init__(name, formula, cpu_formula)
         if dtypes not in get_args(Dtypes):
             raise ValueError(f"{name}: dtypes must be one of {get_args(Dtypes)}, got {dtypes!r}")
         self._dtypes, self._outputs = dtypes, outputs
         self._transposes = self._signature.rules("transpose", transpose, ["cotangent"])
         rules = self._signature.jvp_rules(self, jvp, self._transposes, ["tangent"])
+        self._jvp_rules = [rule and _ignoring_result(rule) for rule in rules]
         self.primitive = register(
             name,
             self._signature.operands,
             outputs=outputs,
             abstract_eval=self._abstract_eval,
-            lowering=self._lowering(formula),
-            cpu_lowering=cpu_formula and self._lowering(cpu_formula),
+            lowerings=self._lowerings(self._lowering),
             batch=_batch,
-            jvp=[rule and _ignoring_result(rule) for rule in rules],
+            jvp=self._jvp_rules,
             transpose=self._transposes,
             taylor=taylor,
         )
@@ -174,6 +117,17 @@ class _Elementwise(Operator):
                 f"{source.shape} to {rows.shape} would change the rows that its LoD describes"
             )
         return unchecked_lod_tensor(rows, source.lod)
+
+    def _run(self, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        if not in_pallas_kernel():
+            return super()._run(operands, params)
+        aligned = align(self.name, self._signature.operands, operands, self._dtypes)
+        lowering, params = (
+            self._lowering(self._formulas["default"]),
+            self._signature.with_defaults(params),
+        )
+        result = inline(self.name, lowering, self._jvp_rules, aligned, params)
+        return result if is_grad_enabled() else detach(result)
 
     def _bind(self, *operands: Any, **params: Any) -> Any:
         aligned = align(self.name, self._signature.operands, operands, self._dtypes)

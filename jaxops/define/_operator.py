@@ -4,14 +4,18 @@ import abc
 import functools
 import inspect
 import reprlib
+import sys
 import traceback
+import uuid
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import jax
 from jax.extend.core import Primitive
 
 from jaxops._grad_mode import detach, is_grad_enabled
+from jaxops.define._platforms import Formulas, by_platform
 from jaxops.define._primitive import Function, Rules
 from jaxops.define._signature import Signature
 
@@ -50,7 +54,8 @@ class Operator(abc.ABC):
     """What the declaring functions return: call it with operands, then keyword parameters.
 
     Like a function, it has its formula's docstring, and is copied and pickled by reference. For
-    pickle to find it, assign it to a module-level variable of the same name.
+    pickle to find it, assign it to a module-level variable of the same name. cloudpickle also
+    takes one that is declared in a notebook, a script or a function.
 
     Attributes:
         name: The name in jaxprs and in error messages.
@@ -62,14 +67,23 @@ class Operator(abc.ABC):
     kind: ClassVar[str]
     primitive: Primitive
     _transposes: Rules = ()
+    _declaration: Function
 
-    def __init__(self, name: str, formula: Function) -> None:
+    def __new__(cls, *arguments: Any) -> Self:
+        self = super().__new__(cls)
+        self._declaration = lambda: arguments
+        return self
+
+    def __init__(self, name: str, formulas: Formulas, cpu_formula: Function | None = None) -> None:
         if not isinstance(name, str) or not name.isidentifier():
             raise ValueError(f"define: name must be an identifier, got {name!r}")
+        self._formulas = by_platform(name, "formula", formulas, cpu_formula)
+        formula = self._formulas["default"]
         self._signature = Signature(name, "formula", formula)
         self.name = self.__name__ = name
         self.__doc__, self.__signature__ = formula.__doc__, inspect.signature(formula)
         self.__module__ = _declaring_module()
+        self._token = uuid.uuid4().hex
         if not self._signature.operands:
             raise TypeError(
                 f"{name}: formula must name each operand as a positional parameter, "
@@ -92,8 +106,25 @@ class Operator(abc.ABC):
     def __repr__(self) -> str:
         return f"<{self.kind} operator {self.name}>"
 
-    def __reduce__(self) -> str:
-        return self.name
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        module = self.__module__
+        if module != "__main__" and getattr(sys.modules.get(module), self.name, None) is self:
+            return self.name
+        # The state is a function, which pickle stores by name and cloudpickle by value. Unlike
+        # arguments, a state may refer back to the operator, as its rules do.
+        self._declaration.__module__ = module
+        self._declaration.__qualname__ = f"{self.name}._declaration"
+        _pickled[self._token] = self
+        return _unpickled, (type(self), self._token), self._declaration
+
+    def __setstate__(self, declaration: Function) -> None:
+        if not hasattr(self, "primitive"):
+            token, self._declaration = self._token, lambda: declaration()
+            type(self).__init__(self, *declaration())
+            self._token = token
+
+    def _lowerings(self, lower: Callable[[Function], Function]) -> dict[str, Function]:
+        return {platform: lower(formula) for platform, formula in self._formulas.items()}
 
     def _run(self, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
         if not params:
@@ -115,6 +146,16 @@ class Operator(abc.ABC):
         )
         if got != wanted:
             raise TypeError(f"{self.name}: formula must return {wanted}, {reason}, got {got}")
+
+
+# Loading an operator again gives the same one, so that nothing is compiled again.
+_pickled: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
+
+
+def _unpickled(cls: type[Operator], token: str) -> Operator:
+    blank = object.__new__(cls)
+    blank._token = token
+    return _pickled.setdefault(token, blank)
 
 
 def _declaring_module() -> str:

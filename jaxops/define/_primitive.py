@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._grad_mode import enable_grad
-from jaxops.define._align import broadcasts_to
+from jaxops._pallas import kernel_context
+from jaxops.define._align import broadcast_widely, broadcasts_to
 from jaxops.define._taylor import series_by_nested_jvp
 
 Function = Callable[..., Any]
@@ -30,8 +31,7 @@ def register(
     *,
     outputs: int,
     abstract_eval: Function,
-    lowering: Function,
-    cpu_lowering: Function | None,
+    lowerings: Mapping[str, Function],
     batch: Function,
     jvp: Rules,
     transpose: Rules,
@@ -39,52 +39,41 @@ def register(
 ) -> Primitive:
     """Make a primitive with every rule.
 
-    ``abstract_eval`` and the lowerings return a sequence, even of one. ``batch(to_front, operands,
-    dims, **params)`` gives the operands and parameters with which to bind again, all outputs then
-    being mapped along axis 0. Rules are per operand: ``jvp(tangent, result, *operands, **params)``
-    and ``transpose(cotangent, *operands, **params)``.
+    ``abstract_eval`` and the lowerings return a sequence, even of one. A lowering replaces earlier
+    ones on its platform. ``batch(to_front, operands, dims, **params)`` gives the operands and
+    parameters with which to bind again, all outputs then being mapped along axis 0. Rules are per
+    operand: ``jvp(tangent, result, *operands, **params)`` and ``transpose(cotangent, *operands,
+    **params)``.
     """
     if type(outputs) is not int or outputs < 1:
         raise ValueError(f"{name}: outputs must be an integer from 1, got {outputs!r}")
     primitive = Primitive(name)
     primitive.multiple_results = outputs > 1
 
-    def packed(results: Sequence[Any]) -> Any:
-        return tuple(results) if outputs > 1 else results[0]
-
     def lowering_rule(function: Function) -> Any:
         def traced(*operands: jax.Array, **params: Any) -> Any:
             with _rule_settings():
-                return packed(function(*operands, **params))
+                return _packed(function(*operands, **params))
 
         lower = mlir.lower_fun(traced, multiple_results=outputs > 1)
         return lambda context, /, *values, **params: lower(_unvarying(context), *values, **params)
 
     def batching_rule(axis: Any, operands: Any, dims: Any, /, **params: Any) -> Any:
         if all(dim is None for dim in dims):
-            return primitive.bind(*operands, **params), packed([None] * outputs)
+            return primitive.bind(*operands, **params), _packed([None] * outputs)
 
         def to_front(x: jax.Array, dim: int | None) -> jax.Array:
-            return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+            def move(x: jax.Array) -> jax.Array:
+                return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+            return broadcast_widely(move, x) if dim is None else move(x)
 
         operands, params = batch(to_front, operands, dims, **params)
-        return primitive.bind(*operands, **params), packed([0] * outputs)
+        return primitive.bind(*operands, **params), _packed([0] * outputs)
 
     def jvp_rule(primals: Any, tangents: Any, /, **params: Any) -> Any:
-        results = as_tuple(primitive.bind(*primals, **params))
-        operands = list(map(_as_array, primals))
-        with _rule_settings():
-            terms = [
-                as_tuple(rule(_as_array(tangent), packed(results), *operands, **params))
-                for rule, tangent in zip(jvp, tangents, strict=True)
-                if rule is not None and not _is_zero(tangent)
-            ]
-            if wrong := [len(term) for term in terms if len(term) != outputs]:
-                raise TypeError(
-                    f"{name}: a jvp rule must return {outputs} tangents, got {wrong[0]}"
-                )
-            sums = [_sum(name, y, [term[i] for term in terms]) for i, y in enumerate(results)]
-        return packed(results), packed(sums)
+        results = primitive.bind(*primals, **params)
+        return _with_tangents(name, jvp, as_tuple(results), primals, tangents, params)
 
     def transpose_rule(cotangents: Any, /, *operands: Any, **params: Any) -> list[Any]:
         cotangents = as_tuple(cotangents)
@@ -97,7 +86,7 @@ def register(
                 )
         if all(map(_is_zero, cotangents)):
             return [None] * len(operands)
-        cotangent = packed([_as_array(ad.instantiate_zeros(ct)) for ct in cotangents])
+        cotangent = _packed([_as_array(ad.instantiate_zeros(ct)) for ct in cotangents])
         known = [
             jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if wanted else _as_array(x)
             for x, wanted in zip(operands, linear, strict=True)
@@ -115,16 +104,56 @@ def register(
                 )
         return results
 
-    primitive.def_abstract_eval(lambda *avals, **params: packed(abstract_eval(*avals, **params)))
+    primitive.def_abstract_eval(lambda *avals, **params: _packed(abstract_eval(*avals, **params)))
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
-    mlir.register_lowering(primitive, lowering_rule(lowering))
-    if cpu_lowering is not None:
-        mlir.register_lowering(primitive, lowering_rule(cpu_lowering), platform="cpu")
+    for platform, lowering in lowerings.items():
+        only_on = None if platform == "default" else platform
+        mlir.register_lowering(primitive, lowering_rule(lowering), platform=only_on)
     batching.fancy_primitive_batchers[primitive] = batching_rule
     ad.primitive_jvps[primitive] = jvp_rule
     ad.primitive_transposes[primitive] = transpose_rule
     jet.jet_rules[primitive] = taylor or functools.partial(series_by_nested_jvp, primitive)
     return primitive
+
+
+def inline(name: str, lowering: Function, jvp: Rules, operands: Any, params: Any) -> Any:
+    """Evaluate a lowering in place of its primitive, which Pallas's compilers would not know."""
+
+    @jax.custom_jvp
+    def call(*operands: jax.Array) -> Any:
+        with _rule_settings(), kernel_context(True):
+            return _packed(lowering(*operands, **params))
+
+    @call.defjvp
+    def rule(primals: Any, tangents: Any) -> Any:
+        with kernel_context(True):
+            results = as_tuple(call(*primals))
+            values, sums = _with_tangents(name, jvp, results, primals, tangents, params)
+        return values, _packed([ad.instantiate_zeros(tangent) for tangent in as_tuple(sums)])
+
+    return call(*operands)
+
+
+def _packed(results: Sequence[Any]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _with_tangents(
+    name: str, jvp: Rules, results: Sequence[Any], primals: Any, tangents: Any, params: Any
+) -> tuple[Any, Any]:
+    operands = list(map(_as_array, primals))
+    with _rule_settings():
+        terms = [
+            as_tuple(rule(_as_array(tangent), _packed(results), *operands, **params))
+            for rule, tangent in zip(jvp, tangents, strict=True)
+            if rule is not None and not _is_zero(tangent)
+        ]
+        if wrong := [len(term) for term in terms if len(term) != len(results)]:
+            raise TypeError(
+                f"{name}: a jvp rule must return {len(results)} tangents, got {wrong[0]}"
+            )
+        sums = [_sum(name, y, [term[i] for term in terms]) for i, y in enumerate(results)]
+    return _packed(results), _packed(sums)
 
 
 def _unvarying(context: Any) -> Any:

@@ -1,5 +1,6 @@
 """Random operators: an elementwise function of random bits and of the distribution's parameters."""
 
+import functools
 import inspect
 import math
 import reprlib
@@ -18,13 +19,15 @@ from jaxops._operands import as_float, check_numbers
 from jaxops._static import static_shape
 from jaxops.define._align import broadcasts_to, vary_together, with_mesh
 from jaxops.define._operator import Operator
+from jaxops.define._platforms import GPUS, Formulas, by_platform
+from jaxops.define._preamble import with_one_preamble
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 from jaxops.define._threefry import MOST_ELEMENTS, random_words
 
 
 def sampler(
     name: str,
-    formula: Function,
+    formula: Formulas,
     *,
     jvp: Function | Rules | None,
     outputs: int = 1,
@@ -43,6 +46,7 @@ def sampler(
             ``bits(1)`` to ``bits(255)`` independent further pairs. Operands arrive in float32 or
             float64 with the result's rank, not yet broadcast. The draw is cast to ``dtype``.
             Multiply by an operand's reciprocal, as XLA rounds a division by it in varying ways.
+            It may be given per platform, as for `elementwise`.
         jvp: Per operand, the pathwise derivative ``rule(tangent, result, *operands, **params)``,
             or ``None``.
         outputs: With more than one, the formula returns the draw followed by arrays that the rules
@@ -67,7 +71,7 @@ class _Sampler(Operator):
     def __init__(
         self,
         name: str,
-        formula: Function,
+        formula: Formulas,
         jvp: Function | Rules | None,
         outputs: int,
         allow_complex: bool,
@@ -83,16 +87,24 @@ class _Sampler(Operator):
         signature.operands = signature.operands[1:]
         del signature.params["dtype"]
         self.__signature__ = _call_signature(self.__signature__)
-        self._formula, self._outputs, self._allow_complex = formula, outputs, allow_complex
+        self._outputs, self._allow_complex = outputs, allow_complex
         rules = self._signature.rules("jvp", jvp, ["tangent", "draw"])
         self._signature.params.update(shape=(), dtype=None, out_sharding=None)
+        # GPUs get a lowering of their own even if they have no formula of their own.
+        self._formulas = by_platform(
+            name, "formula", {"gpu": self._formulas["default"]} | self._formulas
+        )
         self.primitive = register(
             name,
             ("key", *self._signature.operands),
             outputs=outputs,
             abstract_eval=self._abstract_eval,
-            lowering=self._lowering,
-            cpu_lowering=None,
+            lowerings={
+                platform: functools.partial(
+                    self._draw_on_gpu if platform in GPUS else self._draw, formula
+                )
+                for platform, formula in self._formulas.items()
+            },
             batch=_batch,
             jvp=[None, *(rule and _ignoring_key(rule) for rule in rules)],
             transpose=[None] * (1 + len(rules)),
@@ -223,7 +235,12 @@ class _Sampler(Operator):
         )
         return [draw] + [draw.update(dtype=_real_working_dtype(dtype))] * (self._outputs - 1)
 
-    def _lowering(self, key: jax.Array, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    def _draw_on_gpu(self, formula: Function, /, *operands: jax.Array, **params: Any) -> Any:
+        return with_one_preamble(functools.partial(self._draw, formula, **params), *operands)
+
+    def _draw(
+        self, formula: Function, key: jax.Array, /, *operands: jax.Array, **params: Any
+    ) -> list[jax.Array]:
         expected = self._abstract_eval(*map(jax.typeof, (key, *operands)), **params)
         shape, sharding = params.pop("shape"), expected[0].sharding
         del params["out_sharding"]
@@ -243,7 +260,7 @@ class _Sampler(Operator):
             return full(high), full(low)
 
         # XLA rewrites arithmetic on constants, which would make draws under jit differ from eager.
-        results = as_tuple(self._formula(bits, *lax.optimization_barrier(operands), **params))
+        results = as_tuple(formula(bits, *map(lax.optimization_barrier, operands), **params))
         if len(results) == len(expected):
             results = tuple(x.astype(y.dtype) for x, y in zip(results, expected, strict=True))
         self._check_results(results, expected, "as its bits are shaped")

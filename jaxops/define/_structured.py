@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxops._operands import check_uncut
 from jaxops.define._align import vary_together, with_mesh
 from jaxops.define._operator import Operator
+from jaxops.define._platforms import Formulas
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 from jaxops.define._signature import JvpRules
 
@@ -19,7 +20,7 @@ Mapped = tuple[tuple[bool, ...], ...]
 
 def structured(
     name: str,
-    formula: Function,
+    formula: Formulas,
     *,
     infer: Function,
     jvp: JvpRules,
@@ -42,7 +43,7 @@ def structured(
             A rule gets the result because that may be costly to compute again.
         transpose: As for `elementwise`. Integer results have cotangents of dtype float0.
         outputs: As for `elementwise`.
-        cpu_formula: A faster formula for the CPU alone.
+        cpu_formula: As for `elementwise`.
 
     >>> flip = structured(
     ...     "flip",
@@ -63,16 +64,14 @@ class _Structured(Operator):
     def __init__(
         self,
         name: str,
-        formula: Function,
+        formula: Formulas,
         infer: Function,
         jvp: JvpRules,
         transpose: Function | Rules | None,
         outputs: int,
         cpu_formula: Function | None,
     ) -> None:
-        super().__init__(name, formula)
-        if cpu_formula is not None:
-            self._signature.check("cpu_formula", cpu_formula)
+        super().__init__(name, formula, cpu_formula)
         if "mapped" in self._signature.params:
             raise TypeError(f"{name}: formula must not have a parameter mapped, which vmap uses")
         self._signature.check("infer", infer)
@@ -84,8 +83,7 @@ class _Structured(Operator):
             self._signature.operands,
             outputs=outputs,
             abstract_eval=self._abstract_eval,
-            lowering=self._lowering(formula),
-            cpu_lowering=cpu_formula and self._lowering(cpu_formula),
+            lowerings=self._lowerings(self._lowering),
             batch=_batch,
             jvp=[rule and _mapped_jvp(rule, i) for i, rule in enumerate(rules)],
             transpose=[

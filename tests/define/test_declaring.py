@@ -1,8 +1,10 @@
 """A mistake in a declaration is reported under the operator's name."""
 
 import copy
+import functools
 import inspect
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -140,6 +142,52 @@ def test_the_cpu_formula_serves_the_cpu_alone():
         assert f"stablehlo.{wanted} " in text
     with jax.disable_jit():
         assert op(0.0) == 1
+
+
+DECLARATIONS = {
+    "elementwise": lambda each: elementwise(each(lambda f: lambda x: f(x))),
+    "structured": lambda each: define.structured(
+        "mine", each(lambda f: lambda x: f(x)), infer=same, jvp=None
+    ),
+    "derivative": lambda each: jax.jacfwd(
+        define.smooth("mine", same, derivative=each(lambda f: lambda x, *, order: f(x)))
+    ),
+    "sampler": lambda each: functools.partial(
+        sampler(each(lambda f: lambda bits, x, *, dtype: f(x + bits()[0]))), KEY, X.shape
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", DECLARATIONS)
+def test_each_platform_gets_its_most_specific_formula(kind):
+    functions = {"rocm": jnp.log, "gpu": jnp.cos, "default": jnp.sin, "tpu": jnp.tan}
+    op = DECLARATIONS[kind](lambda wrap: {key: wrap(f) for key, f in functions.items()})
+    for platform, wanted in {"cpu": "sine", "cuda": "cosine", "rocm": "log", "tpu": "tan"}.items():
+        text = jax.export.export(jax.jit(op), platforms=[platform])(X).mlir_module()
+        assert re.findall(r"stablehlo\.(sine|cosine|log|tan) ", text) == [wanted]
+
+
+@pytest.mark.parametrize(
+    ("formulas", "options", "message"),
+    [
+        ({"cpu": same}, {}, r"must have the key 'default'.* got the keys \['cpu'\]"),
+        ({"default": same, "nvidia": same}, {}, "got the keys .*'nvidia'"),
+        ({"default": same, "gpu": lambda: 0}, {}, r"formula\['gpu'\] must take \(x\)"),
+        ({"default": same, "cpu": same}, {"cpu_formula": same}, "not both"),
+    ],
+)
+def test_faulty_platform_formulas_are_named(formulas, options, message):
+    with pytest.raises((TypeError, ValueError), match=f"^mine: .*{message}"):
+        elementwise(formulas, **options)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_broadcast_half_precision_operand_sums_its_gradient_in_float32(mapped):
+    add = elementwise(lambda x, y: x + y, jvp=(lambda d, x, y: d, lambda d, x, y: d))
+    add = jax.vmap(add, (None, 0)) if mapped else add
+    weights = jnp.full(100_000, 0.125, jnp.bfloat16)
+    gradient = jax.vjp(lambda x: add(x, weights), jnp.bfloat16(1))[1](weights)[0]
+    assert gradient == jnp.bfloat16(12_500)
 
 
 def test_half_precision_is_computed_in_float32():

@@ -65,7 +65,8 @@ def _value(x: jax.Array, slope: float, depth: float, width: float) -> jax.Array:
         if width > 0:
             return -depth * decay(x * (-1 / width)).complement
         # A growing exponential, split so that a small depth can keep it from overflowing.
-        half = jnp.expm1(x * (0.5 / width))
+        inverse = decay(x * (0.5 / width))
+        half = inverse.complement / inverse.value
         return depth * half * (half + 2)
 
     return jnp.where(x < 0, left(x) if 0 < width <= 1 else through_origin(left, x), slope * x)

@@ -70,7 +70,7 @@ def _tanhshrink_value(x: jax.Array) -> jax.Array:
 def _tanhshrink_derivative(x: jax.Array, *, order: int) -> jax.Array:
     if order == 1:
         t = lax.tanh(x)
-        return t * t
+        return jnp.abs(t * -t)  # On a GPU, XLA would give t * t a kernel of its own.
     return sigmoid_derivative(2 * x, order=order, gain=-(2.0 ** (order + 1)))
 
 

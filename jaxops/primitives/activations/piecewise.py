@@ -164,7 +164,9 @@ def _passes_where(on_slope: Callable[..., jax.Array]) -> Callable[..., jax.Array
 
 
 def _leaky_relu_jvp(dx: jax.Array, x: jax.Array, *, negative_slope: float) -> jax.Array:
-    return jnp.where(x < 0, negative_slope * dx if negative_slope else 0, dx)
+    if not negative_slope:
+        return jnp.where(x < 0, 0, dx)
+    return dx * jnp.where(x < 0, negative_slope, jnp.ones_like(x))
 
 
 def _hardsigmoid_jvp(dx: jax.Array, x: jax.Array, *, slope: float, offset: float) -> jax.Array:

@@ -110,7 +110,7 @@ def _train(key: Any, x: jax.Array, p: Any, *, axes: tuple[bool, ...], upscale: b
     ]
     placed = sharding.update(spec=PartitionSpec(*spec)) if any(spec) else None
     factor = _factor(key, shape, p, dtype=x.dtype, out_sharding=placed, upscale=upscale)
-    return jnp.where(factor == 0, 0, x * factor).astype(dtype)
+    return (jnp.where(factor == 0, 0, x) * factor).astype(dtype)
 
 
 def _formula(bits: Any, p: jax.Array, *, dtype: Any, upscale: bool) -> jax.Array:

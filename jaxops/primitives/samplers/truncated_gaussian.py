@@ -61,15 +61,25 @@ def truncated_gaussian_random(
     for name, bound in (("a", a), ("b", b)):
         require(_NAME, f"{name} must not be NaN", lambda x: x == x, **{name: bound})
     require(_NAME, "a must not exceed b", lambda a, b: a <= b, a=a, b=b)
-    central = known(_NAME, lambda mean, a, b: (a <= mean) & (mean <= b), mean=mean, a=a, b=b)
+    central = None
+    if known(_NAME, lambda mean, a, b: (a <= mean) & (mean <= b), mean=mean, a=a, b=b):
+        central = True
+    elif known(_NAME, _is_clearly_in_tail, mean=mean, std=std, a=a, b=b):
+        central = False
     draws = _truncated_gaussian_random(
-        key, shape, mean, std, a, b, dtype=dtype, out_sharding=out_sharding, central=bool(central)
+        key, shape, mean, std, a, b, dtype=dtype, out_sharding=out_sharding, central=central
     )
     require_in_range(_NAME, draws, mean=mean, std=std)
     # A huge bound on its own side is as good as an infinite one.
     require_in_range(_NAME, draws, lambda a: a, a=a)
     require_in_range(_NAME, draws, lambda b: -b, b=b)
     return draws
+
+
+def _is_clearly_in_tail(mean: Any, std: Any, a: Any, b: Any) -> Any:
+    """Whether the mean is outside the bounds, by more than float32 could round away."""
+    margin = 1e-6 * (abs(mean) + std) + 1e-30
+    return (a - mean > margin) | (mean - b > margin)
 
 
 class _Standardised(NamedTuple):
@@ -99,6 +109,7 @@ def _standardise(mean: jax.Array, std: jax.Array, a: jax.Array, b: jax.Array) ->
 
 
 def _formula(
+    branch: bool,
     bits: Callable[..., Any],
     mean: jax.Array,
     std: jax.Array,
@@ -106,9 +117,12 @@ def _formula(
     b: jax.Array,
     *,
     dtype: Any,
-    central: bool,
+    central: bool | None,
 ) -> tuple[jax.Array, ...]:
-    """The draw, then its offset, its uniform u and 1 - u. ``central`` promises a ≤ mean ≤ b."""
+    """The draw, then its offset, its uniform u and 1 - u.
+
+    ``central`` says whether a ≤ mean ≤ b, if that is known and the same for all draws.
+    """
     s = _standardise(mean, std, a, b)
 
     def sample(offset_at: Callable[..., jax.Array]) -> tuple[jax.Array, ...]:
@@ -126,9 +140,9 @@ def _formula(
         offset = tail_quantile(jnp.abs(s.tilt), s.high - s.low, *_swapped_if(s.tilt < 0, u, v))
         return jnp.where(s.tilt < 0, -offset, offset)
 
-    if central:
-        return sample(around_mean)
-    if s.tilt.size == 1:  # A branch on an array would need a collective under sharding.
+    if central is not None:
+        return sample(around_mean if central else in_tail)
+    if branch and s.tilt.size == 1:  # A branch on an array would need a collective under sharding.
         return lax.cond(
             s.tilt.ravel()[0] == 0, lambda: sample(around_mean), lambda: sample(in_tail)
         )
@@ -139,7 +153,9 @@ def _swapped_if(swap: jax.Array, first: jax.Array, second: jax.Array) -> tuple[j
     return jnp.where(swap, second, first), jnp.where(swap, first, second)
 
 
-def _pathwise(index: int, tangent: jax.Array, result: Any, *parameters: Any, central: bool) -> Any:
+def _pathwise(
+    index: int, tangent: jax.Array, result: Any, *parameters: Any, central: bool | None
+) -> Any:
     """Differentiate the draw's CDF implicitly, with u held fixed."""
     _, offset, u, v = result
     s, d = jax.jvp(
@@ -164,5 +180,9 @@ def _pathwise(index: int, tangent: jax.Array, result: Any, *parameters: Any, cen
 
 
 _truncated_gaussian_random = define.sampler(
-    _NAME, _formula, jvp=[functools.partial(_pathwise, index) for index in range(4)], outputs=4
+    _NAME,
+    # A GPU would stop at a branch, for the host to read its condition.
+    {"default": functools.partial(_formula, True), "gpu": functools.partial(_formula, False)},
+    jvp=[functools.partial(_pathwise, index) for index in range(4)],
+    outputs=4,
 )
