@@ -46,8 +46,7 @@ def in_paddle(name, params, order, x):
 
 
 def worst_error(name, params, points, order, values):
-    errors = references.scaled_errors(name, points, [values] * (order + 1), **params)[order]
-    worst = errors.max()
+    worst = references.scaled_errors(name, order, points, values, **params).max()
     return f"{worst:.1f}" if worst < 10 else f"{worst:.0f}" if worst < 1e4 else f"{worst:.0e}"
 
 

@@ -15,6 +15,7 @@ assert jax.config.values == settings
 assert not {"jaxops.testing", "jaxops.deepmd", "scipy", "optax"} & sys.modules.keys()
 assert set(jaxops.__all__) <= set(dir(jaxops))
 assert callable(jaxops.testing.check_op)
+assert "mpmath" not in sys.modules
 assert not hasattr(jaxops, "tesing")
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has started.
 assert jax.device_count("cpu") == 3

@@ -9,9 +9,9 @@ import pytest
 from absl.testing import parameterized
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.experimental.jet import jet
 
 from jaxops import tanh
+from jaxops.testing import check_accuracy
 from tests.calculus import derivatives, nested_grad
 
 
@@ -28,7 +28,7 @@ def exact(points, orders):
     with mpmath.workdps(400):
         t = np.array([mpmath.tanh(x) for x in points.tolist()])
         rows = [np.polyval(polynomial_in_tanh(order), t) for order in orders]
-        return np.array(rows, complex if np.iscomplexobj(points) else float)
+        return np.array(rows, float)
 
 
 def scan_points(dtype, largest):
@@ -42,15 +42,16 @@ class Accuracy(parameterized.TestCase):
     @parameterized.parameters((np.float32, 40), (np.float64, 300))
     def test_orders_0_to_8_against_mpmath(self, dtype, largest):
         x = scan_points(dtype, largest)
+        check_accuracy(tanh, mpmath.tanh, x, dtype=dtype, order=8, bound=256)
+
+    @parameterized.parameters((np.float32, 40), (np.float64, 300))
+    def test_orders_0_to_2_are_within_8_ulp_and_all_have_their_limits(self, dtype, largest):
+        x = scan_points(dtype, largest)
         with jax.enable_x64(dtype == np.float64):
             got = np.array(derivatives(tanh, np.r_[x, dtype([np.inf, -np.inf])], range(9)))
-        self.assertEqual(got.dtype, dtype)
-        true = exact(x, range(10))
-        error = np.abs(got[:, :-2] - true[:9])
-        ulp = np.spacing(np.abs(true[:3]).astype(dtype)).astype(float)
-        np.testing.assert_array_less(error[:3], 8 * ulp)
-        scale = np.abs(true[:9]) + np.abs(x * true[1:])
-        np.testing.assert_array_less(error, 256 * float(np.finfo(dtype).eps) * scale)
+        true = exact(x, range(3))
+        ulp = np.spacing(np.abs(true).astype(dtype)).astype(float)
+        np.testing.assert_array_less(np.abs(got[:3, :-2] - true), 8 * ulp)
         np.testing.assert_array_equal(got[:, -2:], [[1, -1]] + [[0, 0]] * 8)
 
     @parameterized.parameters(np.complex64, np.complex128)
@@ -58,14 +59,7 @@ class Accuracy(parameterized.TestCase):
         rng = np.random.default_rng(1)
         real = np.r_[rng.normal(size=60), 30, -30, 1e-20, 0, 1e-3]
         z = (real + 1j * np.r_[rng.normal(size=60) * 3, 1, 2, 1e-20, 1, np.pi / 2]).astype(dtype)
-        functions = [tanh]
-        for _ in range(4):
-            functions.append(jax.grad(functions[-1], holomorphic=True))
-        with jax.enable_x64(dtype == np.complex128):
-            got = np.array(jax.jit(jax.vmap(lambda z: [f(z) for f in functions]))(z))
-        true = exact(z, range(6))
-        scale = np.abs(true[:5]) + np.abs(z * true[1:])
-        np.testing.assert_array_less(np.abs(got - true[:5]), 16 * np.finfo(dtype).eps * scale)
+        check_accuracy(tanh, mpmath.tanh, z, dtype=dtype, order=4, bound=16)
 
     @parameterized.parameters(jnp.float16, jnp.bfloat16)
     def test_half_precision_is_within_an_ulp(self, dtype):
@@ -76,13 +70,9 @@ class Accuracy(parameterized.TestCase):
         np.testing.assert_allclose(got.astype(float), true, rtol=float(jnp.finfo(dtype).eps))
 
 
-def test_taylor_mode_to_order_20(x64):
-    x = np.array([-3.0, 1e-3, 0.1, 0.7, 25.0])
-    series = [np.ones_like(x)] + [np.zeros_like(x)] * 19
-    got = np.array(jax.jit(lambda x: jet(tanh, (x,), (series,))[1])(x))
-    true = exact(x, range(1, 22))
-    scale = np.abs(true[:-1]) + np.abs(x * true[1:])
-    np.testing.assert_array_less(np.abs(got - true[:-1]), 256 * np.finfo(float).eps * scale)
+def test_taylor_mode_to_order_20():
+    x = [-3.0, 1e-3, 0.1, 0.7, 25.0]
+    check_accuracy(tanh, mpmath.tanh, x, dtype="float64", order=20, bound=256, mode="taylor")
 
 
 def test_derivative_survives_where_the_output_saturates():

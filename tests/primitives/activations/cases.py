@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
+from benchmarks import references
+from jaxops.testing import check_accuracy
 from tests.calculus import nested_grad
 
 ACTIVATIONS = [
@@ -36,6 +38,12 @@ SMOOTH_SCALED = [
     case("celu", alpha=-0.5),
     case("stanh", scale_a=-0.05, scale_b=300.0),
 ]
+
+
+def check_against_definition(name, params, points, **options):
+    function = functools.partial(getattr(jaxops, name), **params)
+    reference = references.definition(name, **params)
+    check_accuracy(function, reference, points, dtype=points.dtype, **options)
 
 
 @functools.cache

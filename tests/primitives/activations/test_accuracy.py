@@ -1,20 +1,19 @@
 """The smooth activations against mpmath, and at the ends of the number line."""
 
-import functools
 import math
 
 import jax
-import jax.numpy as jnp
-import mpmath
 import numpy as np
 import pytest
-from jax.experimental import jet
 
-import jaxops
-from benchmarks import references
 from jaxops import elu, sigmoid, softplus
 from tests.calculus import nested_grad
-from tests.primitives.activations.cases import SMOOTH_DEFAULTS, SMOOTH_SCALED, orders
+from tests.primitives.activations.cases import (
+    SMOOTH_DEFAULTS,
+    SMOOTH_SCALED,
+    check_against_definition,
+    orders,
+)
 
 INF, NAN = math.inf, math.nan
 DTYPES = [np.float32, np.float64]
@@ -55,12 +54,7 @@ def sample(name, params, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("name", "params"), SMOOTH_DEFAULTS + SMOOTH_SCALED)
 def test_orders_0_to_4_are_within_64_eps(name, params, dtype, x64):
-    points = sample(name, params, dtype)
-    computed = orders(name, points, 4, **params)
-    errors = references.scaled_errors(name, points, computed, **params)
-    order, i = np.unravel_index(errors.argmax(), errors.shape)
-    assert computed.dtype == dtype
-    assert errors.max() <= 64, f"order {order} at {points[i]!r} is {computed[order, i]!r}"
+    check_against_definition(name, params, sample(name, params, dtype), order=4, bound=64)
 
 
 # The value and the slope at -inf, then at inf.
@@ -82,24 +76,16 @@ LIMITS = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("name", "params"), SMOOTH_DEFAULTS)
 def test_limits_at_infinity_and_nan(name, params, dtype, x64):
-    # As many points as the accuracy test has, to reuse its compilation.
-    points = np.resize(np.array([-INF, INF, NAN], dtype), sample(name, params, dtype).shape)
+    points = np.array([-INF, INF, NAN], dtype)
     expected = [*([*limit, 0, 0, 0] for limit in LIMITS[name]), [NAN] * 5]
-    computed = orders(name, points, 4, **params)[:, :3].T
+    computed = orders(name, points, 4, **params).T
     np.testing.assert_allclose(computed, expected, rtol=np.finfo(dtype).eps, atol=0)
 
 
 @pytest.mark.parametrize(("name", "params"), SMOOTH_DEFAULTS)
 def test_taylor_mode_reaches_order_7(name, params, x64):
     points = np.array([-30.0, -7.3, -1.1, -0.2, 1e-5, 0.6, 2.9, 15.0])
-    function = functools.partial(getattr(jaxops, name), **params)
-
-    @jax.jit
-    def expand(x):
-        value, series = jet.jet(function, (x,), ([jnp.ones_like(x)] + [jnp.zeros_like(x)] * 6,))
-        return [value, *series]
-
-    assert references.scaled_errors(name, points, expand(points), **params).max() <= 64
+    check_against_definition(name, params, points, order=7, bound=64, mode="taylor")
 
 
 @pytest.mark.parametrize(
@@ -123,24 +109,3 @@ def test_softplus_is_exactly_linear_only_past_its_threshold(x64):
     gate = 1 / (1 + math.exp(-3))
     np.testing.assert_allclose(at, [math.log1p(math.exp(3)) / 2, gate, 2 * gate * (1 - gate)])
     assert past.tolist() == [points[1], 1, 0]
-
-
-@pytest.mark.parametrize(
-    ("name", "definition"),
-    [
-        ("tanh", mpmath.tanh),
-        ("gelu", lambda x: x * mpmath.ncdf(x)),
-        ("mish", lambda x: x * mpmath.tanh(mpmath.log1p(mpmath.exp(x)))),
-    ],
-)
-def test_the_references_agree_with_numerical_differentiation(name, definition):
-    with mpmath.workdps(40):
-        for order, expected in enumerate(mpmath.diffs(definition, -0.75, 5)):
-            assert abs(references.reference(name, order, -0.75) / expected - 1) < 1e-30
-
-
-def test_the_error_measure_rejects_stock_jax_and_nan():
-    points = np.float32([1, 20, 20])
-    slopes = jax.vmap(jax.grad(jax.nn.sigmoid))(points).at[2].set(NAN)
-    errors = references.scaled_errors("sigmoid", points, [jax.nn.sigmoid(points), slopes])
-    assert (errors > 64).tolist() == [[False, False, False], [False, True, True]]

@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from benchmarks import references
-from tests.primitives.activations.cases import case, orders
+from tests.primitives.activations.cases import case, check_against_definition, orders
 
 INF, NAN = math.inf, math.nan
 
@@ -29,8 +29,7 @@ INF, NAN = math.inf, math.nan
 def test_orders_0_to_3_on_and_beside_every_kink(name, params):
     kinks = np.array([-3, -1, -0.5, 0, 0.5, 1, 3, 6])
     points = np.float32([*kinks, *(kinks - 0.01), *(kinks + 0.01), -3e38, 1e-30, 3e38])
-    computed = orders(name, points, 3, **params)
-    assert references.scaled_errors(name, points, computed, **params).max() <= 4
+    check_against_definition(name, params, points, order=3, bound=4)
 
 
 @pytest.mark.parametrize(
