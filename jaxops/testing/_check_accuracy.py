@@ -181,7 +181,7 @@ def _derivatives(
     """At one point, per floating operand and order: variables by elements of the result."""
     count = jax.eval_shape(flat, *point).size
 
-    def entry(position: int, variable: jax.Array, element: jax.Array) -> list[jax.Array]:
+    def entry(position: int, variable: Any, element: Any) -> list[jax.Array]:
         x = point[position]
         is_varied = np.arange(x.size, dtype=np.int32).reshape(x.shape) == variable
 

@@ -50,6 +50,7 @@ def exact_derivatives(reference: Callable[..., Any], point: Sequence[Any], order
     return Exact(*(np.stack(arrays, axis=1) for arrays in zip(*parts, strict=True)))
 
 
+@mpmath.workprec(53)
 def scaled_error(got: Any, true: Any, scale: Any, dtype: Any) -> float:
     """The error in units of eps·scale. It is 0 for the right underflow or overflow."""
     info = jnp.finfo(dtype)

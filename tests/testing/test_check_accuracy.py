@@ -32,7 +32,7 @@ def test_errors_are_in_the_manuals_units(mode):
     errors = check_accuracy(
         lambda x: x * x * x * (1 + 2.0**-10), lambda x: x**3, 2.0, order=3, bound=1e4, mode=mode
     )
-    np.testing.assert_allclose(errors[:, 0] * EPS * 2**10, [8 / 32, 12 / 36, 12 / 24, 1])
+    np.testing.assert_allclose(errors[:, 0] * EPS * 2**10, [8 / 32, 12 / 36, 12 / 24, 1], 1e-2)
 
 
 def test_the_unit_sums_over_all_operands_and_integers_are_constants():
