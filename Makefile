@@ -11,11 +11,16 @@ PADDLE_VENV ?= .venv-paddle
 DEEPMD_KIT_VENV ?= .venv-deepmd-kit
 DEEPMD_KIT = deepmd-kit==3.2.0 tensorflow-cpu==2.21.0 numpy==2.4.6 h5py==3.14.0 protobuf==7.37.1
 
+# The CUDA plug-in can trail JAX by a release, so the pair is pinned, with the compiler's two parts.
+H100_VENV ?= .venv-h100
+H100 = "jax[cuda13-local]==0.12.1" "nvidia-cuda-nvcc==13.0.*" "nvidia-nvvm==13.0.*"
+RELEASES_VENV ?= .venv-releases
+
 RUN = $(VENV)/bin/python
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
 
-.PHONY: demo test lint docs test-package test-paddle test-deepmd-kit bench bench-activations bench-sequences \
-	bench-deepmd clean
+.PHONY: demo test lint docs test-package test-paddle test-deepmd-kit test-device test-h100 \
+	test-jax-releases bench bench-activations bench-sequences bench-deepmd clean
 
 demo: $(VENV)/.has-deepmd
 	$(RUN) examples/force_matching.py
@@ -42,6 +47,19 @@ test-paddle: $(PADDLE_VENV)/.has-paddle
 test-deepmd-kit: $(VENV)/.has-deepmd $(VENV)/.has-test $(DEEPMD_KIT_VENV)/.has-deepmd-kit
 	JAXOPS_DEEPMD_KIT="$(PEER)" $(RUN) -m pytest tests/deepmd/peer $(ARGS)
 
+# This one installs nothing, for machines without a network.
+test-device:
+	$(PYTHON) -m benchmarks.device $(ARGS)
+
+test-h100: export JAX_PLATFORMS = cpu
+test-h100: export XLA_FLAGS = --xla_gpu_cuda_data_dir=$(abspath $(H100_VENV))/cuda
+test-h100: $(H100_VENV)/.has-cuda
+	$(H100_VENV)/bin/python -m pytest -q tests/define/test_pallas.py -k lower
+	$(H100_VENV)/bin/python -m benchmarks.h100 $(ARGS)
+
+test-jax-releases: $(RELEASES_VENV)/.has-tests
+	tools/try_jax_releases.sh $(RELEASES_VENV)/bin/python $(ARGS)
+
 bench: $(VENV)/.has-test
 	$(RUN) -m benchmarks.operators $(ARGS)
 
@@ -67,6 +85,16 @@ $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 
 $(PADDLE_VENV)/.has-paddle: pyproject.toml | $(PADDLE_VENV)/pyvenv.cfg
 	$(PADDLE_VENV)/bin/python -m pip install --quiet "$(JAX)" paddlepaddle==3.3.1 --editable ".[test]"
+	touch $@
+
+$(H100_VENV)/.has-cuda: pyproject.toml | $(H100_VENV)/pyvenv.cfg
+	$(H100_VENV)/bin/python -m pip install --quiet $(H100) pytest hypothesis --editable ".[deepmd]"
+	cd $(H100_VENV) && ln -sfn lib/python3*/site-packages/nvidia/cu13 cuda
+	touch $@
+
+$(RELEASES_VENV)/.has-tests: pyproject.toml | $(RELEASES_VENV)/pyvenv.cfg
+	$(RELEASES_VENV)/bin/python -m pip install --quiet pytest pytest-xdist hypothesis mpmath \
+		--editable ".[deepmd]"
 	touch $@
 
 $(DEEPMD_KIT_VENV)/.has-deepmd-kit: | $(DEEPMD_KIT_VENV)/pyvenv.cfg

@@ -11,6 +11,7 @@ from absl import app, flags, logging
 
 import jaxops
 from benchmarks import derivatives, timing
+from benchmarks.timing import blocking
 
 ONLY = flags.DEFINE_string("only", "", "Run the rows whose name and dtype match this pattern.")
 POWERS = flags.DEFINE_list("powers", "10,16,22", "The sizes, as powers of two.")
@@ -19,11 +20,6 @@ torch, paddle = timing.installed("torch"), timing.installed("paddle")
 PEERS = ("stock JAX", "NumPy", "PyTorch", "Paddle")
 # Beyond this order, the eager libraries' graphs of whole arrays exhaust memory.
 HIGHEST_EAGER_ORDER = 4
-
-
-def blocking(function, *arguments):
-    arguments = jax.device_put(arguments)
-    return lambda: function(*arguments).block_until_ready()
 
 
 def tanh_calls(order, dtype, size):

@@ -8,7 +8,8 @@ import statistics
 import time
 from pathlib import Path
 
-ROUNDS = 11
+import jax
+
 SECONDS_PER_ROUND = 0.015
 
 
@@ -23,14 +24,20 @@ def keep_freed_memory():
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def seconds_per_call(calls):
+def blocking(function, *arguments):
+    """A call that waits for its result."""
+    arguments = jax.device_put(arguments)
+    return lambda: jax.block_until_ready(function(*arguments))
+
+
+def seconds_per_call(calls, rounds=11):
     """The median time of each named call. They take turns, so that drift hits all alike."""
     repeats = {}
     for name, call in calls.items():
         call()  # Compiles.
         repeats[name] = max(1, round(SECONDS_PER_ROUND / _time(call, 1)))
     samples = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(0.005)  # Lets the previous library's threads stop spinning.
             samples[name].append(_time(call, repeats[name]))

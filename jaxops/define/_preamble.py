@@ -53,10 +53,8 @@ def _fits_words(dtype: Any) -> bool:
 def _through_one_array(scalars: Sequence[jax.Array]) -> list[jax.Array]:
     """The same bits, read back from one array that XLA has to compute as a whole."""
     word = np.dtype(f"uint{8 * max(4, *(x.dtype.itemsize for x in scalars))}")
-    packed, slots = jnp.zeros(len(scalars), word), lax.iota(np.int32, len(scalars))
-    for slot, x in enumerate(scalars):
-        packed = jnp.where(slots == slot, x.view(_unsigned(x)).astype(word).reshape(()), packed)
-    packed = lax.optimization_barrier(packed)
+    words = [x.view(_unsigned(x)).astype(word).reshape(1) for x in scalars]
+    packed = lax.optimization_barrier(lax.concatenate(words, 0))
     return [
         packed[slot].astype(_unsigned(x)).view(x.dtype).reshape(x.shape)
         for slot, x in enumerate(scalars)

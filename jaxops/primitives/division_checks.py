@@ -8,13 +8,14 @@ from jax import lax
 
 from jaxops import define
 from jaxops._lod import LoDTensor, rows_of
+from jaxops._pallas import in_pallas_kernel
 from jaxops._static import is_traced
 
 
 def shown_to_checkify(result: Any, x: Any, y: Any, *, divides: bool) -> Any:
     """The result, with JAX's remainder and, if it ``divides``, JAX's division traced beside it."""
     rows = rows_of(result)
-    if not is_traced(rows):
+    if not is_traced(rows) or in_pallas_kernel():
         return result
     floating = jnp.issubdtype(rows.dtype, jnp.floating)
     if not (divides or floating):

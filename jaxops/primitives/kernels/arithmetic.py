@@ -36,10 +36,12 @@ def power_of_two(k: jax.Array, shift: int = 0) -> jax.Array:
 
 
 def reciprocal(x: jax.Array) -> jax.Array:
-    """1/x within an ulp, for a normal x > 0 whose reciprocal is normal too.
+    """1/x within an ulp, for a normal x > 0 whose reciprocal is normal too."""
+    return lax.platform_dependent(x, cuda=lambda x: 1 / x, default=_reciprocal_by_products)
 
-    On the CPU, XLA ends a loop at a division whose result is used twice, and goes through memory.
-    """
+
+def _reciprocal_by_products(x: jax.Array) -> jax.Array:
+    """On the CPU, XLA ends a loop at a division whose result is used twice."""
     info = jnp.finfo(x.dtype)
     integer = np.dtype(f"int{info.bits}")
     # Negating the bits negates the exponent, and this offset leaves the guess within 5%.
