@@ -16,6 +16,7 @@ from jaxops.define._align import align, with_mesh
 from jaxops.define._operator import Operator
 from jaxops.define._platforms import Formulas
 from jaxops.define._primitive import Function, Rules, as_tuple, inline, register
+from jaxops.define._registry import Traits, traits
 from jaxops.define._signature import JvpRules
 
 
@@ -101,6 +102,7 @@ class Elementwise(Operator):
             transpose=self._transposes,
             taylor=taylor,
         )
+        traits[self.primitive] = Traits(True, self._signature.linear_operands(jvp))
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         operands, params = self._signature.split(arguments, keywords)

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jaxops._grad_mode import detach, is_grad_enabled
 from jaxops.define._platforms import Formulas, by_platform
 from jaxops.define._primitive import Function, Rules
+from jaxops.define._registry import listeners
 from jaxops.define._signature import Signature
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,7 +59,8 @@ class Operator(abc.ABC):
     takes one that is declared in a notebook, a script or a function.
 
     Attributes:
-        name: The name in jaxprs and in error messages.
+        name: The name in error messages and in jaxprs. There it follows ``jaxops_`` if one of
+            JAX's primitives has it too, so that no tool takes the two for the same.
         kind: ``"elementwise"``, ``"random"`` or ``"structured"``.
         primitive: The ``jax.extend.core.Primitive`` that a call binds.
     """
@@ -127,6 +129,8 @@ class Operator(abc.ABC):
         return {platform: lower(formula) for platform, formula in self._formulas.items()}
 
     def _run(self, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
+        for listener in listeners:
+            listener(self.primitive)
         if not params:
             return self._staged(*operands)
         for argument, value in params.items():

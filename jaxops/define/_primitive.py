@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import jet
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._grad_mode import enable_grad
@@ -47,7 +48,7 @@ def register(
     """
     if type(outputs) is not int or outputs < 1:
         raise ValueError(f"{name}: outputs must be an integer from 1, got {outputs!r}")
-    primitive = Primitive(name)
+    primitive = Primitive(f"jaxops_{name}" if name in _names_in_jax() else name)
     primitive.multiple_results = outputs > 1
 
     def lowering_rule(function: Function) -> Any:
@@ -114,6 +115,12 @@ def register(
     ad.primitive_transposes[primitive] = transpose_rule
     jet.jet_rules[primitive] = taylor or functools.partial(series_by_nested_jvp, primitive)
     return primitive
+
+
+@functools.cache
+def _names_in_jax() -> frozenset[str]:
+    members = (*vars(primitives).values(), *vars(lax).values())
+    return frozenset(member.name for member in members if isinstance(member, Primitive))
 
 
 def inline(name: str, lowering: Function, jvp: Rules, operands: Any, params: Any) -> Any:

@@ -108,6 +108,9 @@ class Signature:
             jvp = [linear_rule(i) if rule == "linear" else rule for i, rule in enumerate(listed)]
         return self.rules("jvp", jvp, leading, allowed="a function, 'linear'")
 
+    def linear_operands(self, jvp: JvpRules) -> tuple[int, ...]:
+        return tuple(i for i, rule in enumerate(self._per_operand(jvp)) if rule == "linear")
+
     def _read(self, role: str, function: Function) -> inspect.Signature:
         if not callable(function):
             raise TypeError(f"{self._name}: {role} must be callable, got {reprlib.repr(function)}")

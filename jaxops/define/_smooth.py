@@ -10,6 +10,7 @@ from jaxops.define._elementwise import Elementwise
 from jaxops.define._operator import Operator
 from jaxops.define._platforms import Formulas, by_platform
 from jaxops.define._primitive import Function
+from jaxops.define._registry import Traits, traits
 from jaxops.define._signature import Signature
 from jaxops.define._taylor import compose_series
 
@@ -51,6 +52,8 @@ class _Smooth(Elementwise):
         rules = self._jvp, None, dtypes, 1, None, self._taylor
         super().__init__(name, formula, *rules)
         self._higher = Elementwise(f"{name}_derivative", derivative, *rules)
+        for primitive in (self.primitive, self._higher.primitive):
+            traits[primitive] = Traits(True, derivative=self._higher.primitive)
 
     def _jvp(self, dx: jax.Array, x: jax.Array, /, *, order: int = 0, **params: Any) -> jax.Array:
         return dx * self._higher(x, order=order + 1, **params)

@@ -12,6 +12,7 @@ from jaxops.define._align import vary_together, with_mesh
 from jaxops.define._operator import Operator
 from jaxops.define._platforms import Formulas
 from jaxops.define._primitive import Function, Rules, as_tuple, register
+from jaxops.define._registry import Traits, traits
 from jaxops.define._signature import JvpRules
 
 # For each enclosing vmap, outermost first: which operands have that leading axis.
@@ -90,6 +91,7 @@ class _Structured(Operator):
                 rule and _mapped_transpose(rule, i) for i, rule in enumerate(self._transposes)
             ],
         )
+        traits[self.primitive] = Traits(False, self._signature.linear_operands(jvp))
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         operands, params = self._signature.split(arguments, keywords)

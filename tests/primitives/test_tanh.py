@@ -105,7 +105,7 @@ def test_integers_become_floats():
 
 def test_each_derivative_is_one_primitive():
     names = [e.primitive.name for e in jax.make_jaxpr(jax.grad(tanh))(1.0).eqns]
-    assert names == ["tanh", "tanh_derivative", "mul"]
+    assert names == ["jaxops_tanh", "tanh_derivative", "mul"]
 
 
 low_orders = jax.jit(lambda x: [nested_grad(tanh, n)(x) for n in range(3)])

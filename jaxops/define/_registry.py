@@ -1,0 +1,20 @@
+"""What interpreters of jaxprs may assume about each declared primitive."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax.extend.core import Primitive
+
+
+class Traits(NamedTuple):
+    elementwise: bool = False
+    linear: tuple[int, ...] = ()
+    """The operands in each of which it is linear while the others stay fixed."""
+    derivative: Primitive | None = None
+    """For a smooth function, the primitive whose parameter ``order`` gives any derivative."""
+
+
+traits: dict[Primitive, Traits] = {}
+
+# Each is called with an operator's primitive before the operator runs.
+listeners: list[Callable[[Primitive], None]] = []
