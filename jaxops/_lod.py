@@ -1,19 +1,19 @@
 """Paddle's LoDTensor: rows of concatenated sequences, with the offsets that divide them."""
 
 import reprlib
+import typing
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from jaxops._operands import as_int32, check_uncut, unboxed
+from jaxops._operands import ArrayOperand, Convertible, as_int32, check_uncut, unboxed
 from jaxops._static import is_traced
 
-Data = ArrayLike | Sequence[Any]
-Levels = Sequence[ArrayLike | Sequence[int]]
+Data = ArrayOperand | Sequence[Any]
+Levels = Sequence[ArrayOperand | Sequence[int]]
 
 
 class LoDTensor:
@@ -129,9 +129,16 @@ class LoDTensor:
         return f"LoDTensor(data={self._data!r}, lod={self._lod!r})"
 
 
-# What an elementwise operator takes and returns: an array or a number, or a LoDTensor. A precise
-# union would make callers narrow every result.
-Tensor = Any
+# `def op(x: Like[Tensor]) -> Tensor` keeps the type of a JAX array or a LoDTensor. Any other
+# operand leaves the variable unsolved, so that the result is its default.
+if TYPE_CHECKING:  # Defaults need Python 3.13, but type checkers bring typing_extensions along.
+    from typing_extensions import TypeVar
+
+    Tensor = TypeVar("Tensor", bound=jax.Array | LoDTensor, default=jax.Array)
+else:
+    Tensor = typing.TypeVar("Tensor")
+Like: TypeAlias = Tensor | Convertible
+Operand: TypeAlias = LoDTensor | ArrayOperand
 
 
 def unchecked_lod_tensor(data: Any, lod: Sequence[Any]) -> LoDTensor:

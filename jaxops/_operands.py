@@ -4,7 +4,7 @@ import functools
 import reprlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,16 @@ _PYTHON_SCALARS = (bool, int, float, complex)
 _SUB_BYTE = frozenset(map(jnp.dtype, ("int2", "uint2", "int4", "uint4")))
 # JAX may narrow the others without a word: the first two on entry, the last in a promotion.
 _AT_RISK = _SUB_BYTE | frozenset(map(np.dtype, ("int64", "uint64", "uint32")))
+
+
+class Boxed(Protocol):
+    """What stands for an array, such as Flax's ``nnx.Param``."""
+
+    def __jax_array__(self) -> Any: ...
+
+
+Convertible: TypeAlias = np.ndarray | np.bool_ | np.number | bool | int | float | complex | Boxed
+ArrayOperand: TypeAlias = jax.Array | Convertible
 
 
 def unboxed(value: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxops._operands import check_numbers
 from jaxops._pallas import in_pallas_kernel
 from jaxops._static import is_traced
 from jaxops.define._align import align, with_mesh
-from jaxops.define._operator import Operator
+from jaxops.define._operator import Operator, Outputs
 from jaxops.define._platforms import Formulas
 from jaxops.define._primitive import Function, Rules, as_tuple, inline, register
 from jaxops.define._registry import Traits, traits
@@ -27,9 +27,9 @@ def elementwise(
     jvp: JvpRules,
     transpose: Function | Rules | None = None,
     dtypes: Dtypes = "inexact",
-    outputs: int = 1,
+    outputs: Outputs = 1,  # type: ignore[assignment]
     cpu_formula: Function | None = None,
-) -> Operator:
+) -> Operator[Outputs]:
     """Declare an elementwise operator.
 
     A call promotes and broadcasts its operands as ``jax.numpy`` does, and the result keeps the LoD
@@ -70,7 +70,7 @@ def elementwise(
     return Elementwise(name, formula, jvp, transpose, dtypes, outputs, cpu_formula)
 
 
-class Elementwise(Operator):
+class Elementwise(Operator[Any]):
     kind = "elementwise"
 
     def __init__(

@@ -9,18 +9,26 @@ import traceback
 import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, cast, overload
 
 import jax
 from jax.extend.core import Primitive
 
 from jaxops._grad_mode import detach, is_grad_enabled
+from jaxops._lod import Like, Tensor
 from jaxops.define._platforms import Formulas, by_platform
 from jaxops.define._primitive import Function, Rules
 from jaxops.define._registry import listeners
 from jaxops.define._signature import Signature
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+if TYPE_CHECKING:  # Defaults need Python 3.13, but type checkers bring typing_extensions along.
+    import typing_extensions
+
+    Outputs = typing_extensions.TypeVar("Outputs", Literal[1], int, default=Literal[1])
+else:
+    Outputs = TypeVar("Outputs")
 
 Params = tuple[tuple[str, Any], ...]
 
@@ -51,12 +59,15 @@ def composite(function: _Function) -> _Function:
     return cast(_Function, jax.jit(gated, static_argnames=static, inline=_INLINE_WHILE_TRACING))
 
 
-class Operator(abc.ABC):
+class Operator(abc.ABC, Generic[Outputs]):
     """What the declaring functions return: call it with operands, then keyword parameters.
 
     Like a function, it has its formula's docstring, and is copied and pickled by reference. For
     pickle to find it, assign it to a module-level variable of the same name. cloudpickle also
     takes one that is declared in a notebook, a script or a function.
+
+    To a type checker, a call gives a ``LoDTensor`` if its first operand is one, and otherwise a
+    ``jax.Array``. An operator with several outputs is an ``Operator[int]``, and gives a tuple.
 
     Attributes:
         name: The name in error messages and in jaxprs. There it follows ``jaxops_`` if one of
@@ -98,8 +109,18 @@ class Operator(abc.ABC):
         staged.__name__ = staged.__qualname__ = name
         self._staged = composite(staged)
 
+    @overload
+    def __call__(
+        self: "Operator[Literal[1]]", x: Like[Tensor], /, *operands: Any, **params: Any
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self: "Operator[int]", x: Like[Tensor], /, *operands: Any, **params: Any
+    ) -> tuple[Tensor, ...]: ...
+    @overload
+    def __call__(self, /, **operands_and_params: Any) -> Any: ...
     @abc.abstractmethod
-    def __call__(self, *operands: Any, **params: Any) -> Any: ...
+    def __call__(self, /, *operands: Any, **params: Any) -> Any: ...
 
     @abc.abstractmethod
     def _bind(self, *operands: Any, **params: Any) -> Any:
@@ -153,7 +174,7 @@ class Operator(abc.ABC):
 
 
 # Loading an operator again gives the same one, so that nothing is compiled again.
-_pickled: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
+_pickled: weakref.WeakValueDictionary[str, Operator[Any]] = weakref.WeakValueDictionary()
 
 
 def _unpickled(cls: type[Operator], token: str) -> Operator:

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from jaxops._operands import check_uncut
 from jaxops.define._align import vary_together, with_mesh
-from jaxops.define._operator import Operator
+from jaxops.define._operator import Operator, Outputs
 from jaxops.define._platforms import Formulas
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 from jaxops.define._registry import Traits, traits
@@ -26,9 +26,9 @@ def structured(
     infer: Function,
     jvp: JvpRules,
     transpose: Function | Rules | None = None,
-    outputs: int = 1,
+    outputs: Outputs = 1,  # type: ignore[assignment]
     cpu_formula: Function | None = None,
-) -> Operator:
+) -> Operator[Outputs]:
     """Declare an operator whose results need not have its operands' shape or dtype.
 
     Operands are neither promoted nor broadcast: do that in a `composite` around the call. Formulas
@@ -59,7 +59,7 @@ def structured(
     return _Structured(name, formula, infer, jvp, transpose, outputs, cpu_formula)
 
 
-class _Structured(Operator):
+class _Structured(Operator[Any]):
     kind = "structured"
 
     def __init__(

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import define
-from jaxops._lod import Tensor, rows_of
+from jaxops._lod import Operand, rows_of
 
 
-def has_data(x: Tensor) -> jax.Array:
+def has_data(x: Operand) -> jax.Array:
     """Whether an array or LoDTensor has any element: a bool of shape ``[1]``, never with a LoD.
 
         has_data(x) = [x.size > 0]
@@ -23,7 +23,7 @@ def has_data(x: Tensor) -> jax.Array:
     return _has_data(_shaped(x))
 
 
-def is_empty(x: Tensor) -> jax.Array:
+def is_empty(x: Operand) -> jax.Array:
     """Whether an array or LoDTensor has no element: a 0-d bool, as ``paddle.is_empty``.
 
         is_empty(x) = (x.size == 0)

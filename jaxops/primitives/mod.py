@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxops import define
-from jaxops._lod import LoDTensor, Tensor, rows_of
+from jaxops._lod import Like, LoDTensor, Operand, Tensor, rows_of
 from jaxops._operands import check_array, unboxed
 from jaxops._static import is_integer
 from jaxops.primitives.division_checks import shown_to_checkify
@@ -20,7 +20,7 @@ from jaxops.primitives.kernels.rounding import floor
 _LITERAL_INTEGERS = (int, np.integer)
 
 
-def mod(x: Tensor, y: Tensor) -> Tensor:
+def mod(x: Like[Tensor], y: Operand) -> Tensor:
     """Elementwise remainder with the sign of the divisor, as ``paddle.mod``.
 
         mod(x, y) = x - y·⌊x / y⌋
@@ -46,7 +46,7 @@ def mod(x: Tensor, y: Tensor) -> Tensor:
     return shown_to_checkify(_mod(x, y), x, y, divides=False)
 
 
-def elementwise_mod(x: Tensor, y: Tensor, axis: int = -1) -> Tensor:
+def elementwise_mod(x: Like[Tensor], y: Operand, axis: int = -1) -> Tensor:
     """`mod` with the broadcasting rule of Paddle's legacy operator.
 
     The first dimension of the operand of lower rank is placed at position ``axis`` of the other,
@@ -65,7 +65,7 @@ def elementwise_mod(x: Tensor, y: Tensor, axis: int = -1) -> Tensor:
     return shown_to_checkify(_elementwise_mod(x, y), x, y, divides=False)
 
 
-def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+def floor_divide(x: Like[Tensor], y: Operand) -> Tensor:
     """Elementwise quotient that matches `mod`, as ``paddle.floor_divide``.
 
         floor_divide(x, y) = ⌊x / y⌋, of the exact quotient

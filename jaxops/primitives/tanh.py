@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 from jaxops.primitives.kernels.arithmetic import power
 from jaxops.primitives.kernels.exponential import decay
 from jaxops.primitives.kernels.logistic import sigmoid_numerator, tanh_factors
 
 
-def tanh(x: Tensor) -> Tensor:
+def tanh(x: Like[Tensor]) -> Tensor:
     """Elementwise hyperbolic tangent, as ``paddle.tanh``, differentiable to any order.
 
         tanh x = (eˣ - e⁻ˣ) / (eˣ + e⁻ˣ)

@@ -4,14 +4,16 @@ Each is the VJP of the one before it. ``jax.grad(tanh)`` does not use them: once
 rounded to ±1, they can only give zero.
 """
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Operand, Tensor
 
 
-def tanh_grad(out: Tensor, grad_out: Tensor) -> Tensor:
+def tanh_grad(out: Like[Tensor], grad_out: Operand) -> Tensor:
     """The cotangent of x from ``out = tanh(x)`` and the cotangent of ``out``.
 
         grad_x = grad_out·(1 - out²)
@@ -25,7 +27,9 @@ def tanh_grad(out: Tensor, grad_out: Tensor) -> Tensor:
     return _tanh_grad(out, grad_out)
 
 
-def tanh_double_grad(out: Tensor, grad_out: Tensor, grad_x_grad: Tensor) -> tuple[Tensor, Tensor]:
+def tanh_double_grad(
+    out: Like[Tensor], grad_out: Operand, grad_x_grad: Operand
+) -> tuple[Tensor, Tensor]:
     """The VJP of `tanh_grad`, given the cotangent ``grad_x_grad`` of its result.
 
         out_grad      = -2·out·grad_out·grad_x_grad
@@ -37,15 +41,15 @@ def tanh_double_grad(out: Tensor, grad_out: Tensor, grad_x_grad: Tensor) -> tupl
     >>> [float(value) for value in tanh_double_grad(0.5, 2.0, 3.0)]
     [-6.0, 2.25]
     """
-    return _tanh_double_grad(out, grad_out, grad_x_grad)
+    return cast(tuple[Tensor, Tensor], _tanh_double_grad(out, grad_out, grad_x_grad))
 
 
 def tanh_triple_grad(
-    out: Tensor,
-    grad_out: Tensor,
-    grad_x_grad: Tensor,
-    grad_out_new_grad: Tensor | None = None,
-    grad_out_grad_grad: Tensor | None = None,
+    out: Like[Tensor],
+    grad_out: Operand,
+    grad_x_grad: Operand,
+    grad_out_new_grad: Operand | None = None,
+    grad_out_grad_grad: Operand | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The VJP of `tanh_double_grad`: the cotangents of its three operands.
 
@@ -62,7 +66,7 @@ def tanh_triple_grad(
     [-60.0, -15.0, -10.0]
     """
     p, q = (0 if x is None else x for x in (grad_out_new_grad, grad_out_grad_grad))
-    return _tanh_triple_grad(out, grad_out, grad_x_grad, p, q)
+    return cast(tuple[Tensor, Tensor, Tensor], _tanh_triple_grad(out, grad_out, grad_x_grad, p, q))
 
 
 def _slope(out: jax.Array) -> jax.Array:

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.jet import jet
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jaxops._grad_mode import enable_grad
-from jaxops._operands import unboxed
+from jaxops._operands import ArrayOperand, unboxed
 from jaxops.testing._subject import unwrapped
 
 _MODES = ("reverse", "forward", "taylor")
@@ -25,7 +25,7 @@ _MOST_VARIABLES = 64
 def check_accuracy(
     op: Callable[..., Any],
     reference: Callable[..., Any],
-    *points: ArrayLike | Sequence[Any],
+    *points: ArrayOperand | Sequence[Any],
     dtype: DTypeLike = "float32",
     order: int = 4,
     bound: float = 64,

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 from jaxops._static import static_number
 from jaxops.primitives.kernels.exponential import decay
 from jaxops.primitives.kernels.underflow import through_origin
 
 
-def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+def elu(x: Like[Tensor], alpha: float = 1.0) -> Tensor:
     """The exponential linear unit, as ``paddle.nn.functional.elu``, differentiable to any order.
 
         elu x = x if x > 0, else alpha·(eˣ - 1)
@@ -24,7 +24,7 @@ def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return _elu(x, alpha=static_number("elu", "alpha", alpha))
 
 
-def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
+def celu(x: Like[Tensor], alpha: float = 1.0) -> Tensor:
     """An elu with a continuous slope, as ``paddle.nn.functional.celu``, to any order.
 
         celu x = x if x > 0, else alpha·(exp(x/alpha) - 1)
@@ -41,7 +41,9 @@ def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return _celu(x, alpha=alpha)
 
 
-def selu(x: Tensor, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772) -> Tensor:
+def selu(
+    x: Like[Tensor], scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
+) -> Tensor:
     """The self-normalising elu, as ``paddle.nn.functional.selu``, differentiable to any order.
 
         selu x = scale·x if x > 0, else scale·alpha·(eˣ - 1)

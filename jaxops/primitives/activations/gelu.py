@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 from jaxops.primitives.kernels.arithmetic import polynomial
 from jaxops.primitives.kernels.gated import gated_derivative, gated_value
 from jaxops.primitives.kernels.underflow import SplitDecay, split_decay, vanishing_point
@@ -36,7 +36,7 @@ _TAIL = {
 }  # fmt: skip
 
 
-def gelu(x: Tensor, approximate: bool | str = False) -> Tensor:
+def gelu(x: Like[Tensor], approximate: bool | str = False) -> Tensor:
     """The Gaussian error linear unit, as ``paddle.nn.functional.gelu``, to any order.
 
         gelu x = x·Φ(x)                                        approximate=False or "none"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 from jaxops._static import static_number
 from jaxops.primitives.kernels.arithmetic import polynomial
 from jaxops.primitives.kernels.logistic import sigmoid_derivative
@@ -19,7 +19,7 @@ _SERIES_REACH = 0.5
 _SERIES_TERMS = {32: 7, 64: 16}
 
 
-def stanh(x: Tensor, scale_a: float = 0.67, scale_b: float = 1.7159) -> Tensor:
+def stanh(x: Like[Tensor], scale_a: float = 0.67, scale_b: float = 1.7159) -> Tensor:
     """A scaled tanh, as ``paddle.stanh``, differentiable to any order.
 
         stanh x = scale_b·tanh(scale_a·x)
@@ -35,7 +35,7 @@ def stanh(x: Tensor, scale_a: float = 0.67, scale_b: float = 1.7159) -> Tensor:
     return _stanh(x, scale_a=scale_a, scale_b=scale_b)
 
 
-def tanhshrink(x: Tensor) -> Tensor:
+def tanhshrink(x: Like[Tensor]) -> Tensor:
     """What tanh takes away, as ``paddle.nn.functional.tanhshrink``, differentiable to any order.
 
         tanhshrink x = x - tanh x

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 from jaxops._static import static_number
 from jaxops.primitives.kernels.arithmetic import polynomial
 from jaxops.primitives.kernels.logistic import sigmoid_derivative
@@ -30,7 +30,7 @@ _LOG1P = {
 }  # fmt: skip
 
 
-def sigmoid(x: Tensor) -> Tensor:
+def sigmoid(x: Like[Tensor]) -> Tensor:
     """The logistic function, as ``paddle.nn.functional.sigmoid``, differentiable to any order.
 
         σ(x) = 1 / (1 + e⁻ˣ)
@@ -44,7 +44,7 @@ def sigmoid(x: Tensor) -> Tensor:
     return _sigmoid(x)
 
 
-def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+def softplus(x: Like[Tensor], beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """A smooth relu, as ``paddle.nn.functional.softplus``, differentiable to any order.
 
         softplus x = log(1 + exp(beta·x)) / beta,  or x where beta·x > threshold
@@ -64,7 +64,7 @@ def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return _softplus(x, beta=beta, threshold=threshold)
 
 
-def log_sigmoid(x: Tensor) -> Tensor:
+def log_sigmoid(x: Like[Tensor]) -> Tensor:
     """The sigmoid's logarithm, as ``paddle.nn.functional.log_sigmoid``, to any order.
 
         log σ(x) = -log(1 + e⁻ˣ)

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 from jaxops.primitives.kernels.arithmetic import polynomial, power
 from jaxops.primitives.kernels.underflow import split_decay, vanishing_point
 
 
-def mish(x: Tensor) -> Tensor:
+def mish(x: Like[Tensor]) -> Tensor:
     """A self-gated smooth relu, as ``paddle.nn.functional.mish``, differentiable to any order.
 
         mish x = x·tanh(log(1 + eˣ))

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from jaxops import define
 from jaxops._dtypes import working_dtype
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 from jaxops._static import static_number
 from jaxops.primitives.kernels.underflow import scaled
 
 
-def relu(x: Tensor) -> Tensor:
+def relu(x: Like[Tensor]) -> Tensor:
     """The rectifier, as ``paddle.nn.functional.relu``.
 
         relu x = max(x, 0)
@@ -29,7 +29,7 @@ def relu(x: Tensor) -> Tensor:
     return _relu(x)
 
 
-def relu6(x: Tensor) -> Tensor:
+def relu6(x: Like[Tensor]) -> Tensor:
     """A rectifier capped at 6, as ``paddle.nn.functional.relu6``.
 
         relu6 x = min(max(x, 0), 6)
@@ -42,7 +42,7 @@ def relu6(x: Tensor) -> Tensor:
     return _relu6(x)
 
 
-def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu(x: Like[Tensor], negative_slope: float = 0.01) -> Tensor:
     """A rectifier with a sloping left half, as ``paddle.nn.functional.leaky_relu``.
 
         leaky_relu x = x if x ≥ 0, else negative_slope·x
@@ -56,7 +56,7 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     return _leaky_relu(x, negative_slope=negative_slope)
 
 
-def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
+def thresholded_relu(x: Like[Tensor], threshold: float = 1.0, value: float = 0.0) -> Tensor:
     """x above a threshold and a constant elsewhere, as ``paddle.nn.functional.thresholded_relu``.
 
         thresholded_relu x = x if x > threshold, else value
@@ -71,7 +71,7 @@ def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> T
     return _thresholded_relu(x, threshold=threshold, value=value)
 
 
-def hardtanh(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
+def hardtanh(x: Like[Tensor], min: float = -1.0, max: float = 1.0) -> Tensor:
     """A clip, as ``paddle.nn.functional.hardtanh``.
 
         hardtanh x = min if x < min, max if x > max, else x
@@ -89,7 +89,7 @@ def hardtanh(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
     return _hardtanh(x, min=min, max=max)
 
 
-def hardsigmoid(x: Tensor, slope: float = 0.1666667, offset: float = 0.5) -> Tensor:
+def hardsigmoid(x: Like[Tensor], slope: float = 0.1666667, offset: float = 0.5) -> Tensor:
     """A ramp from 0 to 1, as ``paddle.nn.functional.hardsigmoid``.
 
         hardsigmoid x = min(max(slope·x + offset, 0), 1)
@@ -105,7 +105,7 @@ def hardsigmoid(x: Tensor, slope: float = 0.1666667, offset: float = 0.5) -> Ten
     return _hardsigmoid(x, slope=slope, offset=offset)
 
 
-def hardswish(x: Tensor) -> Tensor:
+def hardswish(x: Like[Tensor]) -> Tensor:
     """A swish with a ramp for its gate, as ``paddle.nn.functional.hardswish``.
 
         hardswish x = x·min(max(x + 3, 0), 6) / 6
@@ -119,7 +119,7 @@ def hardswish(x: Tensor) -> Tensor:
     return _hardswish(x)
 
 
-def softshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
+def softshrink(x: Like[Tensor], threshold: float = 0.5) -> Tensor:
     """x moved towards zero, as ``paddle.nn.functional.softshrink``.
 
         softshrink x = sign(x)·max(|x| - threshold, 0)
@@ -135,7 +135,7 @@ def softshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
     return _softshrink(x, threshold=threshold)
 
 
-def hardshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
+def hardshrink(x: Like[Tensor], threshold: float = 0.5) -> Tensor:
     """x with its small values zeroed, as ``paddle.nn.functional.hardshrink``.
 
         hardshrink x = x if |x| ≥ threshold, else 0

@@ -1,11 +1,11 @@
 """silu, which Paddle also names swish."""
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 from jaxops.primitives.kernels.gated import gated_derivative, gated_value
 
 
-def silu(x: Tensor) -> Tensor:
+def silu(x: Like[Tensor]) -> Tensor:
     """The sigmoid linear unit, as ``paddle.nn.functional.silu``, differentiable to any order.
 
         silu x = x·σ(x) = x / (1 + e⁻ˣ)
@@ -19,7 +19,7 @@ def silu(x: Tensor) -> Tensor:
     return _silu(x)
 
 
-def swish(x: Tensor) -> Tensor:
+def swish(x: Like[Tensor]) -> Tensor:
     """The same function as `silu`, under the name ``paddle.nn.functional.swish``.
 
         swish x = x·σ(x)

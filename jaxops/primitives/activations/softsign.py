@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Like, Tensor
 
 # Past this the value rounds to ±1 in every dtype.
 _SATURATED = 2.0**60
 
 
-def softsign(x: Tensor) -> Tensor:
+def softsign(x: Like[Tensor]) -> Tensor:
     """A slowly saturating sign, as ``paddle.nn.functional.softsign``, to any order.
 
         softsign x = x / (1 + |x|)

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
-from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._neighbors.frame import box_shift, coincident, separation, wrap
 from jaxops._neighbors.lattice import times
 from jaxops._neighbors.unplanned import nearest_neighbors
-from jaxops._operands import as_int32, unboxed
+from jaxops._operands import ArrayOperand, as_int32, unboxed
 from jaxops._static import concrete
 from jaxops.primitives.environment import checks, pairs
 from jaxops.primitives.environment.lookup import look_up
@@ -26,11 +25,11 @@ _NAME = "prod_env_mat_a"
 
 
 def prod_env_mat_a(
-    coord: ArrayLike,
-    atype: ArrayLike,
-    box: ArrayLike | None,
-    davg: ArrayLike,
-    dstd: ArrayLike,
+    coord: ArrayOperand,
+    atype: ArrayOperand,
+    box: ArrayOperand | None,
+    davg: ArrayOperand,
+    dstd: ArrayOperand,
     *,
     rcut: float,
     rcut_smth: float,

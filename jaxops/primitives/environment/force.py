@@ -6,14 +6,16 @@ from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jaxops import define
-from jaxops._operands import as_int32, unboxed
+from jaxops._operands import ArrayOperand, as_int32, unboxed
 from jaxops.primitives.environment import pairs
 from jaxops.primitives.environment.lookup import look_up, sum_by_index
 from jaxops.primitives.environment.over_frames import float_dtypes, over_frames
 from jaxops.primitives.environment.short_axes import matvec, outer, vecmat
 
 
-def prod_force_se_a(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike) -> jax.Array:
+def prod_force_se_a(
+    net_deriv: ArrayOperand, in_deriv: ArrayOperand, nlist: ArrayOperand
+) -> jax.Array:
     """The force on each atom, as deepmd-kit's ``prod_force_se_a``.
 
         p[i, k] = Σ_c net_deriv[i, k, c]·in_deriv[i, k, c]

@@ -6,7 +6,7 @@ from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jaxops import define
-from jaxops._operands import as_int32, unboxed
+from jaxops._operands import ArrayOperand, as_int32, unboxed
 from jaxops.primitives.environment import checks, pairs
 from jaxops.primitives.environment.lookup import look_up, sum_by_index
 from jaxops.primitives.environment.over_frames import float_dtypes, over_frames
@@ -14,7 +14,7 @@ from jaxops.primitives.environment.short_axes import matvec, outer, vecmat
 
 
 def prod_virial_se_a(
-    net_deriv: ArrayLike, in_deriv: ArrayLike, rij: ArrayLike, nlist: ArrayLike
+    net_deriv: ArrayOperand, in_deriv: ArrayOperand, rij: ArrayOperand, nlist: ArrayOperand
 ) -> tuple[jax.Array, jax.Array]:
     """The virial of each frame and of each atom, as deepmd-kit's ``prod_virial_se_a``.
 

@@ -1,6 +1,6 @@
 """Draws of 0 or 1."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops import define
-from jaxops._lod import LoDTensor, Tensor, rows_of, unchecked_lod_tensor
+from jaxops._lod import Like, LoDTensor, Tensor, rows_of, unchecked_lod_tensor
 from jaxops.primitives.samplers.parameters import require
 
 
-def bernoulli(key: ArrayLike, x: Tensor) -> Tensor:
+def bernoulli(key: ArrayLike, x: Like[Tensor]) -> Tensor:
     """1 with probability ``x`` and otherwise 0, as ``paddle.bernoulli``, from a JAX key.
 
         draw = 1 if u < x, else 0,  u uniform in [0, 1)
@@ -28,7 +28,7 @@ def bernoulli(key: ArrayLike, x: Tensor) -> Tensor:
     probability = rows_of(x)
     require("bernoulli", "x must be from 0 to 1", is_probability, x=probability)
     draws = _bernoulli(key, np.shape(probability), probability)
-    return unchecked_lod_tensor(draws, x.lod) if isinstance(x, LoDTensor) else draws
+    return cast(Tensor, unchecked_lod_tensor(draws, x.lod) if isinstance(x, LoDTensor) else draws)
 
 
 def is_probability(p: Any) -> Any:

@@ -1,7 +1,7 @@
 """Zero random elements while training."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._dtypes import check_dtypes, inexact_dtype, working_dtype
-from jaxops._lod import LoDTensor, Tensor, rows_of, unchecked_lod_tensor
-from jaxops._operands import check_array, check_uncut
+from jaxops._lod import Like, LoDTensor, Tensor, rows_of, unchecked_lod_tensor
+from jaxops._operands import ArrayOperand, check_array, check_uncut
 from jaxops._static import is_integer
 from jaxops.primitives.samplers.bernoulli import happens, is_probability
 from jaxops.primitives.samplers.parameters import require
@@ -24,8 +24,8 @@ _MODES = get_args(Mode)
 
 def dropout(
     key: ArrayLike | None,
-    x: Tensor,
-    p: ArrayLike = 0.5,
+    x: Like[Tensor],
+    p: ArrayOperand = 0.5,
     axis: int | Sequence[int] | None = None,
     training: bool = True,
     mode: Mode = "upscale_in_train",
@@ -68,7 +68,7 @@ def dropout(
         result = _train(key, rows, p, axes=axes, upscale=upscale)
     else:
         raise TypeError(f"dropout: key must be from jax.random.key while training, got {key!r}")
-    return unchecked_lod_tensor(result, x.lod) if isinstance(x, LoDTensor) else result
+    return cast(Tensor, unchecked_lod_tensor(result, x.lod) if isinstance(x, LoDTensor) else result)
 
 
 def _varying_axes(axis: Any, rank: int) -> tuple[bool, ...]:

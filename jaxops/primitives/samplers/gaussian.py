@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import define
+from jaxops._operands import ArrayOperand
 from jaxops.primitives.samplers.normal_functions import quantile_ratio, rounded, two_sided_tail
 from jaxops.primitives.samplers.parameters import require, require_in_range
 
@@ -17,8 +18,8 @@ from jaxops.primitives.samplers.parameters import require, require_in_range
 def gaussian_random(
     key: ArrayLike,
     shape: Any,
-    mean: ArrayLike = 0.0,
-    std: ArrayLike = 1.0,
+    mean: ArrayOperand = 0.0,
+    std: ArrayOperand = 1.0,
     dtype: DTypeLike | None = None,
     *,
     out_sharding: Any = None,

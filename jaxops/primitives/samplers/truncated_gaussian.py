@@ -15,6 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import define
+from jaxops._operands import ArrayOperand
 from jaxops.primitives.samplers.gaussian import is_valid_std
 from jaxops.primitives.samplers.normal_functions import (
     central_quantile,
@@ -33,10 +34,10 @@ _OUT_OF_REACH = 40.0
 def truncated_gaussian_random(
     key: ArrayLike,
     shape: Any,
-    mean: ArrayLike = 0.0,
-    std: ArrayLike = 1.0,
-    a: ArrayLike = -2.0,
-    b: ArrayLike = 2.0,
+    mean: ArrayOperand = 0.0,
+    std: ArrayOperand = 1.0,
+    a: ArrayOperand = -2.0,
+    b: ArrayOperand = 2.0,
     dtype: DTypeLike | None = None,
     *,
     out_sharding: Any = None,

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import define
+from jaxops._operands import ArrayOperand
 from jaxops.primitives.samplers.parameters import require
 
 _FLOAT32_EXPONENT = np.uint32(0x7F800000)
@@ -19,8 +20,8 @@ _FLOAT32_EXPONENT = np.uint32(0x7F800000)
 def uniform_random(
     key: ArrayLike,
     shape: Any,
-    min: ArrayLike = 0.0,
-    max: ArrayLike = 1.0,
+    min: ArrayOperand = 0.0,
+    max: ArrayOperand = 1.0,
     dtype: DTypeLike | None = None,
     *,
     out_sharding: Any = None,

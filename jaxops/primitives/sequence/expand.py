@@ -1,7 +1,7 @@
 """Repeat sequences or rows."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,14 @@ from jax import lax
 
 from jaxops import define
 from jaxops._dtypes import working_dtype
-from jaxops._lod import LoDTensor, Tensor, unchecked_lod_tensor
+from jaxops._lod import Like, LoDTensor, Tensor, unchecked_lod_tensor
 from jaxops._static import concrete, is_integer
 from jaxops.primitives.kernels.summation import add_sorted
 from jaxops.primitives.sequence import arguments, segments
 
 
 def sequence_expand(
-    x: Tensor, y: LoDTensor, ref_level: int = -1, *, rows: int | None = None
+    x: Like[Tensor] | Sequence[Any], y: LoDTensor, ref_level: int = -1, *, rows: int | None = None
 ) -> Tensor:
     """Repeat each sequence of ``x`` by a length of ``y``, as Paddle's ``sequence_expand``.
 
@@ -57,7 +57,7 @@ def sequence_expand(
             rows = copies
         least = None if jax.export.is_symbolic_dim(copies) else copies
         size = arguments.output_size("sequence_expand", "rows", rows, least)
-        return _expand_rows(data, repeats, copies=copies, rows=size)
+        return cast(Tensor, _expand_rows(data, repeats, copies=copies, rows=size))
 
     copies = 1 if copies == 0 else copies  # A LoD cannot have no sequence.
     known = _concrete_offsets(levels[0], repeats, copies)
@@ -68,7 +68,7 @@ def sequence_expand(
         offsets = _expand_offsets(levels[0], repeats, copies=copies)
     else:
         offsets = arguments.constant(known, np.int32)
-    return unchecked_lod_tensor(expanded, [offsets])
+    return cast(Tensor, unchecked_lod_tensor(expanded, [offsets]))
 
 
 def _reference(y: LoDTensor, ref_level: Any) -> tuple[jax.Array, int]:

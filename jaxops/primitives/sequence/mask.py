@@ -1,6 +1,7 @@
 """Masks from lengths."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,12 +11,14 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops import define
-from jaxops._lod import Tensor
+from jaxops._lod import Operand
 from jaxops._static import concrete, is_integer
 from jaxops.primitives.sequence import arguments
 
 
-def sequence_mask(x: Tensor, maxlen: int | None = None, dtype: DTypeLike = "int64") -> jax.Array:
+def sequence_mask(
+    x: Operand | Sequence[Any], maxlen: int | None = None, dtype: DTypeLike = "int64"
+) -> jax.Array:
     """Append an axis that marks the positions within each length, as Paddle's ``sequence_mask``.
 
         mask[..., j] = j < x[...], for j from 0 to maxlen - 1

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._lod import LoDTensor, unchecked_lod_tensor
-from jaxops._operands import as_int32
+from jaxops._operands import ArrayOperand, as_int32
 from jaxops._static import concrete
 from jaxops.primitives.sequence import arguments, segments
 
 
 def sequence_pad(
-    x: LoDTensor, pad_value: ArrayLike, maxlen: int | None = None
+    x: LoDTensor, pad_value: ArrayOperand, maxlen: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Pad each innermost sequence on the right, as Paddle's ``sequence_pad``.
 
@@ -48,7 +47,7 @@ def sequence_pad(
 
 
 def sequence_unpad(
-    padded: ArrayLike, lengths: ArrayLike | Sequence[int], *, rows: int | None = None
+    padded: ArrayOperand, lengths: ArrayOperand | Sequence[int], *, rows: int | None = None
 ) -> LoDTensor:
     """Concatenate each sequence's leading rows, as Paddle's ``sequence_unpad``.
 

@@ -5,17 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._dtypes import working_dtype
-from jaxops._lod import LoDTensor, Tensor
+from jaxops._lod import LoDTensor
+from jaxops._operands import ArrayOperand
 from jaxops.primitives.sequence import arguments, segments
 
 _POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
 
 
-def sequence_pool(x: LoDTensor, pool_type: str, pad_value: ArrayLike = 0.0) -> Tensor:
+def sequence_pool(x: LoDTensor, pool_type: str, pad_value: ArrayOperand = 0.0) -> Any:
     """Reduce each innermost sequence to one row, as Paddle's ``sequence_pool``.
 
         sum: Σ xᵢ    average: Σ xᵢ / n    sqrt: Σ xᵢ / √n    max: max xᵢ    first: x₁    last: xₙ

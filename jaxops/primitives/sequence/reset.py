@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from jax.typing import ArrayLike
-
 from jaxops import define
-from jaxops._lod import LoDTensor, Tensor, unchecked_lod_tensor
+from jaxops._lod import LoDTensor, Operand, unchecked_lod_tensor
+from jaxops._operands import ArrayOperand
 from jaxops._static import concrete
 from jaxops.primitives.sequence import arguments
 
 
 def lod_reset(
-    x: Tensor, y: Tensor | None = None, target_lod: ArrayLike | Sequence[int] | None = None
+    x: Operand,
+    y: Operand | Sequence[int] | None = None,
+    target_lod: ArrayOperand | Sequence[int] | None = None,
 ) -> LoDTensor:
     """Keep the data of ``x`` and replace its LoD, as Paddle's ``lod_reset``.
 
