@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxops import define
+from jaxops._differential.operators import biharmonic, derivatives, laplacian, partials
 from jaxops._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from jaxops._lod import LoDTensor
 from jaxops._predicates import is_floating_point, is_initialized
@@ -51,8 +52,10 @@ __version__ = "0.1.0"
 __all__ = [
     "LoDTensor",
     "bernoulli",
+    "biharmonic",
     "celu",
     "define",
+    "derivatives",
     "dropout",
     "elementwise_mod",
     "elu",
@@ -70,12 +73,14 @@ __all__ = [
     "is_floating_point",
     "is_grad_enabled",
     "is_initialized",
+    "laplacian",
     "leaky_relu",
     "lod_reset",
     "log_sigmoid",
     "mish",
     "mod",
     "no_grad",
+    "partials",
     "prod_env_mat_a",
     "prod_force_se_a",
     "prod_virial_se_a",

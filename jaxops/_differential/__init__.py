@@ -1,0 +1,1 @@
+"""Differential operators in one pass: truncated Taylor series pushed through a jaxpr."""

@@ -1,0 +1,42 @@
+"""A jaxpr's equation as an ordinary function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxops._differential.series import Series, value_of
+
+ArraysFunction = Callable[..., list[Any]]
+
+
+def is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
+
+
+def as_function(equation: JaxprEqn) -> ArraysFunction:
+    def function(*operands: Any) -> list[Any]:
+        primitive = equation.primitive
+        with equation.ctx.manager:
+            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+        return list(results) if primitive.multiple_results else [results]
+
+    return function
+
+
+def varying(operands: Sequence[Any]) -> list[int]:
+    return [i for i, x in enumerate(operands) if isinstance(x, Series)]
+
+
+def of_operands(
+    function: ArraysFunction, operands: Sequence[Any], positions: Sequence[int]
+) -> ArraysFunction:
+    """The function of some operands, with the others at their values."""
+
+    def restricted(*arrays: Any) -> list[Any]:
+        given = dict(zip(positions, arrays, strict=True))
+        return function(*(given[i] if i in given else value_of(x) for i, x in enumerate(operands)))
+
+    return restricted

@@ -1,0 +1,117 @@
+"""The walk over a jaxpr, which picks a rule for each equation."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal, primitives
+
+from jaxops._differential import control_flow, rules
+from jaxops._differential.algebra import Algebra
+from jaxops._differential.composition import closed_form, composed
+from jaxops._differential.equations import (
+    ArraysFunction,
+    as_function,
+    is_inexact,
+    of_operands,
+    varying,
+)
+from jaxops._differential.fallback import by_nested_jvp
+from jaxops._differential.series import (
+    Series,
+    channels_of,
+    derived,
+    is_in_tangent,
+    order_of,
+    scaled,
+    truncated,
+    value_of,
+)
+
+
+def evaluate(algebra: Algebra, program: Any, operands: Sequence[Any]) -> list[Any]:
+    """The results of a jaxpr, open or closed, for operands that are series or constants."""
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", [])
+    whole = functools.partial(jax.core.eval_jaxpr, jaxpr, constants)
+    if not varying(operands):
+        return whole(*operands)
+    if any(isinstance(v.aval, jax.ref.AbstractRef) for e in jaxpr.eqns for v in e.outvars):
+        return by_nested_jvp(algebra, whole, operands)  # Mutable state ties the equations together.
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+
+    def read(variable: Any) -> Any:
+        return variable.val if isinstance(variable, Literal) else known[variable]
+
+    for equation in _live_equations(jaxpr):
+        results = apply(algebra, equation, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def apply(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    function = as_function(equation)
+    if not varying(operands) or not any(is_inexact(v.aval) for v in equation.outvars):
+        return function(*map(value_of, operands))
+    if rule := control_flow.RULES.get(equation.primitive):
+        with equation.ctx.manager:
+            return rule(functools.partial(evaluate, algebra), equation, operands)
+    if (results := rules.algebraic(algebra, equation, operands)) is not None:
+        return results
+    if derivatives := closed_form(equation):
+        value = value_of(x := operands[0])
+        channels = composed(algebra, x.order, derivatives, value, x.channels)
+        return [derived(function(value)[0], channels, operands)]
+    if not is_in_tangent(operands):
+        has_only_vjp = equation.primitive is primitives.custom_vjp_call_p
+        return by_own_rule(algebra, function, operands, has_only_vjp)
+    # This is part of a JVP rule, so going by its own rule might never end.
+    if all(operands[i].value is None for i in varying(operands)):
+        return rules.linear(equation, operands)
+    return by_nested_jvp(algebra, function, operands)
+
+
+def by_own_rule(
+    algebra: Algebra, function: ArraysFunction, operands: Sequence[Any], has_only_vjp: bool = False
+) -> list[Any]:
+    """Interpret the function's first derivative, of which one order less is enough.
+
+    Multiplying each channel by its degree is a derivation D, so D f(u) = f′(u)·Du. As Du has no
+    value, the product does not see the highest channels of f′(u).
+    """
+    values, order = function(*map(value_of, operands)), order_of(operands)
+    floating = [i for i, y in enumerate(values) if is_inexact(jax.typeof(y))]
+    restricted = of_operands(function, operands, varying(operands))
+    moving = [operands[i] for i in varying(operands)]
+
+    def floats(*arrays: Any) -> list[Any]:
+        results = restricted(*arrays)
+        return [results[i] for i in floating]
+
+    def tangents(point: list[Any], direction: list[Any]) -> list[Any]:
+        if not has_only_vjp:
+            return jax.jvp(floats, point, direction)[1]
+        results, pull_back = jax.vjp(floats, *point)
+        return jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, results))[1](tuple(direction))[0]
+
+    point = list(map(value_of, moving))
+    rates = [
+        Series(None, {b: scaled(b.degree, y) for b, y in x.channels.items()}, order, True)
+        for x in moving
+    ]
+    rule = jax.make_jaxpr(tangents)(point, point)
+    changes = evaluate(algebra, rule, [*(truncated(x, order - 1) for x in moving), *rates])
+    for i, change in zip(floating, changes, strict=True):
+        channels = {b: scaled(1 / b.degree, y) for b, y in channels_of(change).items()}
+        values[i] = derived(values[i], channels, operands)
+    return values
+
+
+def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
+    needed, live = {v for v in jaxpr.outvars if not isinstance(v, Literal)}, []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or needed.intersection(equation.outvars):
+            live.append(equation)
+            needed.update(v for v in equation.invars if not isinstance(v, Literal))
+    return live[::-1]

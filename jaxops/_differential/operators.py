@@ -1,0 +1,270 @@
+"""The public differential operators."""
+
+import functools
+import itertools
+import math
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._differential.algebra import VALUE, Algebra, Block, FrozenPolynomial, algebra_for
+from jaxops._differential.equations import is_inexact
+from jaxops._differential.interpreter import evaluate
+from jaxops._differential.series import Series, channels_of, scaled, total, value_of
+from jaxops._grad_mode import detach, enable_grad, is_grad_enabled
+from jaxops._operands import check_array
+from jaxops._static import is_integer, static_number
+
+MultiIndex = Sequence[int]
+Term = MultiIndex | Mapping[tuple[int, ...], float]
+# From the number of elements in x to the polynomials of the operators.
+Polynomials = Callable[[int], tuple[FrozenPolynomial, ...]]
+
+# Past these, tracing alone would take many minutes.
+HIGHEST_ORDER = 32
+MOST_MONOMIALS = 200_000
+
+
+def laplacian(f: Callable[..., Any], argnum: int = 0) -> Callable[..., Any]:
+    """The function that gives Σᵢ ∂²f/∂xᵢ², over all elements of x, in one pass through ``f``.
+
+    ``f`` is any JAX function. Its result may be a pytree, and the Laplacian has the same structure
+    and shapes. x is the positional argument ``argnum``: a real floating array of any shape, or a
+    pytree of them. The other arguments may be anything. Map over points with ``jax.vmap``, and
+    train through the result with ``jax.grad``.
+
+    >>> float(laplacian(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0])))
+    18.0
+    """
+    function = _operator("laplacian", f, argnum, functools.partial(_power_of_laplacian, 1))
+    return _like(f, lambda *args, **kwargs: function(*args, **kwargs)[0])
+
+
+def biharmonic(f: Callable[..., Any], argnum: int = 0) -> Callable[..., Any]:
+    """The function that gives Σᵢⱼ ∂⁴f/∂xᵢ²∂xⱼ², the Laplacian of the Laplacian, in one pass.
+
+    Arguments and results are as for `laplacian`.
+
+    >>> float(biharmonic(lambda x: (x[0] * x[1]) ** 2)(jnp.ones(2)))
+    8.0
+    """
+    function = _operator("biharmonic", f, argnum, functools.partial(_power_of_laplacian, 2))
+    return _like(f, lambda *args, **kwargs: function(*args, **kwargs)[0])
+
+
+def partials(
+    f: Callable[..., Any], *terms: Term, argnum: int = 0
+) -> Callable[..., tuple[Any, ...]]:
+    """The function that gives a tuple of partial derivatives of ``f``, all in one pass.
+
+    A term is a multi-index, with a derivative's order for each element of x, or a mapping from
+    multi-indices to constant coefficients, which stands for their sum. A sum is often cheaper than
+    its parts. ``f`` and ``argnum`` are as for `laplacian`.
+
+    >>> def u(x):
+    ...     return x[0] ** 2 * x[1] ** 3
+    >>> [float(y) for y in partials(u, (0, 0), (1, 0), {(2, 0): 1, (0, 2): -4})(jnp.ones(2))]
+    [1.0, 2.0, -22.0]
+    """
+    if not terms:
+        raise TypeError("partials: give at least one multi-index after f, such as (2, 0)")
+    sums = list(map(_checked_term, terms))
+    indices = [index for term in sums for index in term]
+    polynomials = tuple(
+        tuple((_monomial(index), Fraction(c)) for index, c in term.items() if c) for term in sums
+    )
+
+    def for_size(size: int) -> tuple[FrozenPolynomial, ...]:
+        for index in indices:
+            if len(index) != size:
+                raise ValueError(
+                    f"partials: the multi-index {reprlib.repr(index)} needs one order for each "
+                    f"element of x, which has {size}; use jax.vmap for several points"
+                )
+        return polynomials
+
+    return _like(f, _operator("partials", f, argnum, for_size))
+
+
+def derivatives(f: Callable[..., Any], order: int) -> Callable[..., tuple[Any, ...]]:
+    """The function that gives f, f′, …, f⁽ⁿ⁾ of an elementwise ``f``, at every element of x.
+
+    x is the first argument, of any shape. The orders share their work, such as an exponential.
+
+    >>> import jaxops
+    >>> [float(y) for y in derivatives(jaxops.tanh, 3)(0.0)]
+    [0.0, 1.0, -0.0, -2.0]
+    """
+    _check_callable("derivatives", f)
+    (order,) = _checked_index("derivatives: order", [order], order)
+    polynomials = tuple((((0,) * n, Fraction(1)),) for n in range(order + 1))
+
+    def function(x: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        x = _checked_point("derivatives", x)
+        algebra = algebra_for(polynomials)
+        seeds = dict.fromkeys(algebra.blocks(1), jnp.ones_like(x))
+
+        def elementwise(x: jax.Array) -> Any:
+            result = f(x, *args, **kwargs)
+            for y in jax.tree.leaves(result):
+                if jnp.shape(y) != x.shape:
+                    raise ValueError(
+                        f"derivatives: f must be elementwise, but gives shape {jnp.shape(y)} "
+                        f"for x of shape {x.shape}"
+                    )
+            return result
+
+        return _one_pass("derivatives", elementwise, algebra, polynomials, [x], [seeds])
+
+    return _like(f, function)
+
+
+def _like(f: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the name is taken over: ``functools.wraps`` would also copy a model's attributes."""
+    function.__name__ = getattr(f, "__name__", function.__name__)
+    return function
+
+
+def _operator(
+    name: str, f: Callable[..., Any], argnum: int, polynomials_for: Polynomials
+) -> Callable[..., tuple[Any, ...]]:
+    _check_callable(name, f)
+    if not is_integer(argnum):
+        raise TypeError(f"{name}: argnum must be an integer, got {reprlib.repr(argnum)}")
+
+    def function(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if not -len(args) <= argnum < len(args):
+            raise TypeError(
+                f"{name}: argnum is {argnum}, but the call has {len(args)} positional arguments"
+            )
+        leaves, tree = jax.tree.flatten(args[argnum])
+        leaves = [_checked_point(name, leaf) for leaf in leaves]
+        polynomials = polynomials_for(sum(leaf.size for leaf in leaves))
+        algebra = algebra_for(polynomials)
+
+        def of_leaves(*leaves: jax.Array) -> Any:
+            arguments = list(args)
+            arguments[argnum] = jax.tree.unflatten(tree, leaves)
+            return f(*arguments, **kwargs)
+
+        return _one_pass(name, of_leaves, algebra, polynomials, leaves, _seeds(algebra, leaves))
+
+    return function
+
+
+def _one_pass(
+    name: str,
+    f: Callable[..., Any],
+    algebra: Algebra,
+    polynomials: Sequence[FrozenPolynomial],
+    point: Sequence[jax.Array],
+    seeds: Sequence[dict[Block, jax.Array]],
+) -> tuple[Any, ...]:
+    # These derivatives are results, which the grad mode must not turn into zeros.
+    with enable_grad():
+        jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*point)
+        for shape in jax.tree.leaves(shapes):
+            if not is_inexact(shape):
+                raise TypeError(f"{name}: f must return floating arrays, got dtype {shape.dtype}")
+        inputs = [
+            Series(x, seed, algebra.order) if seed else x
+            for x, seed in zip(point, seeds, strict=True)
+        ]
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            outputs = evaluate(algebra, jaxpr, inputs)
+            results = tuple(
+                jax.tree.structure(shapes).unflatten(_read(algebra, p, y) for y in outputs)
+                for p in polynomials
+            )
+    return results if is_grad_enabled() else detach(results)
+
+
+def _seeds(algebra: Algebra, leaves: Sequence[jax.Array]) -> list[dict[Block, jax.Array]]:
+    """The channels of x itself, which are the coefficients of the first-order polynomials."""
+    ends = list(itertools.accumulate((leaf.size for leaf in leaves), initial=0))
+    seeds: list[dict[Block, jax.Array]] = [{} for _ in leaves]
+    for block in algebra.blocks(1):
+        coefficients = np.zeros((block.size, ends[-1]))
+        for row, polynomial in enumerate(algebra.polynomials[block]):
+            for (variable,), coefficient in polynomial.items():
+                coefficients[row, variable] = coefficient
+        for seed, leaf, start in zip(seeds, leaves, ends, strict=False):
+            own = coefficients[:, start : start + leaf.size]
+            if own.any():
+                own = own.reshape((block.size,) * block.stacked + leaf.shape).astype(leaf.dtype)
+                # The zeros give the seed the sharding of x.
+                zero = jnp.zeros_like(leaf)
+                seed[block] = (zero[None] if block.stacked else zero) + own
+    return seeds
+
+
+def _read(algebra: Algebra, polynomial: FrozenPolynomial, y: Any) -> jax.Array:
+    """An operator's result. In the basis, its coefficients are those of the pivots."""
+    value = jnp.asarray(value_of(y))
+    blocks = {VALUE: value, **channels_of(y)}
+    parts = []
+    for monomial, coefficient in polynomial:
+        block, row = algebra.pivots.get(monomial, (None, 0))
+        if block in blocks:
+            array = blocks[block]
+            parts.append(scaled(float(coefficient), array[row] if block.stacked else array))
+    return total(parts) if parts else jnp.zeros_like(value)
+
+
+@functools.lru_cache(maxsize=64)
+def _power_of_laplacian(power: int, size: int) -> tuple[FrozenPolynomial]:
+    if size**power > MOST_MONOMIALS:
+        raise ValueError(
+            f"{('laplacian', 'biharmonic')[power - 1]}: x may have at most "
+            f"{int(MOST_MONOMIALS ** (1 / power)):,} elements, got {size:,}; "
+            "use jax.vmap for several points"
+        )
+    squares = itertools.combinations_with_replacement(range(size), power)
+    return (tuple((tuple(sorted(2 * s)), Fraction(math.factorial(len({*s})))) for s in squares),)
+
+
+def _monomial(index: MultiIndex) -> tuple[int, ...]:
+    return tuple(variable for variable, order in enumerate(index) for _ in range(order))
+
+
+def _checked_term(term: Any) -> dict[tuple[int, ...], float]:
+    entries = term.items() if isinstance(term, Mapping) else [(term, 1)]
+    checked = {}
+    for index, coefficient in entries:
+        if not isinstance(index, tuple | list | np.ndarray):
+            raise TypeError(
+                "partials: a term must be a multi-index such as (2, 0), or a mapping from those "
+                f"to numbers, got {reprlib.repr(index)}"
+            )
+        index = _checked_index("partials: a multi-index", index, index)
+        checked[index] = static_number("partials", f"the coefficient of {index}", coefficient)
+    return checked
+
+
+def _checked_index(subject: str, orders: Any, shown: Any) -> tuple[int, ...]:
+    if not all(map(is_integer, orders)):
+        raise TypeError(f"{subject} must be made of static integers, got {reprlib.repr(shown)}")
+    index = tuple(map(int, orders))
+    if min(index, default=0) < 0 or sum(index) > HIGHEST_ORDER:
+        raise ValueError(
+            f"{subject} must be from 0 to {HIGHEST_ORDER} in all, and nowhere negative, "
+            f"got {reprlib.repr(shown)}"
+        )
+    return index
+
+
+def _check_callable(name: str, f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"{name}: f must be callable, got {reprlib.repr(f)}")
+
+
+def _checked_point(name: str, x: Any) -> jax.Array:
+    x = jnp.asarray(check_array(name, "x", x))
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{name}: x must be real and floating, got dtype {x.dtype}")
+    return x

@@ -1,0 +1,134 @@
+"""Series through linear primitives, products and quotients."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive, primitives
+
+from jaxops._differential.algebra import VALUE, Algebra
+from jaxops._differential.equations import as_function, is_inexact, of_operands, varying
+from jaxops._differential.series import (
+    Channels,
+    Series,
+    channels_of,
+    derived,
+    order_of,
+    over_rows,
+    product,
+    value_of,
+)
+from jaxops.define._registry import traits
+
+# Linear in all their floating operands together.
+_LINEAR = frozenset({
+    lax.add_p, lax.sub_p, lax.neg_p, primitives.add_jaxvals_p, lax.convert_element_type_p,
+    lax.copy_p, lax.real_p, lax.imag_p, lax.conj_p, lax.complex_p, lax.select_n_p,
+    lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p, lax.rev_p, lax.tile_p,
+    lax.slice_p, lax.dynamic_slice_p, lax.dynamic_update_slice_p, lax.pad_p, lax.concatenate_p,
+    lax.split_p, lax.stack_p, lax.unstack_p, lax.gather_p, lax.scatter_add_p, lax.scatter_sub_p,
+    lax.reduce_sum_p, lax.cumsum_p, lax.reduce_window_sum_p, lax.fft_p,
+})  # fmt: skip
+# Linear in each of these operands while the others stay fixed.
+_MULTILINEAR: dict[Primitive, tuple[int, ...]] = {
+    lax.mul_p: (0, 1),
+    lax.dot_general_p: (0, 1),
+    lax.conv_general_dilated_p: (0, 1),
+    lax.div_p: (0,),
+}
+
+
+def algebraic(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any] | None:
+    """The results, or None if the equation is no sum, product or quotient of its series."""
+    primitive, moving = equation.primitive, varying(operands)
+    if primitive in _LINEAR:
+        return linear(equation, operands)
+    factors = traits[primitive].linear if primitive in traits else _MULTILINEAR.get(primitive, ())
+    if set(moving) <= set(factors):
+        if len(moving) == 1:
+            return _one_factor(equation, operands, *moving)
+        if len(moving) == 2 and not primitive.multiple_results:
+            return [_two_factors(algebra, equation, operands, moving)]
+    if primitive is lax.div_p:
+        return [_quotient(algebra, equation, *operands)]
+    return None
+
+
+def linear(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Apply the equation's JVP to each channel, which is right for any affine function."""
+    function, values = as_function(equation), list(map(value_of, operands))
+    floating = [i for i, v in enumerate(equation.invars) if is_inexact(v.aval)]
+    # JAX's rule is needed only to leave out constants, such as a bias or a gather's fill value.
+    is_own_jvp = equation.primitive in _LINEAR and equation.primitive is not lax.gather_p
+    channels = {}
+    for block in sorted({block for x in operands for block in channels_of(x)}):
+        present = [i for i, x in enumerate(operands) if block in channels_of(x)]
+        restricted = of_operands(function, values, present)
+
+        def jvp(*tangents: Any, f: Any = restricted, present: Any = present) -> list[Any]:
+            results = jax.jvp(f, tuple(values[i] for i in present), tangents)[1]
+            return [y if is_inexact(y) else None for y in results]
+
+        apply = restricted if is_own_jvp and present == floating else jvp
+        channels[block] = over_rows(block, apply)(*(operands[i].channels[block] for i in present))
+    vanishes = is_own_jvp and all(_vanishes(operands[i]) for i in floating)
+    results = [None] * len(equation.outvars) if vanishes else function(*values)
+    return _gather_results(equation, results, channels, operands)
+
+
+def _one_factor(equation: JaxprEqn, operands: Sequence[Any], position: int) -> list[Any]:
+    function, factor = of_operands(as_function(equation), operands, [position]), operands[position]
+    channels = {block: over_rows(block, function)(x) for block, x in factor.channels.items()}
+    vanishes = factor.value is None and len(equation.outvars) == 1
+    results = [None] if vanishes else function(value_of(factor))
+    return _gather_results(equation, results, channels, operands)
+
+
+def _two_factors(
+    algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any], positions: Sequence[int]
+) -> Any:
+    function = of_operands(as_function(equation), operands, positions)
+    left, right = (operands[i] for i in positions)
+    blocks = [VALUE, *algebra.blocks(order_of(operands))]
+    if left is right and equation.primitive is lax.mul_p and not any(equation.params.values()):
+        result = product(algebra, both := left.blocks, both, blocks, operator.mul)
+    else:
+        result = product(algebra, left.blocks, right.blocks, blocks, lambda *uv: function(*uv)[0])
+    if not result:
+        return function(value_of(left), value_of(right))[0]
+    return derived(result.pop(VALUE, None), result, operands)
+
+
+def _quotient(algebra: Algebra, equation: JaxprEqn, top: Any, bottom: Series) -> Any:
+    """Solve y·bottom = top degree by degree, which overflows only where y's derivatives do."""
+    divide, divisor = as_function(equation), value_of(bottom)
+    solved: Channels = {} if _vanishes(top) else {VALUE: divide(value_of(top), divisor)[0]}
+    for block in algebra.blocks(order_of([top, bottom])):
+        known = product(algebra, solved, bottom.channels, [block])
+        if block in channels_of(top) and known:
+            rest = over_rows(block, jnp.subtract)(top.channels[block], known[block])
+        elif block in channels_of(top) or known:
+            rest = -known[block] if known else top.channels[block]
+        else:
+            continue
+        solved[block] = over_rows(block, lambda row: divide(row, divisor)[0])(rest)
+    return derived(solved.pop(VALUE, None), solved, [top, bottom])
+
+
+def _vanishes(x: Any) -> bool:
+    return isinstance(x, Series) and x.value is None
+
+
+def _gather_results(
+    equation: JaxprEqn, values: Sequence[Any], channels: dict[Any, Any], operands: Sequence[Any]
+) -> list[Any]:
+    """From a list of results for each block to a series for each result."""
+    return [
+        derived(value, {b: ys[i] for b, ys in channels.items()}, operands)
+        if is_inexact(v.aval)
+        else value
+        for i, (v, value) in enumerate(zip(equation.outvars, values, strict=True))
+    ]
