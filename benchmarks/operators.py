@@ -17,7 +17,7 @@ ONLY = flags.DEFINE_string("only", "", "Run the rows whose name and dtype match 
 POWERS = flags.DEFINE_list("powers", "10,16,22", "The sizes, as powers of two.")
 
 torch, paddle = timing.installed("torch"), timing.installed("paddle")
-PEERS = ("stock JAX", "NumPy", "PyTorch", "Paddle")
+PEERS = ("stock JAX", "`HIGHEST`", "NumPy", "PyTorch", "Paddle")
 # Beyond this order, the eager libraries' graphs of whole arrays exhaust memory.
 HIGHEST_EAGER_ORDER = 4
 
@@ -28,6 +28,8 @@ def tanh_calls(order, dtype, size):
         "jaxops": blocking(derivatives.in_jax(jaxops.tanh, order), x),
         "stock JAX": blocking(derivatives.in_jax(jnp.tanh, order), x),
     }
+    accurate = functools.partial(jax.lax.tanh, accuracy=jax.lax.AccuracyMode.HIGHEST)
+    calls["`HIGHEST`"] = blocking(derivatives.in_jax(accurate, order), x)
     if order == 0:
         calls["NumPy"] = lambda: np.tanh(x)
     if torch and order <= HIGHEST_EAGER_ORDER:

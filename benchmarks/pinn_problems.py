@@ -1,6 +1,7 @@
 """Physics-informed problems, and each way in JAX to take their derivatives."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Problem(NamedTuple):
         sizes = [self.dimensions, *[self.width] * self.depth, 1]
         layers = [
             (random.normal(0, m**-0.5, (m, n)).astype("f"), random.normal(0, 0.1, n).astype("f"))
-            for m, n in zip(sizes, sizes[1:], strict=False)
+            for m, n in itertools.pairwise(sizes)
         ]
         return layers, random.uniform(-1, 1, (self.points, self.dimensions)).astype("f")
 

@@ -72,7 +72,8 @@ FAST = {
     "special": each(special.erf, special.erfc, special.erfinv, special.gammaln),
     "two operands": lambda u: jnp.arctan2(u, u[0]) + u ** u[1] + 2.0**u + u[2] / u + 3 / u,
     "kinks": lambda u: (
-        jnp.abs(u - 0.5) * jnp.maximum(u, u[1] ** 2) + jnp.clip(u, 0.3, 0.6) * u.max()
+        jnp.abs(u - 0.5) * jnp.maximum(u, u[1] ** 2)
+        + jnp.clip(u, 0.3, 0.6) * lax.optimization_barrier(u).max()
     ),
     "steps": lambda u: jnp.floor(5 * u) * u**2 + (5 * u).astype(int) * lax.stop_gradient(u) * u,
     "jax.nn": each(jax.nn.gelu, jax.nn.softplus, jax.nn.silu, jax.nn.relu, jax.nn.softmax),
@@ -83,7 +84,7 @@ FAST = {
     "indexing": lambda u: (
         u.at[np.array([0, 9, 2])].get(mode="fill", fill_value=3.0) * u[u.argmin()]
     ),
-    "updating": lambda u: u.at[1].set(2.0).at[np.array([0, 0])].add(u[2:] ** 2).at[3].mul(u[0]),
+    "updating": lambda u: u.at[1].set(2.0).at[np.array([0, 0])].add(u[2:] ** 2),
     "sums": lambda u: jnp.cumsum(u) * u.mean() * jnp.sort(u) * jnp.cumprod(u) * u.prod(),
     "matrices": lambda u: jnp.outer(u, u) @ u + jnp.convolve(u, u[:2], "same"),
     "complex": lambda u: jnp.abs(jnp.fft.fft(jnp.exp(1j * u))) + jnp.tanh(u + 1j * u[0]).imag,
@@ -94,10 +95,12 @@ FAST = {
     "custom rules": each(cube, sine),
     "declared": each(operators.growth, lambda u: operators.hypot(u, u[0])),
     "sequences": sequences,
-    "mod": lambda u: jaxops.mod(7 * u, u[0]) ** 2 + jaxops.tanh_grad(u[1], u),
+    "mod": lambda u: jaxops.mod(7 * u, u[0]) ** 2,
     "samplers": lambda u: jaxops.truncated_gaussian_random(jax.random.key(0), (4,), std=u),
 }
 SLOW = {
+    "scatter_mul": lambda u: u.at[3].mul(u[0]),
+    "linear in one operand": lambda u: jaxops.tanh_grad(u[1], u),
     "determinant": lambda u: jnp.linalg.slogdet(u.reshape(2, 2) + np.eye(2))[1],
     "cholesky": lambda u: jnp.linalg.cholesky(jnp.outer(u[:2], u[:2]) + np.eye(2)),
 }
