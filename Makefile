@@ -20,7 +20,8 @@ RUN = $(VENV)/bin/python
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
 
 .PHONY: demo test lint docs test-package test-paddle test-deepmd-kit test-device test-h100 \
-	test-jax-releases bench bench-activations bench-sequences bench-deepmd clean
+	test-jax-releases bench bench-activations bench-sequences bench-pinn bench-normalisations \
+	bench-deepmd clean
 
 demo: $(VENV)/.has-deepmd
 	$(RUN) examples/force_matching.py
@@ -65,6 +66,12 @@ bench: $(VENV)/.has-test
 
 bench-activations: $(PADDLE_VENV)/.has-paddle
 	$(PADDLE_VENV)/bin/python -m benchmarks.activations $(ARGS)
+
+bench-pinn: $(VENV)/.has-test
+	$(RUN) -m benchmarks.pinn $(ARGS)
+
+bench-normalisations: $(VENV)/.has-deepmd $(VENV)/.has-test
+	$(RUN) -m benchmarks.normalisations $(ARGS)
 
 bench-sequences: $(VENV)/.has-test
 	$(RUN) -m benchmarks.sequences $(ARGS)

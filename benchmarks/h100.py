@@ -11,16 +11,19 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl import app, flags, logging
 from jax.experimental import topologies
 
 from benchmarks import timing, water_like
 from benchmarks.catalog import CASES
+from benchmarks.pinn_problems import PEERS, PROBLEMS, one_pass
 from jaxops._launcher import main as jaxops_dp
 from jaxops.deepmd import DeepPot
 
 ONLY = flags.DEFINE_string("only", "", "Compile the rows whose name matches this pattern.")
+NETWORKS = flags.DEFINE_bool("networks", False, "Add physics-informed training steps, slowly.")
 SIZE = 2**22
 MEMORY = 84_929_347_584
 # The card, in the fields of XLA's GpuTargetConfigProto.
@@ -125,6 +128,17 @@ def report_operators():
     return excessive
 
 
+def report_networks():
+    methods = {"jaxops": one_pass} | {k: v for k, v in PEERS.items() if k.startswith("nested")}
+    timing.print_header("training step: kernels, temporary MiB", *methods)
+    for problem in PROBLEMS:
+        arguments = problem.weights_and_points()
+        costs = (cost(problem.step(method, jnp.tanh), *arguments) for method in methods.values())
+        timing.print_row(
+            problem.name, *(f"{c.kernels}, {mebibytes(c.temporary_bytes)}" for c in costs)
+        )
+
+
 class Compiled(Exception):
     """Carries a cost out of the application, in place of running the call."""
 
@@ -187,6 +201,9 @@ def main(_):
     if re.search(ONLY.value, "DeePMD"):
         print()
         report_deepmd()
+    if NETWORKS.value:
+        print()
+        report_networks()
     if excessive:
         sys.exit(f"These take more kernels than stock JAX: {'; '.join(excessive)}")
 

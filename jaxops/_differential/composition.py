@@ -14,13 +14,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxops._differential.algebra import VALUE, Algebra, Block
-from jaxops._differential.series import Channels, over_rows, product, scaled, total
+from jaxops._differential.series import Channels, over_rows, product, total
 from jaxops.define._registry import traits
 from jaxops.primitives.activations.logistic import _sigmoid
-from jaxops.primitives.kernels.logistic import tanh_factors
 from jaxops.primitives.tanh import _tanh
-
-_TANH, _SIGMOID = _tanh.primitive, _sigmoid.primitive
 
 # derivatives(x, orders) gives one array per order from 1, or None for one that is zero.
 Derivatives = Callable[[jax.Array, range], Sequence[jax.Array | None]]
@@ -33,7 +30,7 @@ def closed_form(equation: JaxprEqn) -> Derivatives | None:
     if primitive in _CLOSED_FORMS:
         return _CLOSED_FORMS[primitive]
     if primitive is lax.logistic_p and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating):
-        return lambda x, orders: _of_smooth(_SIGMOID, x, orders)
+        return lambda x, orders: _of_smooth(_sigmoid.primitive, x, orders)
     if primitive in traits and traits[primitive].derivative:
         return lambda x, orders: _of_smooth(primitive, x, orders, **params)
     return None
@@ -95,18 +92,6 @@ def _of_smooth(
     return [derivative.bind(x, order=order + n, **params) for n in orders]
 
 
-def _of_tanh(x: jax.Array, orders: range) -> list[jax.Array]:
-    """All from t = tanh x and S = sech²x, as `kernels.logistic` has them."""
-    t, (sech2,) = _TANH.bind(x), _of_smooth(_TANH, x, range(1, 2))
-    return [
-        math.prod(
-            (1 - factor * sech2 for factor in tanh_factors(n)),
-            start=scaled(2.0 ** (n - 1), sech2) if n % 2 else -(2.0 ** (n - 1)) * t * sech2,
-        )
-        for n in orders
-    ]
-
-
 def _of_power(exponent: int, x: jax.Array, orders: range) -> list[jax.Array | None]:
     return [
         float(math.perm(exponent, n)) * x ** (exponent - n) if n <= exponent else None
@@ -126,8 +111,7 @@ def _of_exp(x: jax.Array, orders: range) -> list[jax.Array]:
 
 # JAX's rules for tanh, logistic and expm1 lose the tails, so their derivatives are ours.
 _CLOSED_FORMS: dict[Primitive, Derivatives] = {
-    _TANH: _of_tanh,
-    lax.tanh_p: _of_tanh,
+    lax.tanh_p: functools.partial(_of_smooth, _tanh.primitive),
     lax.exp_p: _of_exp,
     lax.expm1_p: _of_exp,
     lax.sin_p: functools.partial(_of_sine, 0),

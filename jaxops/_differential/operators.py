@@ -2,10 +2,8 @@
 
 import functools
 import itertools
-import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
 from typing import Any
 
 import jax
@@ -15,19 +13,20 @@ import numpy as np
 from jaxops._differential.algebra import VALUE, Algebra, Block, FrozenPolynomial, algebra_for
 from jaxops._differential.equations import is_inexact
 from jaxops._differential.interpreter import evaluate
+from jaxops._differential.polynomials import (
+    as_polynomial,
+    checked_index,
+    checked_term,
+    power_of_laplacian,
+)
 from jaxops._differential.series import Series, channels_of, scaled, total, value_of
 from jaxops._grad_mode import detach, enable_grad, is_grad_enabled
 from jaxops._operands import check_array
-from jaxops._static import is_integer, static_number
+from jaxops._static import is_integer
 
-MultiIndex = Sequence[int]
-Term = MultiIndex | Mapping[tuple[int, ...], float]
+Term = Sequence[int] | Mapping[tuple[int, ...], float]
 # From the number of elements in x to the polynomials of the operators.
 Polynomials = Callable[[int], tuple[FrozenPolynomial, ...]]
-
-# Past these, tracing alone would take many minutes.
-HIGHEST_ORDER = 32
-MOST_MONOMIALS = 200_000
 
 
 def laplacian(f: Callable[..., Any], argnum: int = 0) -> Callable[..., Any]:
@@ -41,7 +40,7 @@ def laplacian(f: Callable[..., Any], argnum: int = 0) -> Callable[..., Any]:
     >>> float(laplacian(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0])))
     18.0
     """
-    function = _operator("laplacian", f, argnum, functools.partial(_power_of_laplacian, 1))
+    function = _operator("laplacian", f, argnum, functools.partial(power_of_laplacian, 1))
     return _like(f, lambda *args, **kwargs: function(*args, **kwargs)[0])
 
 
@@ -53,7 +52,7 @@ def biharmonic(f: Callable[..., Any], argnum: int = 0) -> Callable[..., Any]:
     >>> float(biharmonic(lambda x: (x[0] * x[1]) ** 2)(jnp.ones(2)))
     8.0
     """
-    function = _operator("biharmonic", f, argnum, functools.partial(_power_of_laplacian, 2))
+    function = _operator("biharmonic", f, argnum, functools.partial(power_of_laplacian, 2))
     return _like(f, lambda *args, **kwargs: function(*args, **kwargs)[0])
 
 
@@ -73,11 +72,9 @@ def partials(
     """
     if not terms:
         raise TypeError("partials: give at least one multi-index after f, such as (2, 0)")
-    sums = list(map(_checked_term, terms))
+    sums = list(map(checked_term, terms))
     indices = [index for term in sums for index in term]
-    polynomials = tuple(
-        tuple((_monomial(index), Fraction(c)) for index, c in term.items() if c) for term in sums
-    )
+    polynomials = tuple(map(as_polynomial, sums))
 
     def for_size(size: int) -> tuple[FrozenPolynomial, ...]:
         for index in indices:
@@ -101,8 +98,8 @@ def derivatives(f: Callable[..., Any], order: int) -> Callable[..., tuple[Any, .
     [0.0, 1.0, -0.0, -2.0]
     """
     _check_callable("derivatives", f)
-    (order,) = _checked_index("derivatives: order", [order], order)
-    polynomials = tuple((((0,) * n, Fraction(1)),) for n in range(order + 1))
+    (order,) = checked_index("derivatives: order", [order], order)
+    polynomials = tuple(as_polynomial({(n,): 1}) for n in range(order + 1))
 
     def function(x: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         x = _checked_point("derivatives", x)
@@ -214,48 +211,6 @@ def _read(algebra: Algebra, polynomial: FrozenPolynomial, y: Any) -> jax.Array:
             array = blocks[block]
             parts.append(scaled(float(coefficient), array[row] if block.stacked else array))
     return total(parts) if parts else jnp.zeros_like(value)
-
-
-@functools.lru_cache(maxsize=64)
-def _power_of_laplacian(power: int, size: int) -> tuple[FrozenPolynomial]:
-    if size**power > MOST_MONOMIALS:
-        raise ValueError(
-            f"{('laplacian', 'biharmonic')[power - 1]}: x may have at most "
-            f"{int(MOST_MONOMIALS ** (1 / power)):,} elements, got {size:,}; "
-            "use jax.vmap for several points"
-        )
-    squares = itertools.combinations_with_replacement(range(size), power)
-    return (tuple((tuple(sorted(2 * s)), Fraction(math.factorial(len({*s})))) for s in squares),)
-
-
-def _monomial(index: MultiIndex) -> tuple[int, ...]:
-    return tuple(variable for variable, order in enumerate(index) for _ in range(order))
-
-
-def _checked_term(term: Any) -> dict[tuple[int, ...], float]:
-    entries = term.items() if isinstance(term, Mapping) else [(term, 1)]
-    checked = {}
-    for index, coefficient in entries:
-        if not isinstance(index, tuple | list | np.ndarray):
-            raise TypeError(
-                "partials: a term must be a multi-index such as (2, 0), or a mapping from those "
-                f"to numbers, got {reprlib.repr(index)}"
-            )
-        index = _checked_index("partials: a multi-index", index, index)
-        checked[index] = static_number("partials", f"the coefficient of {index}", coefficient)
-    return checked
-
-
-def _checked_index(subject: str, orders: Any, shown: Any) -> tuple[int, ...]:
-    if not all(map(is_integer, orders)):
-        raise TypeError(f"{subject} must be made of static integers, got {reprlib.repr(shown)}")
-    index = tuple(map(int, orders))
-    if min(index, default=0) < 0 or sum(index) > HIGHEST_ORDER:
-        raise ValueError(
-            f"{subject} must be from 0 to {HIGHEST_ORDER} in all, and nowhere negative, "
-            f"got {reprlib.repr(shown)}"
-        )
-    return index
 
 
 def _check_callable(name: str, f: Any) -> None:

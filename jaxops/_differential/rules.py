@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from jaxops._differential.algebra import VALUE, Algebra
+from jaxops._differential.dense import dense
 from jaxops._differential.equations import as_function, is_inexact, of_operands, varying
 from jaxops._differential.series import (
     Channels,
@@ -81,10 +82,31 @@ def linear(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 def _one_factor(equation: JaxprEqn, operands: Sequence[Any], position: int) -> list[Any]:
     function, factor = of_operands(as_function(equation), operands, [position]), operands[position]
-    channels = {block: over_rows(block, function)(x) for block, x in factor.channels.items()}
+    stacked = _dense_layer(equation, operands, position) or jax.vmap(function)
+    channels = {b: (stacked if b.stacked else function)(x) for b, x in factor.channels.items()}
     vanishes = factor.value is None and len(equation.outvars) == 1
     results = [None] if vanishes else function(value_of(factor))
     return _gather_results(equation, results, channels, operands)
+
+
+def _dense_layer(equation: JaxprEqn, operands: Sequence[Any], position: int) -> Any:
+    """The equation for stacked channels, if it contracts their last axis with a weight matrix."""
+    if equation.primitive is not lax.dot_general_p:
+        return None
+    avals = [v.aval for v in (*equation.invars, *equation.outvars)]
+    x, w = avals[position], avals[1 - position]
+    contracted, (batch, _) = equation.params["dimension_numbers"]
+    if (
+        w.ndim == 2
+        and tuple(contracted[position]) == (x.ndim - 1,)
+        and (position == 0 or x.ndim == 1)
+        and not batch
+        and len({aval.dtype for aval in avals}) == 1
+        and equation.params.get("out_sharding") is None
+    ):
+        matrix = jnp.moveaxis(operands[1 - position], contracted[1 - position][0], 0)
+        return lambda rows: [dense(rows, matrix, equation.params["precision"])]
+    return None
 
 
 def _two_factors(

@@ -8,9 +8,11 @@ from jax import lax
 
 from jaxops import define
 from jaxops._lod import Like, Tensor
-from jaxops.primitives.kernels.arithmetic import power
 from jaxops.primitives.kernels.exponential import decay
-from jaxops.primitives.kernels.logistic import sigmoid_numerator, tanh_factors
+from jaxops.primitives.kernels.logistic import tanh_factors
+
+# sech²x is carried times 2 to this power, as a high order can be normal where it has underflowed.
+_SHIFT = 32
 
 
 def tanh(x: Like[Tensor]) -> Tensor:
@@ -29,13 +31,17 @@ def tanh(x: Like[Tensor]) -> Tensor:
 
 
 def _derivative(x: jax.Array, *, order: int) -> jax.Array:
+    # Every order is a polynomial in the same two arrays, which XLA then computes once for all.
     if jnp.iscomplexobj(x):
-        t, sech2 = _complex_parts(x)
-        factors = (1 - factor * sech2 for factor in tanh_factors(order))
-        return math.prod(factors, start=2.0 ** (order - 1) * (sech2 if order % 2 else -t * sech2))
-    # With e = exp(-2|x|), S is 4e/(1 + e)². Dividing once, and last, keeps XLA to one loop.
-    e, complement, scaled = decay(2 * jnp.abs(x), shift=order + 1)
-    return scaled * sigmoid_numerator(x, e, complement, order) / power(1 + e, order + 1)
+        shift, (t, scaled) = 0, _complex_parts(x)
+    else:
+        shift = _SHIFT * math.ceil(order / _SHIFT)
+        e, complement, top = decay(2 * jnp.abs(x), shift=shift + 2)
+        # This form of (1 + e)² keeps sech²x from rounding to above 1.
+        t, scaled = lax.tanh(x), top / (complement * complement + 4 * e)
+    sech2, leading = 2.0**-shift * scaled, 2.0 ** (order - 1 - shift) * scaled
+    factors = (1 - factor * sech2 for factor in tanh_factors(order))
+    return math.prod(factors, start=leading if order % 2 else -t * leading)
 
 
 def _complex_parts(z: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxops
 from jaxops import biharmonic, derivatives, laplacian, partials
 from jaxops._differential.algebra import algebra_for
-from jaxops._differential.operators import _power_of_laplacian
+from jaxops._differential.polynomials import power_of_laplacian
 from tests.compiling import quick_jit
 from tests.differential.nested import POINT, assert_trees_close
 
@@ -93,7 +93,7 @@ def test_derivatives_of_tanh_share_one_exponential():
 
 @pytest.mark.parametrize(("power", "size", "channels"), [(1, 50, 52), (2, 2, 9), (2, 3, 14)])
 def test_only_the_channels_that_the_operator_sees_are_carried(power, size, channels):
-    algebra = algebra_for(_power_of_laplacian(power, size))
+    algebra = algebra_for(power_of_laplacian(power, size))
     assert sum(block.size for block in algebra.polynomials) == channels
 
 
