@@ -3,6 +3,7 @@ theme: readthedocs
 strict: true
 nav:
   - index.md
+  - differential-operators.md
   - operators.md
   - porting.md
   - writing-an-operator.md

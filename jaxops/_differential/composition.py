@@ -25,14 +25,15 @@ Derivatives = Callable[[jax.Array, range], Sequence[jax.Array | None]]
 
 def closed_form(equation: JaxprEqn) -> Derivatives | None:
     primitive, params = equation.primitive, dict(equation.params)
+    result: Any = equation.outvars[0].aval
     if primitive is lax.integer_pow_p and params["y"] > 0:
         return functools.partial(_of_power, params["y"])
     if primitive in _CLOSED_FORMS:
         return _CLOSED_FORMS[primitive]
-    if primitive is lax.logistic_p and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating):
-        return lambda x, orders: _of_smooth(_sigmoid.primitive, x, orders)
+    if primitive is lax.logistic_p and jnp.issubdtype(result.dtype, jnp.floating):
+        return functools.partial(_of_smooth, _sigmoid.primitive)
     if primitive in traits and traits[primitive].derivative:
-        return lambda x, orders: _of_smooth(primitive, x, orders, **params)
+        return functools.partial(_of_smooth, primitive, **params)
     return None
 
 

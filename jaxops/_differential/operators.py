@@ -175,7 +175,9 @@ def _one_pass(
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             outputs = evaluate(algebra, jaxpr, inputs)
             results = tuple(
-                jax.tree.structure(shapes).unflatten(_read(algebra, p, y) for y in outputs)
+                jax.tree.unflatten(
+                    jax.tree.structure(shapes), [_read(algebra, p, y) for y in outputs]
+                )
                 for p in polynomials
             )
     return results if is_grad_enabled() else detach(results)

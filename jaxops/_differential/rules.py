@@ -93,7 +93,7 @@ def _dense_layer(equation: JaxprEqn, operands: Sequence[Any], position: int) -> 
     """The equation for stacked channels, if it contracts their last axis with a weight matrix."""
     if equation.primitive is not lax.dot_general_p:
         return None
-    avals = [v.aval for v in (*equation.invars, *equation.outvars)]
+    avals: list[Any] = [v.aval for v in (*equation.invars, *equation.outvars)]
     x, w = avals[position], avals[1 - position]
     contracted, (batch, _) = equation.params["dimension_numbers"]
     if (

@@ -21,9 +21,10 @@ _SCALAR_SIZES = (1, 2, 4)
 def with_one_preamble(function: Function, *arguments: jax.Array) -> list[jax.Array]:
     """``function(*arguments)``, which returns a list of arrays."""
     closed = jax.make_jaxpr(function)(*arguments)
-    jaxpr = closed.jaxpr
+    jaxpr: Any = closed.jaxpr
     early, varying = {*jaxpr.constvars, *jaxpr.invars}, set(jaxpr.invars)
-    preamble, rest = [], []
+    preamble: list[Any] = []
+    rest: list[Any] = []
     for equation in jaxpr.eqns:
         inputs = {v for v in equation.invars if not isinstance(v, Literal)}
         is_early = inputs <= early and all(v.aval.size in _SCALAR_SIZES for v in equation.outvars)
