@@ -209,6 +209,15 @@ def _stock_unpad(x, offsets):
     return x[ids, jnp.arange(len(ids)) - offsets[ids]]
 
 
+def _stock_conv(x, offsets):
+    ids = jnp.pad(_ids(offsets), 1, constant_values=-1)[:, None]
+    rows, size = jnp.pad(x, [(1, 1), (0, 0)]), len(x)
+    return sum(
+        jnp.where(ids[j : j + size] == ids[1:-1], rows[j : j + size], 0) * tap
+        for j, tap in enumerate(_normal(3, 4))
+    )
+
+
 def _on_sequences(name, ours, stock):
     return Case(name, "structured", lambda x, lod: ours(LoDTensor(x, [lod])), stock, _sequences)
 
@@ -228,6 +237,9 @@ _SEQUENCES = [
     ),
     _on_sequences("sequence_softmax", lambda x: jaxops.sequence_softmax(x).data, _stock_softmax),
     _on_sequences("sequence_reverse", lambda x: jaxops.sequence_reverse(x).data, _stock_reverse),
+    _on_sequences(
+        "sequence_conv", lambda x: jaxops.sequence_conv(x, _normal(3, 4)).data, _stock_conv
+    ),
     _on_sequences("sequence_pad", lambda x: jaxops.sequence_pad(x, 0, LONGEST)[0], _stock_pad),
     Case(
         "sequence_unpad",

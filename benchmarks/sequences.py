@@ -1,9 +1,11 @@
-"""Print the time and memory of pooling and softmax on skewed lengths, in float32.
+"""Print the time and memory of pooling, softmax and convolution on skewed lengths, in float32.
 
 Ratios are the other way's cost over jaxops's, so above 1 jaxops wins. jaxops starts from the
 offsets. `jax.ops.segment_*` runs twice: from the offsets too, and with its ids made beforehand.
 Pad-and-mask gets its padded batch and its mask made beforehand. Memory is what XLA allots to
 arguments, temporaries and results. Pooling by "average" and "sqrt" runs the kernel of "sum".
+
+Convolution runs beside five plain ways to write it, from the offsets, and the fastest is shown.
 """
 
 import functools
@@ -17,7 +19,7 @@ import numpy as np
 from absl import app, flags, logging
 
 from benchmarks import timing
-from jaxops import LoDTensor, sequence_pool, sequence_softmax
+from jaxops import LoDTensor, sequence_conv, sequence_pool, sequence_softmax
 
 SEQUENCES = flags.DEFINE_integer("sequences", 1024, "Sequences in the batch.", lower_bound=128)
 MEAN_LENGTH = flags.DEFINE_integer("mean_length", 128, "Their mean length.", lower_bound=1)
@@ -26,6 +28,15 @@ WIDTH = flags.DEFINE_integer("width", 4, "Columns in the wide cases.", lower_bou
 SKEW = 100
 # Pad-and-mask is too slow to take turns with the others, and would empty the caches for them.
 PADDED_CALLS = 2
+FILTER_SIZE = 3
+PLAIN_CONVOLUTIONS = [
+    "gather",
+    "shift, one product",
+    "shift, a product per tap",
+    "one product, shift",
+    "a product per tap, shift",
+]
+COLUMNS_AND_FILTERS = [(1, 1), (4, 4), (32, 32), (64, 8), (8, 64)]
 
 Way = tuple[Callable[..., jax.Array], tuple[jax.Array, ...]]
 
@@ -56,10 +67,12 @@ def by_ids(operation: str, x: jax.Array, ids: jax.Array, lengths: jax.Array) -> 
     return jax.ops.segment_sum(x, ids, **options)
 
 
+def ids_of(offsets: jax.Array, rows: int) -> jax.Array:
+    return jnp.repeat(jnp.arange(len(offsets) - 1), jnp.diff(offsets), total_repeat_length=rows)
+
+
 def by_repeated_ids(operation: str, x: jax.Array, offsets: jax.Array) -> jax.Array:
-    lengths = jnp.diff(offsets)
-    ids = jnp.repeat(jnp.arange(len(lengths)), lengths, total_repeat_length=len(x))
-    return by_ids(operation, x, ids, lengths[:, None])
+    return by_ids(operation, x, ids_of(offsets, len(x)), jnp.diff(offsets)[:, None])
 
 
 def by_padding(operation: str, x: jax.Array, mask: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -120,6 +133,55 @@ def report(ways: dict[str, Way], mask: np.ndarray, operation: str, gradient: boo
     )
 
 
+def convolve(way: str, x: jax.Array, filter: jax.Array, offsets: jax.Array) -> jax.Array:
+    if way == "jaxops":
+        return sequence_conv(LoDTensor(x, [offsets]), filter).data
+    ids, taps = ids_of(offsets, len(x)), jnp.split(filter, FILTER_SIZE)
+    distances = np.arange(FILTER_SIZE) - FILTER_SIZE // 2
+
+    def shifted(rows: jax.Array, distance: int) -> jax.Array:
+        widths = [(-distance, distance, 0), (0, 0, 0)]
+        same = jax.lax.pad(ids, -1, widths[:1]) == ids
+        return jnp.where(same[:, None], jax.lax.pad(rows, 0.0, widths), 0)
+
+    if way == "gather":
+        rows = jnp.arange(len(x))[:, None] + distances
+        inside = (rows >= offsets[ids, None]) & (rows < offsets[ids + 1, None])
+        windows = jnp.where(inside[..., None], x.at[rows].get(mode="clip"), 0)
+        return windows.reshape(len(x), -1) @ filter
+    if way == "shift, one product":
+        return jnp.hstack([shifted(x, d) for d in distances]) @ filter
+    if way == "shift, a product per tap":
+        return sum(shifted(x, d) @ tap for d, tap in zip(distances, taps, strict=True))
+    if way == "one product, shift":
+        return sum(map(shifted, jnp.split(x @ jnp.hstack(taps), FILTER_SIZE, 1), distances))
+    return sum(map(shifted, [x @ tap for tap in taps], distances))
+
+
+def report_convolution(operands: tuple[jax.Array, ...], gradient: bool) -> None:
+    """The gradient is in both the rows and the filter."""
+
+    def compiled(way: str) -> Callable[[], Any]:
+        value = functools.partial(convolve, way)
+        timed = jax.grad(lambda *xs: jnp.square(value(*xs)).sum(), (0, 1)) if gradient else value
+        function = jax.jit(timed)
+        return lambda: jax.block_until_ready(jax.tree.leaves(function(*operands)))
+
+    calls = {way: compiled(way) for way in ["jaxops", *PLAIN_CONVOLUTIONS]}
+    for way in PLAIN_CONVOLUTIONS:
+        for ours, plain in zip(calls["jaxops"](), calls[way](), strict=True):
+            np.testing.assert_allclose(ours, plain, atol=1e-3 * abs(ours).max(), err_msg=way)
+    seconds = timing.seconds_per_call(calls)
+    fastest = min(PLAIN_CONVOLUTIONS, key=seconds.__getitem__)
+    timing.print_row(
+        "convolution, gradient" if gradient else "convolution",
+        *(array.shape[1] for array in operands[:2]),
+        timing.duration(seconds["jaxops"]),
+        timing.ratio(seconds, fastest),
+        fastest,
+    )
+
+
 def main(_: list[str]) -> None:
     timing.keep_freed_memory()
     rng = np.random.default_rng(0)
@@ -140,6 +202,16 @@ def main(_: list[str]) -> None:
         for operation in ["sum", "max"] + ["softmax"] * (width == 1):
             for gradient in (False, True):
                 report(ways, mask, operation, gradient)
+    print()
+    timing.print_header(
+        "operation", "columns", "filters", "jaxops", "× fastest plain way", "that way"
+    )
+    offsets = np.cumulative_sum(lengths, include_initial=True)
+    for columns, filters in COLUMNS_AND_FILTERS:
+        shapes = (offsets[-1], columns), (FILTER_SIZE * columns, filters)
+        floats = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+        for gradient in (False, True):
+            report_convolution(jax.device_put((*floats, offsets)), gradient)
 
 
 if __name__ == "__main__":

@@ -35,8 +35,13 @@ from jaxops.primitives.mod import elementwise_mod, floor_divide, floor_mod, mod,
 from jaxops.primitives.samplers.bernoulli import bernoulli
 from jaxops.primitives.samplers.dropout import dropout
 from jaxops.primitives.samplers.gaussian import gaussian_random
+from jaxops.primitives.samplers.initializers import (
+    GaussianInitializer,
+    TruncatedGaussianInitializer,
+)
 from jaxops.primitives.samplers.truncated_gaussian import truncated_gaussian_random
 from jaxops.primitives.samplers.uniform import uniform_random
+from jaxops.primitives.sequence.conv import sequence_conv
 from jaxops.primitives.sequence.expand import sequence_expand
 from jaxops.primitives.sequence.mask import sequence_mask
 from jaxops.primitives.sequence.pad import sequence_pad, sequence_unpad
@@ -50,7 +55,9 @@ from jaxops.primitives.tanh_grad import tanh_double_grad, tanh_grad, tanh_triple
 __version__ = "0.1.0"
 
 __all__ = [
+    "GaussianInitializer",
     "LoDTensor",
+    "TruncatedGaussianInitializer",
     "bernoulli",
     "biharmonic",
     "celu",
@@ -88,6 +95,7 @@ __all__ = [
     "relu6",
     "remainder",
     "selu",
+    "sequence_conv",
     "sequence_expand",
     "sequence_mask",
     "sequence_pad",

@@ -41,6 +41,7 @@ def the_first_operand_decides(x: Array, rows: LoDTensor, either: Array | LoDTens
     assert_type(jaxops.sequence_expand(rows, rows), LoDTensor)
     assert_type(jaxops.sequence_mask([2, 0, 1]), Array)
     assert_type(jaxops.lod_reset(x, [0, 1, 3]), LoDTensor)
+    assert_type(jaxops.sequence_conv(rows, Box(), np.ones(3)), LoDTensor)
     assert_type(jaxops.is_empty(rows), Array)
 
 
@@ -48,6 +49,8 @@ def samplers(key: Array, rows: LoDTensor) -> None:
     assert_type(jaxops.dropout(key, rows, 0.1), LoDTensor)
     assert_type(jaxops.bernoulli(key, 0.5), Array)
     assert_type(jaxops.gaussian_random(key, (3,), mean=Box()), Array)
+    init: jax.nn.initializers.Initializer = jaxops.GaussianInitializer(std=0.02)
+    assert_type(init(key, (3,)), Array)
 
 
 def results_serve_as_arguments(x: Array, rows: LoDTensor, unknown: Any) -> None:

@@ -50,6 +50,34 @@ def test_expand(ours, theirs, rows, lod, ref_level):
 
 
 @pytest.mark.parametrize(
+    ("size", "start", "lod", "order"),
+    [
+        *((size, None, FLAT, 1) for size in (1, 3, 4)),
+        (3, -2, FLAT, 1),
+        # Paddle's gradient in the filter is wrong if a sequence ends before its first window.
+        (2, 1, [[0, 5, 13]], 1),
+        (3, -4, FLAT, 0),  # Its gradient raises if a window ends before its own row.
+    ],
+)
+def test_conv(ours, theirs, paddle, size, start, lod, order):
+    rng = np.random.default_rng(1)
+    operands = [ROWS, rng.normal(size=(2 * size, 3)), rng.normal(size=3)]
+    operands = [x.astype(np.float32) for x in operands]  # The only dtype of Paddle's kernel.
+
+    def conv(library, x, filter, bias):
+        x = library.with_lod(x, lod)
+        if library is ours:
+            return ours.sequence_conv(x, filter, bias, start)
+        # Paddle's layer, which supplies the default and the bias, runs in the old static mode only.
+        context_start = -(size // 2) if start is None else start
+        y = paddle._C_ops.sequence_conv(x, None, filter, size, False, context_start, 1)
+        return y + bias
+
+    assert_same(ours, theirs, lambda lib: conv(lib, *map(lib.tensor, operands)), 1e-5)
+    assert_same_gradients(ours, theirs, conv, operands, order, 1e-5)
+
+
+@pytest.mark.parametrize(
     "options", [{}, {"maxlen": -1}, {"maxlen": 3}, {"maxlen": 7, "dtype": "float32"}]
 )
 def test_mask(ours, theirs, options):

@@ -85,6 +85,7 @@ def every_sequence_operator(data, lengths):
         *(jaxops.sequence_pool(x, kind) for kind in ("average", "max", "first", "last")),
         jaxops.sequence_softmax(x),
         jaxops.sequence_reverse(x),
+        jaxops.sequence_conv(x, data.reshape(-1, 1)),
         jaxops.sequence_unpad(padded, lengths, rows=6),
         jaxops.sequence_expand(x, x, rows=14),
         jaxops.sequence_expand(data[:3], x, rows=7),

@@ -67,3 +67,14 @@ def unpad(padded, lengths):
 def expand(x, offsets, repeats):
     copies = [s for s, n in zip(split(x, offsets), repeats, strict=True) for _ in range(n)]
     return _xp(x).concatenate([x[:0], *copies])
+
+
+def conv(x, offsets, filter, start):
+    """Spare rows are left out. Only the taps that fall within a sequence are added up."""
+    taps = filter.reshape(-1, x.shape[1], filter.shape[1])
+    zero = _xp(x).zeros_like(x, shape=filter.shape[1])
+    return _xp(x).stack([
+        sum((s[k] @ tap for k, tap in enumerate(taps, i + start) if 0 <= k < len(s)), zero)
+        for s in split(x, offsets)
+        for i in range(len(s))
+    ])  # fmt: skip

@@ -68,6 +68,14 @@ RECORDS = [
         dtypes=[*FLOATS, "complex64"],
     ),
     _record(
+        "sequence_conv",
+        jaxops.sequence_conv,
+        lambda x, filter, bias: x.with_data(loops.conv(x.data, x.lod[0], filter, -1) + bias),
+        LoDTensor.from_lengths(ROWS[:4], [[1, 0, 3]]),
+        np.linspace(-1, 2, 12).reshape(4, 3),
+        np.array([0.5, -1.0, 2.0]),
+    ),
+    _record(
         "sequence_pad",
         lambda x: jaxops.sequence_pad(x, 0, maxlen=6),
         lambda x: _pad(x, 0),

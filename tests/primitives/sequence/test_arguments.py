@@ -11,6 +11,7 @@ X = loops.column()
 INTEGERS = LoDTensor(np.uint8([[1]]), [[0, 1]])
 COMPLEX = LoDTensor(np.complex64([1]), [[0, 1]])
 BATCH = np.zeros((2, 3))
+WIDE = LoDTensor(BATCH, [[0, 2]])
 
 
 @pytest.mark.parametrize(
@@ -24,9 +25,16 @@ BATCH = np.zeros((2, 3))
         ("sequence_pool", (X, "sum", "0"), TypeError, "pad_value must be an array or a number"),
         ("sequence_pool", (X, "sum", True), TypeError, "pad_value must be a number.*is_test"),
         ("sequence_pool", (COMPLEX, "max"), TypeError, "x must be real"),
-        ("sequence_softmax", (LoDTensor(BATCH, [[0, 2]]),), ValueError, "x must hold one value"),
+        ("sequence_softmax", (WIDE,), ValueError, "x must hold one value"),
         ("sequence_softmax", (COMPLEX,), TypeError, "x must be real"),
         ("sequence_reverse", ([1, 2],), TypeError, "x must be a LoDTensor"),
+        ("sequence_conv", (X.data, BATCH), TypeError, "x must be a LoDTensor"),
+        ("sequence_conv", (COMPLEX, BATCH), ValueError, r"x must have shape.*got shape \(1,\)"),
+        ("sequence_conv", (X, 3), ValueError, r"filter must have shape.*got shape \(\)"),
+        ("sequence_conv", (X, BATCH[:0]), ValueError, r"filter must .*got shape \(0, 3\)"),
+        ("sequence_conv", (WIDE, BATCH), ValueError, r"filter must .*\* 3, .*shape \(2, 3\)"),
+        ("sequence_conv", (X, BATCH, 3), ValueError, r"bias must have shape \(3,\).*shape \(\)"),
+        ("sequence_conv", (X, BATCH, None, 0.5), TypeError, "padding_start must be a static.*0.5"),
         ("sequence_pad", (X, 0, 2), ValueError, "maxlen must be at least 3, got 2"),
         ("sequence_pad", (X, 0, 3.0), TypeError, "maxlen must be an integer, got 3.0"),
         ("sequence_pad", (X, 0, 2**40), ValueError, "maxlen must fit in int32"),
@@ -92,6 +100,7 @@ CALLS = {
     "last": lambda x: jaxops.sequence_pool(x, "last"),
     "softmax": lambda x: jaxops.sequence_softmax(x).data,
     "reverse": lambda x: jaxops.sequence_reverse(x).data,
+    "conv": lambda x: jaxops.sequence_conv(x, np.ones((3, 2)), np.ones(2)).data,
     "pad": lambda x: jaxops.sequence_pad(x, 0.0, 9)[0],
     "expand": lambda x: jaxops.sequence_expand(x, X, rows=40).data,
     "expand by": lambda y: jaxops.sequence_expand(y.data[:3], y),
