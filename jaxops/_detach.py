@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, MappingView
 from typing import Any, Never
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 Objects = dict[int, Any]  # By id. Holding them keeps the ids from being reused.
@@ -154,6 +155,10 @@ def _is_tracer(value: Any) -> bool:
     return issubclass(type(value), jax.core.Tracer)
 
 
+def _is_object_array(value: Any) -> bool:
+    return issubclass(type(value), np.ndarray) and value.dtype == object
+
+
 def _is_built_in_iterator(value: Any) -> bool:
     return issubclass(type(value), Iterator) and type(value).__module__ in ("builtins", "itertools")
 
@@ -203,9 +208,12 @@ def _parts(value: Any) -> list[Any]:
         parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
     elif _is_jax(value):
         parts = [*_pytree_parts(value), getattr(value, "__wrapped__", None)]
+    elif _is_object_array(value):
+        parts = [*gc.get_referents(value), *np.asarray(value).flat]
     else:
         parts = gc.get_referents(value)
-    return list(filter(gc.is_tracked, parts))
+    # The collector tracks neither a NumPy array nor a dict or tuple that holds only such.
+    return [x for x in parts if gc.is_tracked(x) or type(x) in (dict, tuple) or _is_object_array(x)]
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
@@ -219,6 +227,10 @@ def _attributes(holder: Any) -> dict[str, Any]:
 def _places(holder: Any) -> Iterator[tuple[Any, Any]]:
     """A getter and a setter for each item and slot. They bypass overrides, such as frozen ones."""
     partial, kind = functools.partial, type(holder)
+    if _is_object_array(holder):
+        items = np.asarray(holder)
+        for index in np.ndindex(items.shape):
+            yield partial(items.__getitem__, index), partial(items.__setitem__, index)
     for base in kind.__mro__:
         if base in (dict, list, collections.deque):
             for key in list(dict.keys(holder)) if base is dict else range(base.__len__(holder)):

@@ -131,7 +131,9 @@ class no_grad(_GradMode):
     A ``with`` block reaches jaxops operators only: plain ``jax.numpy`` code inside it keeps its
     gradient. The decorator also stops the gradient of the function's whole output, be that a
     pytree, any other object, a closure or an iterator. An object that is no pytree and is older
-    than the call, such as ``self``, keeps the gradients of the arrays that it came with.
+    than the call, such as ``self``, keeps the gradients of the arrays that it came with. To tell
+    those apart, each call under a transformation first visits every Python object that the
+    function and its arguments refer to, so hold large data in arrays, not in long lists.
 
     A jitted function follows the mode at each call. A decorated generator or coroutine has the
     mode only while it runs; a ``with`` block held across ``yield`` or ``await`` in an undecorated

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
@@ -79,6 +80,12 @@ def _end_of_chain(box):
 
 
 # How to put an array into something that is no pytree, and how to get it out.
+def object_array(y):
+    array = np.empty((1, 2), object)
+    array[0, 1] = y
+    return array
+
+
 HOLDERS = {
     "dataclass": (Box, lambda r: r.y),
     "frozen slots": (Frozen, lambda r: r.y),
@@ -98,6 +105,8 @@ HOLDERS = {
     "partial": (lambda y: functools.partial(jnp.add, y), lambda r: r(0)),
     "JAX's partial": (lambda y: Box(jax.tree_util.Partial(jnp.add, y)), lambda r: r.y(0)),
     "static data": (lambda y: jax.tree_util.Partial(lambda: y), lambda r: r()),
+    "object array": (object_array, lambda r: r[0, 1]),
+    "object array inside": (lambda y: Box({0: (object_array(y),)}), lambda r: r.y[0][0][0, 1]),
     "generator": (lambda y: (item for item in (y,)), sum),
     "iterator inside": (lambda y: Box(map(Box, (y,))), lambda r: next(r.y).y),
 }
