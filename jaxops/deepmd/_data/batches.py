@@ -74,8 +74,6 @@ class BatchStream:
         epoch, count = divmod(count, int(starts[-1]))
         set_index = int(np.searchsorted(starts, count, side="right")) - 1
         first = int(count - starts[set_index]) * size
-        # Training pads batches to the stored frames, so copies must not make one larger.
-        size = min(size, self.systems[system].sets[set_index].nframes)
         index = self._shuffle(system, epoch, set_index).take(first, size)
         return self.systems[system].read(set_index, index)
 

@@ -1,5 +1,6 @@
 """From a training input to its two streams of batches."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ from jaxops.deepmd._data.batches import BatchStream
 from jaxops.deepmd._data.sampling import kept_systems
 from jaxops.deepmd._data.system import System, find_systems, warn_about_unsupported_files
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import DataInput, TrainingInput
+from jaxops.deepmd._input import DataInput, LossInput, TrainingInput
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def load_data(config: TrainingInput, type_map: Sequence[str] | None = None) -> T
     if config.version == 1:
         sections = ("training", "training.numb_test, the batch size of the test")
     training = _stream(systems, config.training_data, seed, sections[0])
-    _check_labels(training, config.loss.labels)
+    _check_labels(training, config.loss)
     if config.validation_data is None:
         return TrainingData(type_map, training, None)
     validation = _stream(validation_systems, config.validation_data, seed + 2**32, sections[1])
@@ -65,10 +66,13 @@ def _stream(systems: list[System], data: DataInput, seed: int, section: str) -> 
         raise InputError(f"{section}: {error}") from None
 
 
-def _check_labels(stream: BatchStream, wanted: frozenset[str]) -> None:
-    drawn = [s for s, chance in zip(stream.systems, stream.probabilities, strict=True) if chance]
-    if not any(system.labels & wanted for system in drawn):
+def _check_labels(stream: BatchStream, loss: LossInput) -> None:
+    drawn = itertools.compress(stream.systems, stream.probabilities)
+    sets = [frame_set for system in drawn for frame_set in system.sets]
+    needs = [loss.needs(term) for term in loss.terms]
+    if not any(labels <= frame_set.labels for labels in needs for frame_set in sets):
+        wanted = " or ".join(" with ".join(sorted(labels)) for labels in needs)
         raise InputError(
-            f"the loss needs {' or '.join(sorted(wanted))} labels, "
-            f"but no training system has any (the first is {drawn[0].name})"
+            f"the loss needs {wanted} labels, but no training set has them (the first is "
+            f"{sets[0].name})"
         )

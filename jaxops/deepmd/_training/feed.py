@@ -69,7 +69,7 @@ def _demands(stream: BatchStream | None, surveys: Sequence[SystemSurvey]) -> dic
     demands: dict[str, Demand] = {}
     drawn = zip(stream.systems, stream.batch_sizes, stream.probabilities, surveys, strict=True)
     for system, batch_size, probability, survey in drawn:
-        frames = min(batch_size, max(frame_set.nframes for frame_set in system.sets))
+        frames = min(batch_size, max(int(frame_set.copies.sum()) for frame_set in system.sets))
         for name in (frame_set.name for frame_set in system.sets if probability):
             # A system may be listed twice, with two batch sizes.
             if name not in demands or demands[name].frames < frames:

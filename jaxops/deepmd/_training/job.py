@@ -1,7 +1,6 @@
 """A whole training job: check the data, make or load the model, train it and write it."""
 
 import contextlib
-import itertools
 import json
 import logging
 import shlex
@@ -16,7 +15,7 @@ from jaxops.deepmd._data import TrainingData, load_data
 from jaxops.deepmd._data.geometry import Survey
 from jaxops.deepmd._data.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import LossInput, TrainingInput
+from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model_files.containers import warn_if_converted_wrongly, write_model
 from jaxops.deepmd._training import earlier_run, origin
@@ -85,7 +84,6 @@ def _prepare(
         model = origin.adopted_model(config.model, stored, init_model, restart=False)
 
     data = load_data(config, model.architecture.type_map if model else None)
-    _check_loss_has_labels(config.loss, data)
     if epochs := config.training.numb_epoch:
         config = config.with_steps(steps_of_epochs(epochs, data.training))
         _log.info("numb_epoch %g is %d steps", epochs, config.training.numb_steps)
@@ -115,18 +113,6 @@ def _prepare(
     agreed += [(np.unique(array.round(4)) + 0.0).tolist() for array in model.statistics]
     check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.plans)]))
     return config, start, feed
-
-
-def _check_loss_has_labels(loss: LossInput, data: TrainingData) -> None:
-    drawn = itertools.compress(data.training.systems, data.training.probabilities)
-    sets = [frame_set for system in drawn for frame_set in system.sets]
-    needs = [loss.needs(term) for term in loss.terms]
-    if not any(labels <= frame_set.labels for labels in needs for frame_set in sets):
-        wanted = " or ".join(" with ".join(sorted(labels)) for labels in needs)
-        raise InputError(
-            f"the loss needs {wanted} labels, but no training set has them (the first is "
-            f"{sets[0].name})"
-        )
 
 
 def _warn_about_absent_types(architecture: Architecture, survey: Survey) -> None:

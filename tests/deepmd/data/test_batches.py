@@ -169,9 +169,10 @@ def test_copies_weigh_sets_and_validation_but_not_systems(tmp_path):
     assert both.batch_counts.tolist() == [5, 5] and both.probabilities.tolist() == [0.5, 0.5]
 
 
-def test_copies_make_no_batch_larger_than_the_set(tmp_path):
-    walk = stream(write_npy(tmp_path, with_copies([50, 1])), batch_size=8)
-    assert {len(batch) for batch in numbers(walk, 12)} == {2}
+@pytest.mark.parametrize(("copies", "size"), [([50, 1], 8), ([4, 1], 5), ([1, 0], 1)])
+def test_a_batch_is_limited_by_the_copies_and_not_by_the_stored_frames(tmp_path, copies, size):
+    walk = stream(write_npy(tmp_path, with_copies(copies)), batch_size=8)
+    assert {len(batch) for batch in numbers(walk, 12)} == {size}
 
 
 def test_copies_too_many_to_list_are_drawn_in_proportion(tmp_path):

@@ -19,6 +19,7 @@ from tests.deepmd.training_runs import (
     labelled_arrays,
     train,
     uninterrupted,
+    weights,
     write_input,
     write_job,
 )
@@ -155,3 +156,15 @@ def test_other_copies_of_frames_count_as_other_data(tmp_path, capsys):
     np.save(folder / "données d'eau/set.001/numb_copy.npy", [9, 1, 1, 1])
     (warning,) = warnings_of_restart(folder, capsys, "model.ckpt-8")
     assert warning.endswith("on: training_data")
+
+
+def test_copies_of_a_frame_train_as_that_frame_stored_so_often(tmp_path):
+    frame = labelled_arrays(1)
+    repeated = {name: np.repeat(array, 2, axis=0) for name, array in frame.items()}
+    for name, arrays in (("copied", frame | {"numb_copy": [2]}), ("stored", repeated)):
+        write_npy(tmp_path / name / "data", arrays, types=TYPES)
+        data = {"systems": ["data"], "batch_size": 2}
+        write_input(tmp_path / name, training__training_data=data, training__validation_data=data)
+        assert train(tmp_path / name) == 0
+    copied, stored = (weights(tmp_path / name / "model.dp") for name in ("copied", "stored"))
+    np.testing.assert_array_equal(copied, stored)
