@@ -17,6 +17,7 @@ FAULTS = (InputError, OSError, FloatingPointError, MemoryError, jax.errors.JaxRu
 
 log = logging.getLogger("jaxops.deepmd")
 _results = log.getChild("results")
+_results.setLevel(logging.INFO)  # The level of -v applies to messages only.
 
 
 class _AboveProgressBar(logging.Handler):

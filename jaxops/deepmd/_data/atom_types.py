@@ -44,6 +44,11 @@ class StoredTypes:
                 f"{folder.name}/type_map.raw: it starts with 0, as pandas' header or index does, "
                 "but it must hold only the names"
             )
+        if names and names[0].startswith("{"):
+            raise InputError(
+                f"{folder.name}/type_map.raw: it starts with {{, as a Python dict or set does, "
+                "but it must hold only the names, in the order of their indices"
+            )
         if names and max(len(set(names)), len(set(indices))) < len(names) == len(indices):
             raise InputError(
                 f"{folder.name}/type_map.raw: it has a name for each of the {len(names)} atoms, "

@@ -93,6 +93,8 @@ class FrameSet:
             hint = table.hint(width) if isinstance(table, TextTable) else ""
             if count is None:
                 reason = f" for the {self._natoms} atoms in type.raw" if field in _PER_ATOM else ""
+                if field == "coord" and math.prod(table.shape[1:]) == width - 3:
+                    hint = hint or " (if that starts with pandas' header, a lone 0, delete it)"
                 raise InputError(
                     f"{table.name}: its shape is {table.shape}, but it needs one row for each "
                     f"frame, of length {width}{reason}{hint}"

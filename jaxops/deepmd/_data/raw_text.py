@@ -23,6 +23,8 @@ _NUMBER_SPELLINGS = str.maketrans(
 _COMMENT = re.compile(r"#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?)")
 _EMPTY_CELL = re.compile(rb"(^|[,;])\s*[,;]")
 _PYTHON_LIST = re.compile(r"(?:\w+ ?[=:] ?)?[\[(](.*)[\])]")
+# Word processors curl quotes.
+_QUOTED = re.compile(r"^['\u2018\u2019\u201c\u201d](.+)['\u2018\u2019\u201c\u201d]$")
 _ROWS_THAT_SHOW_THE_FORMAT = 8
 
 
@@ -119,7 +121,7 @@ def listed_words(text: str) -> list[str]:
     entries = " ".join(word for line in text.splitlines() for word in words(line))
     if inside := _PYTHON_LIST.fullmatch(entries):
         entries = inside[1]
-    return [re.sub(r"^'(.+)'$", r"\1", word) for word in entries.split()]
+    return [_QUOTED.sub(r"\1", word) for word in entries.split()]
 
 
 def numbers(entries: list[str], where: str) -> list[float]:

@@ -1,6 +1,7 @@
 """From a JSON or YAML file to nested dictionaries."""
 
 import json
+import math
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -60,10 +61,19 @@ def _integer_or_text(digits: str) -> int | str:
     return int(digits) if len(digits) <= MAX_DIGITS else digits
 
 
+def _float_or_text(digits: str) -> float | str:
+    """A number that overflows stays as it was typed, for the message that refuses it."""
+    return digits if math.isinf(value := float(digits)) else value
+
+
 def _parse_json(content: bytes) -> Any:
     try:
         return json.loads(
-            content, object_pairs_hook=_without_conflicts, parse_int=_integer_or_text, strict=False
+            content,
+            object_pairs_hook=_without_conflicts,
+            parse_int=_integer_or_text,
+            parse_float=_float_or_text,
+            strict=False,
         )
     except json.JSONDecodeError as error:
         # Two characters, because the parser stops at the e of an exponent with a wrong sign.

@@ -113,6 +113,14 @@ def test_the_log_level_filters_the_terminal_and_the_file(tmp_path, capsys, level
         assert all(part in line for part, line in zip(messages, text.splitlines(), strict=True))
 
 
+def test_the_log_gets_the_results_at_every_level(tmp_path, capsys):
+    options = ("-s", "held out", "-r", 3, "-v", "ERROR", "-l", "run.log")
+    assert command(write_job(tmp_path), "neighbor-stat", *options) == 0
+    logged = re.findall(r"(?m)^\[[-\d :,]+\] \w+ +(.*)", (tmp_path / "run.log").read_text())
+    printed = capsys.readouterr()
+    assert logged == printed.out.splitlines() and len(logged) == 4 and not printed.err
+
+
 def test_the_log_gains_each_commands_messages_and_results(tmp_path, capsys):
     write_job(tmp_path, training__numb_steps=0)
     assert train(tmp_path, "--log-path", "run.log") == 0

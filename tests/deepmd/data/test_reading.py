@@ -104,7 +104,11 @@ def test_flat_arrays(tmp_path, write, shapes):
 
 
 @pytest.mark.parametrize(
-    "names", ["['O', 'H']", '[\n  "O",\n  "H"\n]', "['O' 'H']", "type_map = ('O','H')", "'O', 'H'"]
+    "names",
+    [
+        *("['O', 'H']", '[\n  "O",\n  "H"\n]', "['O' 'H']", "type_map = ('O','H')", "'O', 'H'"),
+        *("[“O”, “H”]", "['O', 'H']".replace("'", "\N{RIGHT SINGLE QUOTATION MARK}")),
+    ],
 )
 def test_types_typed_as_python_lists(tmp_path, names):
     (write_npy(tmp_path, random_arrays(1)) / "type_map.raw").write_text(names)
@@ -304,6 +308,9 @@ def test_faulty_arrays(tmp_path, changes, message):
         ("energy.raw", ",0\n0,1.5\n1,2.5\n2,3.5\n3,4.5", "if line 1 is pandas' column"),
         ("force.raw", "1,,1,1,1,1,1,1,1\n" * 4, "a cell is empty"),
         ("type_map.raw", "0\nO\nH", "type_map.raw: it starts with 0, as pandas' header"),
+        ("type_map.raw", "{'O': 0, 'H': 1}", "type_map.raw: it starts with {, as a Python dict"),
+        ("type_map.raw", "{'O', 'H'}", "type_map.raw: it starts with {, as a Python dict or set"),
+        ("type.raw", "0\n0\n1\n1", "4 atoms in type.raw .if that starts with pandas' header"),
         ("type.raw", "7" * 5000, r"type.raw: .*\(5000 characters\) is too large"),
         ("type.raw", "O H H", "type.raw: 'O' is not a number"),
         ("type.raw", "0 -1 1", "type.raw: atom 1 has type -1"),

@@ -253,6 +253,7 @@ def test_a_fault_names_its_key(path, value, message):
     [
         ("training.numb_steps", "1" * 5000, "numb_steps is '111.*5,000 digits is too long"),
         ("training.seed", "-" + "1" * 5000, "seed is '-11.*5,000 digits is too long"),
+        ("learning_rate.start_lr", "1" * 5000 + ".0", "start_lr is .*5,000 digits is too long"),
         ("model.descriptor.sel", f"[1, {'9' * 5000}]", "sel is .*5,000 digits is too long"),
         ("learning_rate.start_lr", "1e\N{MINUS SIGN}3", "U.2212 MINUS SIGN"),
         ("learning_rate.start_lr", '"1e\N{EN DASH}3"', "start_lr is .*U.2013 EN DASH"),
