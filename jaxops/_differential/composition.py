@@ -19,8 +19,8 @@ from jaxops.define._registry import traits
 from jaxops.primitives.activations.logistic import _sigmoid
 from jaxops.primitives.tanh import _tanh
 
-# derivatives(x, orders) gives one array per order from 1, or None for one that is zero.
-Derivatives = Callable[[jax.Array, range], Sequence[jax.Array | None]]
+# derivatives(x, n) gives those of the orders 1 to n. A later one that is zero may be None.
+Derivatives = Callable[[jax.Array, int], Sequence[Any]]
 
 
 def closed_form(equation: JaxprEqn) -> Derivatives | None:
@@ -43,25 +43,20 @@ def composed(
     """The channels of f(u), from the value and the channels of u."""
     blocks = algebra.blocks(order)
 
-    def of_derivative(n: int) -> Callable[[jax.Array, Channels], Channels]:
-        @jax.custom_jvp
-        def update(value: jax.Array, channels: Channels) -> Channels:
-            weights = derivatives(value, range(n + 1, n + 1 + order))
-            return _weighted(blocks, weights, _powers(algebra, order, channels))
+    @jax.custom_jvp
+    def update(value: jax.Array, channels: Channels) -> Channels:
+        return _weighted(blocks, derivatives(value, order), _powers(algebra, order, channels))
 
-        # The tangent is the product f′(u)·du. Reverse mode then goes through that one product,
-        # and not through every power.
-        @update.defjvp
-        def tangent(primals: Any, tangents: Any) -> tuple[Channels, Channels]:
-            result, slope = update(*primals), of_derivative(n + 1)(*primals)
-            if (first := derivatives(primals[0], range(n + 1, n + 2))[0]) is not None:
-                slope = {VALUE: first, **slope}
-            change = product(algebra, slope, {VALUE: tangents[0], **tangents[1]}, result)
-            return result, {b: change.get(b, jnp.zeros_like(y)) for b, y in result.items()}
+    # The tangent is the product f′(u)·du. Reverse mode then goes through that one product, and
+    # not through every power.
+    @update.defjvp
+    def tangent(primals: Any, tangents: Any) -> tuple[Channels, Channels]:
+        weights, powers = derivatives(primals[0], order + 1), _powers(algebra, order, primals[1])
+        result = _weighted(blocks, weights[:-1], powers)
+        slope = {VALUE: weights[0], **_weighted(blocks, weights[1:], powers)}
+        return result, product(algebra, slope, {VALUE: tangents[0], **tangents[1]}, result)
 
-        return update
-
-    return of_derivative(0)(value, channels)
+    return update(value, channels)
 
 
 def _powers(algebra: Algebra, order: int, channels: Channels) -> list[Channels]:
@@ -86,28 +81,31 @@ def _weighted(blocks: Sequence[Block], weights: Sequence[Any], powers: list[Chan
 
 
 def _of_smooth(
-    primitive: Primitive, x: jax.Array, orders: range, /, order: int = 0, **params: Any
+    primitive: Primitive, x: jax.Array, count: int, /, order: int = 0, **params: Any
 ) -> list[jax.Array]:
     derivative = traits[primitive].derivative
     assert derivative is not None
-    return [derivative.bind(x, order=order + n, **params) for n in orders]
+    results = [derivative.bind(x, order=order + n, **params) for n in range(1, count + 1)]
+    # XLA would compute each again for every channel, which is cheap only for tanh's polynomials.
+    is_tanh = derivative is traits[_tanh.primitive].derivative
+    return results if is_tanh else lax.optimization_barrier(results)
 
 
-def _of_power(exponent: int, x: jax.Array, orders: range) -> list[jax.Array | None]:
+def _of_power(exponent: int, x: jax.Array, count: int) -> list[jax.Array | None]:
     return [
         float(math.perm(exponent, n)) * x ** (exponent - n) if n <= exponent else None
-        for n in orders
+        for n in range(1, count + 1)
     ]
 
 
-def _of_sine(shift: int, x: jax.Array, orders: range) -> list[jax.Array]:
+def _of_sine(shift: int, x: jax.Array, count: int) -> list[jax.Array]:
     sine, cosine = jnp.sin(x), jnp.cos(x)
     cycle = sine, cosine, -sine, -cosine
-    return [cycle[(n + shift) % 4] for n in orders]
+    return [cycle[(n + shift) % 4] for n in range(1, count + 1)]
 
 
-def _of_exp(x: jax.Array, orders: range) -> list[jax.Array]:
-    return [jnp.exp(x)] * len(orders)
+def _of_exp(x: jax.Array, count: int) -> list[jax.Array]:
+    return [jnp.exp(x)] * count
 
 
 # JAX's rules for tanh, logistic and expm1 lose the tails, so their derivatives are ours.

@@ -1,7 +1,7 @@
-"""A dense layer's product, whose gradient in the weights is one product of two matrices.
+"""A dense layer's product that keeps the features on the last axis under every transformation.
 
-Stacked channels under ``vmap`` have two leading axes. JAX's own transpose contracts both at once,
-for which XLA's CPU compiler first makes a transposed copy that costs as much as the product.
+With JAX's own, XLA's CPU compiler makes transposed copies that cost as much as the product: where
+``vmap`` puts the points last in ``w @ x``, and where the gradient in w contracts two axes at once.
 """
 
 import functools

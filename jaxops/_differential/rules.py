@@ -81,16 +81,16 @@ def linear(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 
 def _one_factor(equation: JaxprEqn, operands: Sequence[Any], position: int) -> list[Any]:
-    function, factor = of_operands(as_function(equation), operands, [position]), operands[position]
-    stacked = _dense_layer(equation, operands, position) or jax.vmap(function)
-    channels = {b: (stacked if b.stacked else function)(x) for b, x in factor.channels.items()}
+    factor, layer = operands[position], _dense_layer(equation, operands, position)
+    function = layer or of_operands(as_function(equation), operands, [position])
+    channels = {block: over_rows(block, function)(x) for block, x in factor.channels.items()}
     vanishes = factor.value is None and len(equation.outvars) == 1
     results = [None] if vanishes else function(value_of(factor))
     return _gather_results(equation, results, channels, operands)
 
 
 def _dense_layer(equation: JaxprEqn, operands: Sequence[Any], position: int) -> Any:
-    """The equation for stacked channels, if it contracts their last axis with a weight matrix."""
+    """The equation as a function of the series, if it contracts its last axis with a matrix."""
     if equation.primitive is not lax.dot_general_p:
         return None
     avals: list[Any] = [v.aval for v in (*equation.invars, *equation.outvars)]
