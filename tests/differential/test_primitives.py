@@ -73,7 +73,7 @@ FAST = {
     "two operands": lambda u: jnp.arctan2(u, u[0]) + u ** u[1] + 2.0**u + u[2] / u + 3 / u,
     "kinks": lambda u: (
         jnp.abs(u - 0.5) * jnp.maximum(u, u[1] ** 2)
-        + jnp.clip(u, 0.3, 0.6) * lax.optimization_barrier(u).max()
+        + jnp.clip(u, 0.3, 0.6) * jnp.exp(u).max()
     ),
     "steps": lambda u: jnp.floor(5 * u) * u**2 + (5 * u).astype(int) * lax.stop_gradient(u) * u,
     "jax.nn": each(jax.nn.gelu, jax.nn.softplus, jax.nn.silu, jax.nn.relu, jax.nn.softmax),
