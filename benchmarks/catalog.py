@@ -39,6 +39,7 @@ STOCK_ACTIVATIONS = {
     "thresholded_relu": lambda x: jnp.where(x > 1, x, 0),
 }
 MEAN_LENGTH, LONGEST, SLOTS = 16, 24, 32
+CLASSES = 128
 
 
 class Case(NamedTuple):
@@ -324,4 +325,46 @@ _ENVIRONMENT = [
     ),
 ]
 
-CASES = [*_ELEMENTWISE, *_SAMPLERS, *_SEQUENCES, *_ENVIRONMENT]
+
+def _matrix(size):
+    return (_normal(max(1, size // CLASSES), CLASSES),)
+
+
+def _labelled(size):
+    (x,) = _matrix(size)
+    return x, np.arange(len(x), dtype=np.int32) % CLASSES
+
+
+def _with_chances(size):
+    return _normal(size), np.linspace(0, 1, size, dtype=np.float32)
+
+
+def _along_rows(name, stock, **keywords):
+    ours = functools.partial(getattr(jaxops, name), **keywords)
+    return Case(name, "structured", ours, functools.partial(stock, axis=-1), _matrix)
+
+
+_ROWWISE = [
+    _along_rows("softmax", jax.nn.softmax),
+    _along_rows("log_softmax", jax.nn.log_softmax),
+    _along_rows("logsumexp", jax.nn.logsumexp, axis=-1),
+    _along_rows("layer_norm", jax.nn.standardize, normalized_shape=CLASSES),
+    _along_rows("norm", jnp.linalg.norm, axis=-1),
+    Case(
+        "cross_entropy",
+        "structured",
+        jaxops.cross_entropy,
+        lambda x, label: -jnp.take_along_axis(jax.nn.log_softmax(x), label[:, None], 1).mean(),
+        _labelled,
+    ),
+    Case("logaddexp", "elementwise", jaxops.logaddexp, jnp.logaddexp, _with_chances),
+    Case(
+        "binary_cross_entropy_with_logits",
+        "elementwise",
+        functools.partial(jaxops.binary_cross_entropy_with_logits, reduction="none"),
+        lambda x, t: -t * jax.nn.log_sigmoid(x) - (1 - t) * jax.nn.log_sigmoid(-x),
+        _with_chances,
+    ),
+]
+
+CASES = [*_ELEMENTWISE, *_ROWWISE, *_SAMPLERS, *_SEQUENCES, *_ENVIRONMENT]

@@ -32,6 +32,12 @@ from jaxops.primitives.environment.env_mat import prod_env_mat_a
 from jaxops.primitives.environment.force import prod_force_se_a
 from jaxops.primitives.environment.virial import prod_virial_se_a
 from jaxops.primitives.mod import elementwise_mod, floor_divide, floor_mod, mod, remainder
+from jaxops.primitives.rowwise.binary_cross_entropy import binary_cross_entropy_with_logits
+from jaxops.primitives.rowwise.cross_entropy import cross_entropy
+from jaxops.primitives.rowwise.layer_norm import layer_norm
+from jaxops.primitives.rowwise.logaddexp import logaddexp
+from jaxops.primitives.rowwise.norm import norm
+from jaxops.primitives.rowwise.softmax import log_softmax, logsumexp, softmax
 from jaxops.primitives.samplers.bernoulli import bernoulli
 from jaxops.primitives.samplers.dropout import dropout
 from jaxops.primitives.samplers.gaussian import gaussian_random
@@ -60,7 +66,9 @@ __all__ = [
     "TruncatedGaussianInitializer",
     "bernoulli",
     "biharmonic",
+    "binary_cross_entropy_with_logits",
     "celu",
+    "cross_entropy",
     "define",
     "derivatives",
     "dropout",
@@ -81,12 +89,17 @@ __all__ = [
     "is_grad_enabled",
     "is_initialized",
     "laplacian",
+    "layer_norm",
     "leaky_relu",
     "lod_reset",
     "log_sigmoid",
+    "log_softmax",
+    "logaddexp",
+    "logsumexp",
     "mish",
     "mod",
     "no_grad",
+    "norm",
     "partials",
     "prod_env_mat_a",
     "prod_force_se_a",
@@ -106,6 +119,7 @@ __all__ = [
     "set_grad_enabled",
     "sigmoid",
     "silu",
+    "softmax",
     "softplus",
     "softshrink",
     "softsign",

@@ -1,0 +1,1 @@
+"""Normalisations and losses. A primitive sees one row, and ``vmap`` supplies the other axes."""
