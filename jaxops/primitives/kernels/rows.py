@@ -1,4 +1,4 @@
-"""Reductions of one vector, for formulas and rules that ``vmap`` runs over the rows of an array."""
+"""Reductions for formulas and rules. A row runs along axis 0, and any other axes hold more rows."""
 
 from collections.abc import Callable
 
@@ -14,28 +14,28 @@ _LONGEST_UNROLLED = 16
 
 
 def is_short(x: jax.Array) -> bool:
-    return isinstance(x.size, int) and 0 < x.size <= _LONGEST_UNROLLED
+    return isinstance(x.shape[0], int) and 0 < x.shape[0] <= _LONGEST_UNROLLED
 
 
 def row_sum(*rows: jax.Array, of: Elementwise = jnp.asarray) -> jax.Array:
     """Σᵢ of(xᵢ, yᵢ, …) for the rows x, y, …, as accurate as pairwise summation."""
-    return _in_pairs(jnp.add, of, rows) if is_short(rows[0]) else jnp.sum(of(*rows))
+    return _in_pairs(jnp.add, of, rows) if is_short(rows[0]) else jnp.sum(of(*rows), 0)
 
 
 def row_max(x: jax.Array, of: Elementwise = jnp.asarray) -> jax.Array:
-    return _in_pairs(jnp.maximum, of, (x,)) if is_short(x) else jnp.max(of(x), initial=-jnp.inf)
+    return _in_pairs(jnp.maximum, of, (x,)) if is_short(x) else jnp.max(of(x), 0, initial=-jnp.inf)
 
 
 def row_element(x: jax.Array, index: jax.Array) -> jax.Array:
     if is_short(x):  # A gather would keep the whole loop from being vectorised.
-        positions = lax.iota(index.dtype, x.size)
+        positions = lax.iota(index.dtype, x.shape[0])
         return row_sum(x, positions, of=lambda x, i: jnp.where(i == index, x, 0))
-    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+    return jnp.take_along_axis(x, index[None], 0, mode="clip")[0]
 
 
 def spread(number: jax.Array, row: jax.Array) -> jax.Array:
     """A tangent broadcast along a row, such that reverse mode writes a short row's sum out."""
-    return lax.concatenate([number[None]] * row.size, 0) if is_short(row) else number
+    return lax.concatenate([number[None]] * row.shape[0], 0) if is_short(row) else number
 
 
 def once_per_row(number: jax.Array) -> jax.Array:
@@ -58,4 +58,4 @@ def _in_pairs(combine: Elementwise, of: Elementwise, rows: tuple[jax.Array, ...]
             return of(*(lax.index_in_dim(row, start, keepdims=False) for row in rows))
         return combine(over(start, middle), over(middle, stop))
 
-    return over(0, rows[0].size)
+    return over(0, rows[0].shape[0])

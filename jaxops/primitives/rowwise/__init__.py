@@ -1,1 +1,1 @@
-"""Normalisations and losses. A primitive sees one row, and ``vmap`` supplies the other axes."""
+"""Normalisations and losses. A primitive works along axis 0, and ``vmap`` supplies earlier axes."""

@@ -193,9 +193,9 @@ def _soft_losses(
 
     def loss(x: jax.Array, target: jax.Array) -> jax.Array:
         if not use_softmax:
-            return -jnp.sum(target * jnp.log(jnp.where((target == 0) & (x == 0), 1, x)))
+            return -jnp.sum(target * jnp.log(jnp.where((target == 0) & (x == 0), 1, x)), 0)
         logs = row_log_softmax(x)
-        return -jnp.sum(target * jnp.where((target == 0) & (logs == -jnp.inf), 0, logs))
+        return -jnp.sum(target * jnp.where((target == 0) & (logs == -jnp.inf), 0, logs), 0)
 
     losses = map_rows(loss, [axis], x, target)
     if weight is None:
@@ -218,7 +218,7 @@ def _hard_losses(
         one_hot = label == jnp.expand_dims(lax.iota(np.int32, classes), others)
         losses, weights = _soft_losses(x, one_hot, weight, axis, use_softmax, smoothing)
         return validity * losses, weights
-    losses = validity * map_rows(lambda x, label: _loss(x, label.reshape(())), [axis], x, label)
+    losses = validity * map_rows(lambda x, label: _loss(x, label[0]), [axis], x, label)
     if weight is None:
         return losses, None
     sharding = jax.typeof(label).sharding
@@ -233,7 +233,7 @@ def _loss_formula(x: jax.Array, label: jax.Array) -> jax.Array:
 def _gradient_formula(x: jax.Array, label: jax.Array) -> jax.Array:
     """softmax(x) less the one-hot label, with no cancellation where both are near 1."""
     row = exponentials(x)
-    is_label = lax.iota(np.int32, x.size) == label
+    is_label = lax.broadcasted_iota(np.int32, x.shape, 0) == label
     return jnp.where(is_label, (row.terms - 1) - row.rest, row.terms) * (1 / row.total)
 
 
@@ -246,6 +246,6 @@ _gradient = define.structured(
 _loss = define.structured(
     "cross_entropy",
     _loss_formula,
-    infer=lambda x, label: jax.ShapeDtypeStruct((), x.dtype),
-    jvp=(lambda dx, _, x, label: jnp.sum(_gradient(x, label) * dx), None),
+    infer=lambda x, label: jax.ShapeDtypeStruct(x.shape[1:], x.dtype),
+    jvp=(lambda dx, _, x, label: jnp.sum(_gradient(x, label) * dx, 0), None),
 )

@@ -83,7 +83,7 @@ def _over_axes(
 
     def of_row(row: jax.Array) -> jax.Array:
         if row.size == 0:
-            return jnp.sum(row.real)
+            return jnp.sum(row.real, 0)
         return _matrix_norm(row.reshape(shape), p) if is_matrix else _vector_norm(row, p)
 
     result = map_rows(of_row, axes, x.astype(working_dtype(dtype))).astype(jnp.finfo(dtype).dtype)
@@ -101,9 +101,9 @@ def _matrix_norm(x: jax.Array, p: Any) -> jax.Array:
 
 def _vector_norm(x: jax.Array, p: float) -> jax.Array:
     if p == 0:
-        return jnp.sum(x != 0, dtype=jnp.finfo(x.dtype).dtype)
+        return jnp.sum(x != 0, 0, dtype=jnp.finfo(x.dtype).dtype)
     if p in (1, math.inf, -math.inf):
-        return (jnp.sum if p == 1 else jnp.max if p > 0 else jnp.min)(_magnitudes(x))
+        return (jnp.sum if p == 1 else jnp.max if p > 0 else jnp.min)(_magnitudes(x), 0)
     return _norm(_magnitudes(x) if jnp.iscomplexobj(x) else x, p=p)
 
 
@@ -175,10 +175,10 @@ def _direction_jvp(dx: jax.Array, result: Any, x: jax.Array, *, p: float) -> Any
     u, inverse = result
     gradient, relative = _gradient(u, p), dx * inverse
     dominant = u * gradient > _DOMINANT
-    pivot = jnp.where(jnp.any(dominant), jnp.sum(jnp.where(dominant, u, 0)), 1)
-    multiple = jnp.sum(jnp.where(dominant, relative, 0)) / pivot
+    pivot = jnp.where(jnp.any(dominant, 0), jnp.sum(jnp.where(dominant, u, 0), 0), 1)
+    multiple = jnp.sum(jnp.where(dominant, relative, 0), 0) / pivot
     across = jnp.where(dominant, 0, relative - multiple * u)
-    return across - u * jnp.sum(gradient * across), -inverse * jnp.sum(gradient * relative)
+    return across - u * jnp.sum(gradient * across, 0), -inverse * jnp.sum(gradient * relative, 0)
 
 
 def _by_platform(formula: Any) -> dict[str, Any]:
@@ -195,13 +195,13 @@ _signed_power = define.smooth(
 _direction = define.structured(
     "norm_direction",
     _by_platform(_direction_formula),
-    infer=lambda x, *, p: (x, jax.ShapeDtypeStruct((), x.dtype)),
+    infer=lambda x, *, p: (x, jax.ShapeDtypeStruct(x.shape[1:], x.dtype)),
     jvp=_direction_jvp,
     outputs=2,
 )
 _norm = define.structured(
     "norm",
     _by_platform(_norm_formula),
-    infer=lambda x, *, p: jax.ShapeDtypeStruct((), x.dtype),
-    jvp=lambda dx, _, x, *, p: jnp.sum(_gradient(_direction(x, p=p)[0], p) * dx),
+    infer=lambda x, *, p: jax.ShapeDtypeStruct(x.shape[1:], x.dtype),
+    jvp=lambda dx, _, x, *, p: jnp.sum(_gradient(_direction(x, p=p)[0], p) * dx, 0),
 )

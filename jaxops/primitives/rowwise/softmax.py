@@ -3,7 +3,7 @@
 Every rule ends in softmax's, so an order adds one softmax of the same logits and no more.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -66,7 +66,7 @@ def logsumexp(
     x = arguments.checked_array("logsumexp", "x", x)
     axes = arguments.checked_axes("logsumexp", axis, jnp.ndim(x))
     keepdim = arguments.checked_flag("logsumexp", "keepdim", keepdim)
-    return _over_axes(x, operator=_logsumexp, axes=axes, keepdim=keepdim)
+    return _over_axes(x, operator=_row_logsumexp, axes=axes, keepdim=keepdim)
 
 
 def _normalize(name: str, operator: define.Operator, x: Any, axis: Any, dtype: Any) -> Any:
@@ -81,7 +81,7 @@ def _normalize(name: str, operator: define.Operator, x: Any, axis: Any, dtype: A
 def _over_axes(
     x: Any,
     *,
-    operator: define.Operator,
+    operator: Callable[[jax.Array], jax.Array],
     axes: tuple[int, ...],
     keepdim: bool = True,
     dtype: Any = None,
@@ -105,6 +105,10 @@ class Exponentials(NamedTuple):
     rest: jax.Array
     """total - 1, accurate however small."""
 
+    @property
+    def probabilities(self) -> jax.Array:
+        return self.terms * once_per_row(1 / self.total)
+
 
 def exponentials(x: jax.Array) -> Exponentials:
     largest = row_max(x)
@@ -118,8 +122,7 @@ def exponentials(x: jax.Array) -> Exponentials:
 
 
 def _softmax_formula(x: jax.Array) -> jax.Array:
-    row = exponentials(x)
-    return row.terms * once_per_row(1 / row.total)
+    return exponentials(x).probabilities
 
 
 def _log_softmax_formula(x: jax.Array) -> jax.Array:
@@ -128,9 +131,20 @@ def _log_softmax_formula(x: jax.Array) -> jax.Array:
     return (x - row.shift) - jnp.log1p(row.rest)
 
 
-def _logsumexp_formula(x: jax.Array) -> jax.Array:
+def _logsumexp_formula(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """With its gradient, for which XLA would otherwise compute the exponentials again."""
     row = exponentials(x)
-    return row.largest + jnp.where(row.largest == jnp.inf, 0, jnp.log1p(row.rest))
+    excess = jnp.where(row.largest == jnp.inf, 0, jnp.log1p(row.rest))
+    return row.largest + excess, row.probabilities
+
+
+def _row_logsumexp(x: jax.Array) -> jax.Array:
+    return _logsumexp(x)[0]
+
+
+def _logsumexp_jvp(dx: jax.Array, results: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    _, y = results
+    return jnp.sum(y * dx, 0), softmax_jvp(dx, y, x)
 
 
 # Both rules take the mean under y out of a tangent, which cancels where one y is near 1. Doing it
@@ -138,19 +152,19 @@ def _logsumexp_formula(x: jax.Array) -> jax.Array:
 
 
 def softmax_jvp(dx: jax.Array, y: jax.Array, x: jax.Array) -> jax.Array:
-    if x.shape == (2,):  # The sigmoid's closed forms do not cancel at a tie, where y is 1/2.
+    if x.shape[0] == 2:  # The sigmoid's closed forms do not cancel at a tie, where y is 1/2.
         return jax.jvp(sigmoid, (log_odds(x, x[::-1]),), (dx - dx[::-1],))[1]
     weighted = y * dx
-    rough = weighted - y * spread(jnp.sum(weighted), y)
-    return rough - y * spread(jnp.sum(rough), y)
+    rough = weighted - y * spread(jnp.sum(weighted, 0), y)
+    return rough - y * spread(jnp.sum(rough, 0), y)
 
 
 def _log_softmax_jvp(dx: jax.Array, _: jax.Array, x: jax.Array) -> jax.Array:
     y = row_softmax(x)
-    if x.shape == (2,):  # Linear in y, so that higher orders are the sigmoid's alone.
+    if x.shape[0] == 2:  # Linear in y, so that higher orders are the sigmoid's alone.
         return y[::-1] * (dx - dx[::-1])
-    rough = dx - spread(jnp.sum(y * dx), y)
-    return rough - spread(jnp.sum(y * rough), y)
+    rough = dx - spread(jnp.sum(y * dx, 0), y)
+    return rough - spread(jnp.sum(y * rough, 0), y)
 
 
 row_softmax = define.structured("softmax", _softmax_formula, infer=lambda x: x, jvp=softmax_jvp)
@@ -160,6 +174,7 @@ row_log_softmax = define.structured(
 _logsumexp = define.structured(
     "logsumexp",
     _logsumexp_formula,
-    infer=lambda x: jax.ShapeDtypeStruct((), x.dtype),
-    jvp=lambda dx, _, x: jnp.sum(row_softmax(x) * dx),
+    infer=lambda x: (jax.ShapeDtypeStruct(x.shape[1:], x.dtype), x),
+    jvp=_logsumexp_jvp,
+    outputs=2,
 )

@@ -7,13 +7,22 @@ import jaxops
 from tests.primitives.record import Record
 from tests.primitives.rowwise import definitions
 
-# Too long to be unrolled, and so quicker to compile. test_accuracy.py has short rows.
-ROW = np.random.default_rng(0).normal(size=17)
-WITH_OUTLIER = np.r_[ROW[1:], 20]
+# Rows run along axis 0, and are too long to be unrolled. test_accuracy.py has single, short rows.
+ROWS = np.random.default_rng(0).normal(size=(17, 2))
+ROWS[-1, 0] = 12  # An outlier takes the other path of some rules.
+
+
+def _along_axis_0(name, **options):
+    def reference(x):
+        return getattr(definitions, name)(x.T, **options).T
+
+    op = functools.partial(getattr(jaxops, name), axis=0, **options)
+    # Beside a probability near 1, the reference itself would cancel.
+    return _record(name, op, reference, ROWS / 4)
 
 
 def _cross_entropy(x, label):
-    return -definitions.log_softmax(x)[label]
+    return -definitions.log_softmax(x.T)[np.arange(2), label].mean()
 
 
 def _binary_cross_entropy(x, label, pos_weight):
@@ -23,11 +32,16 @@ def _binary_cross_entropy(x, label, pos_weight):
 _record = functools.partial(Record, kind="structured")
 
 RECORDS = [
-    _record("softmax", jaxops.softmax, definitions.softmax, ROW),
-    _record("log_softmax", jaxops.log_softmax, definitions.log_softmax, ROW),
-    _record("logsumexp", jaxops.logsumexp, definitions.logsumexp, ROW),
+    *map(_along_axis_0, ["softmax", "log_softmax", "logsumexp"]),
+    _along_axis_0("norm", p=3),  # It goes through the primitives of p = 2, and one more.
     Record("logaddexp", jaxops.logaddexp, definitions.logaddexp),
-    _record("cross_entropy", jaxops.cross_entropy, _cross_entropy, ROW, np.int32(3)),
+    _record(
+        "cross_entropy",
+        functools.partial(jaxops.cross_entropy, axis=0),
+        _cross_entropy,
+        ROWS,
+        np.int32([3, 8]),
+    ),
     _record(
         "binary_cross_entropy_with_logits",
         _binary_cross_entropy,
@@ -40,8 +54,6 @@ RECORDS = [
         "layer_norm",
         functools.partial(jaxops.layer_norm, normalized_shape=17),
         definitions.layer_norm,
-        WITH_OUTLIER,
+        ROWS[:, 0],
     ),
-    # Any other p than 2 goes through the same primitives, and one more.
-    _record("norm", functools.partial(jaxops.norm, p=3), lambda x: definitions.norm(x, 3), ROW),
 ]
