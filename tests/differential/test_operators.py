@@ -85,6 +85,21 @@ def test_derivatives_keep_their_digits_far_out(f, exact, x):
     np.testing.assert_allclose(jax.jit(derivatives(f, 4))(x), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("f", "exact"),
+    [
+        (lambda v: jaxops.softmax(v)[0], lambda a: 1 / (1 + mpmath.exp(-a))),
+        (lambda v: jaxops.log_softmax(v)[0], lambda a: -mpmath.log1p(mpmath.exp(-a))),
+        (jaxops.logsumexp, lambda a: mpmath.log1p(mpmath.exp(a))),
+        (lambda v: jaxops.logaddexp(v[0], v[1]), lambda a: mpmath.log1p(mpmath.exp(a))),
+    ],
+)
+def test_the_tails_of_softmax_and_its_relatives(f, exact):
+    got = quick_jit(partials(f, (2, 0, 0), (4, 0, 0)))(np.float32([20, 0, -np.inf]))
+    with mpmath.workdps(50):
+        np.testing.assert_allclose(got, [float(mpmath.diff(exact, 20, n)) for n in (2, 4)], 1e-5)
+
+
 def test_derivatives_of_tanh_share_one_exponential():
     names = [e.primitive.name for e in jax.make_jaxpr(derivatives(jaxops.tanh, 8))(0.5).eqns]
     text = jax.jit(derivatives(jaxops.tanh, 8)).lower(0.5).compile().as_text()

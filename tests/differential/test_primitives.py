@@ -95,6 +95,18 @@ FAST = {
     "custom rules": each(cube, sine),
     "declared": each(operators.growth, lambda u: operators.hypot(u, u[0])),
     "sequences": sequences,
+    "sequence_conv": lambda u: jaxops.sequence_conv(
+        LoDTensor.from_lengths(u[:, None], [[1, 3]]), u[:3, None], u[3:]
+    ).data,
+    "softmax": each(jaxops.softmax, jaxops.log_softmax, lambda u: u * jaxops.logsumexp(u)),
+    "norms": each(lambda u: jaxops.layer_norm(u, 4, u), lambda u: u * jaxops.norm(u)),
+    "other norms": lambda u: jaxops.norm(u, p=3) * jaxops.norm(u, p=1) * jaxops.norm(u, p=np.inf),
+    "logaddexp": lambda u: jaxops.logaddexp(u, u[0] ** 2),
+    "cross_entropy": lambda u: (
+        jaxops.cross_entropy(u[None], np.array([2]))
+        + jaxops.cross_entropy(u[None], u[None] ** 2, soft_label=True)
+    ),
+    "binary cross entropy": lambda u: jaxops.binary_cross_entropy_with_logits(u, u[::-1] ** 2),
     "mod": lambda u: jaxops.mod(7 * u, u[0]) ** 2,
     "samplers": lambda u: jaxops.truncated_gaussian_random(jax.random.key(0), (4,), std=u),
 }
