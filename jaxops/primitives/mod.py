@@ -15,7 +15,6 @@ from jaxops._operands import check_array, unboxed
 from jaxops._static import is_integer
 from jaxops.primitives.division_checks import shown_to_checkify
 from jaxops.primitives.kernels.remainder import small_integer_divmod, wrapped_magnitude
-from jaxops.primitives.kernels.rounding import floor
 
 _LITERAL_INTEGERS = (int, np.integer)
 
@@ -116,11 +115,6 @@ def _placed_at(axis: int, x: Any, y: Any) -> tuple[Any, Any]:
     return x.reshape(short + (1,) * padding), y
 
 
-def _has_sign_bit(x: jax.Array) -> jax.Array:
-    """``jnp.signbit``, which does not compile in every kind of Pallas kernel."""
-    return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}")) < 0
-
-
 def _wrapped_by_library(x: jax.Array, y: jax.Array, negate: jax.Array) -> jax.Array:
     remainder = lax.rem(x, y)
     return jnp.where(negate & (remainder != 0), y - remainder, remainder)
@@ -137,15 +131,14 @@ def _remainder(x: jax.Array, y: jax.Array, on_cpu: bool) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.integer):
         return _integer_divmod(x, y, on_cpu)[1]
     wrapped = wrapped_magnitude if on_cpu else _wrapped_by_library
-    size = jnp.abs(wrapped(jnp.abs(x), jnp.abs(y), _has_sign_bit(x) ^ _has_sign_bit(y)))
-    return jnp.where(_has_sign_bit(y), -size, size)
+    return jnp.copysign(wrapped(jnp.abs(x), jnp.abs(y), jnp.signbit(x) != jnp.signbit(y)), y)
 
 
 def _quotient(x: jax.Array, y: jax.Array, on_cpu: bool) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.integer):
         return _integer_divmod(x, y, on_cpu)[0]
     wrapped = wrapped_magnitude if on_cpu else _wrapped_by_library
-    negative, info = _has_sign_bit(x) ^ _has_sign_bit(y), jnp.finfo(x.dtype)
+    negative, info = jnp.signbit(x) != jnp.signbit(y), jnp.finfo(x.dtype)
     # Scaling tiny operands keeps their remainder from being flushed to zero.
     tiny = (jnp.abs(y) < float(info.tiny) * 2.0**64) & (jnp.abs(x) < float(info.max) * 2.0**-65)
     x, y = (jnp.abs(jnp.where(tiny, value * 2.0**64, value)) for value in (x, y))
@@ -154,8 +147,8 @@ def _quotient(x: jax.Array, y: jax.Array, on_cpu: bool) -> jax.Array:
     ratio = jnp.where(y == 0, x, x - remainder) / jnp.where(jnp.isnan(remainder), y * 0, y)
     ratio = jnp.where(negative, -ratio, ratio)
     ratio = jnp.where(negative & (remainder > 0), ratio - 1, ratio)
-    whole = floor(ratio)
-    return jnp.where(ratio - whole > 0.5, whole + 1, whole)
+    floor = jnp.floor(ratio)
+    return jnp.where(ratio - floor > 0.5, floor + 1, floor)
 
 
 def _declare(name: str, formula: Callable[..., jax.Array], jvp: Any) -> define.Operator:

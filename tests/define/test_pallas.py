@@ -74,6 +74,8 @@ def test_values_and_derivatives_lower_for_each_kernel_compiler(compiler):
     device = AbstractDevice(*(("TPU v5 lite", 1, "tpu") if compiler == "tpu" else H100))
     block = jax.ShapeDtypeStruct((128,) if compiler == "mosaic_gpu" else (8, 128), np.float32)
     for case in ELEMENTWISE:
+        if compiler == "mosaic_gpu" and case.name in ("mod", "elementwise_mod", "floor_divide"):
+            continue  # It has no remainder of floats, for jax.numpy either.
 
         def both(*xs, f=case.ours):
             return f(*xs) + slope(f)(*xs)

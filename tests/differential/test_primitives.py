@@ -72,8 +72,7 @@ FAST = {
     "special": each(special.erf, special.erfc, special.erfinv, special.gammaln),
     "two operands": lambda u: jnp.arctan2(u, u[0]) + u ** u[1] + 2.0**u + u[2] / u + 3 / u,
     "kinks": lambda u: (
-        jnp.abs(u - 0.5) * jnp.maximum(u, u[1] ** 2)
-        + jnp.clip(u, 0.3, 0.6) * jnp.exp(u).max()
+        jnp.abs(u - 0.5) * jnp.maximum(u, u[1] ** 2) + jnp.clip(u, 0.3, 0.6) * jnp.exp(u).max()
     ),
     "steps": lambda u: jnp.floor(5 * u) * u**2 + (5 * u).astype(int) * lax.stop_gradient(u) * u,
     "jax.nn": each(jax.nn.gelu, jax.nn.softplus, jax.nn.silu, jax.nn.relu, jax.nn.softmax),
@@ -95,9 +94,9 @@ FAST = {
     "custom rules": each(cube, sine),
     "declared": each(operators.growth, lambda u: operators.hypot(u, u[0])),
     "sequences": sequences,
-    "sequence_conv": lambda u: jaxops.sequence_conv(
-        LoDTensor.from_lengths(u[:, None], [[1, 3]]), u[:3, None], u[3:]
-    ).data,
+    "sequence_conv": lambda u: (
+        jaxops.sequence_conv(LoDTensor.from_lengths(u[:, None], [[1, 3]]), u[:3, None], u[3:]).data
+    ),
     "softmax": each(jaxops.softmax, jaxops.log_softmax, lambda u: u * jaxops.logsumexp(u)),
     "norms": each(lambda u: jaxops.layer_norm(u, 4, u), lambda u: u * jaxops.norm(u)),
     "other norms": lambda u: jaxops.norm(u, p=3) * jaxops.norm(u, p=1) * jaxops.norm(u, p=np.inf),

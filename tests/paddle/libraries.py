@@ -81,6 +81,7 @@ class Paddle:
 
     def __init__(self, paddle):
         self._paddle, self._legacy = paddle, paddle._legacy_C_ops
+        self.norm = paddle.norm  # In paddle.nn.functional, that name is a module's.
 
     def __getattr__(self, name):
         functional = self._paddle.nn.functional

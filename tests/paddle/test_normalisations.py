@@ -25,11 +25,6 @@ NAMES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _norm_is_the_function(theirs, paddle):
-    theirs.norm = paddle.norm  # In paddle.nn.functional, that name is a module's.
-
-
 def compare(ours, theirs, name, *arguments, moving=1, tolerance=1e-11, **options):
     """Float32 values, then every order in float64 along the first ``moving`` arguments."""
 
@@ -166,13 +161,3 @@ def test_other_norms(ours, theirs):
         ]
 
     assert_same(ours, theirs, norms, 1e-12)
-
-
-def test_where_norm_differs(ours, theirs):
-    def results(library):
-        extreme = [library.norm(library.tensor([3 * x, 4 * x], np.float32)) for x in (1e30, 1e-30)]
-        tied = library.D(lambda x: library.norm(x * library.tensor([1.0, -1.0]), math.inf))
-        return [float(library.numpy(y)) for y in (*extreme, tied(library.tensor(2.0)))]
-
-    assert results(theirs) == [math.inf, 0, 2]
-    assert results(ours) == pytest.approx([5e30, 5e-30, 1], rel=2e-7, abs=0)

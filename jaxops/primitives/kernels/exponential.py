@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxops._pallas import in_pallas_kernel
 from jaxops.primitives.kernels.arithmetic import polynomial, power_of_two
-from jaxops.primitives.kernels.rounding import nearest
 
 # ln 2 as a short leading part, whose multiples are exact, and the rest.
 _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -35,7 +35,10 @@ def decay(y: jax.Array, shift: int = 0) -> Decay:
     # The cap puts 0 in the exponent field below, which makes the scale exactly zero.
     cap = (bias + shift) * math.log(2)
     y = jnp.where(y > cap, cap, y)  # One instruction, where `minimum` takes three.
-    k = nearest(y * -math.log2(math.e))
+    if in_pallas_kernel():  # Triton cannot round, and this cast is slow on a CPU.
+        k = -(y * math.log2(math.e) + 0.5).astype(jnp.int32).astype(y.dtype)
+    else:
+        k = jnp.rint(y * -math.log2(math.e))
     r = (k * -ln2_high - y) - k * ln2_low
     expm1_r = r + r * r * polynomial(_EXPM1[info.bits], r)
     scale = power_of_two(k, shift)
