@@ -40,7 +40,10 @@ def compare(problem):
     calls = {name: step[0] for name, step in steps.items()}
     check_agreement(calls)
     seconds = timing.seconds_per_call(calls, ROUNDS.value)
-    ours, theirs = steps["jaxops"], steps[NESTED_GRAD]
+    ours, theirs = (
+        min(steps[name], prepared(problem, methods[name], jnp.tanh), key=lambda step: step[1])
+        for name in ("jaxops", NESTED_GRAD)
+    )
     timing.print_row(
         problem.name,
         f"{problem.depth}×{problem.width}, {problem.points}",
