@@ -54,10 +54,15 @@ def test_an_operator_and_its_first_two_derivatives(case):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_truncated_draws_are_the_same_on_every_release(dtype):
+@pytest.mark.parametrize("constant_key", [False, True])
+def test_truncated_draws_are_the_same_on_every_release(constant_key, dtype):
     key = jax.random.key(0)
+
+    def draw(std):
+        return jaxops.truncated_gaussian_random(key, (8, 4), std=std, dtype=dtype)
+
     with jax.enable_x64(dtype == np.float64):
-        draws = jaxops.truncated_gaussian_random(key, (8, 4), std=0.1, dtype=dtype)
+        draws = (jax.jit(draw) if constant_key else draw)(0.1)
     expected = [float(truncated_quantile(u, 0, 0.1, -2, 2)) for u in uniforms(key, 32)]
     np.testing.assert_allclose(np.ravel(draws), expected, atol=8 * np.finfo(dtype).eps * 0.1)
 

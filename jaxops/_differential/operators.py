@@ -19,7 +19,7 @@ from jaxops._differential.polynomials import (
     checked_term,
     power_of_laplacian,
 )
-from jaxops._differential.series import Series, channels_of, scaled, total, value_of
+from jaxops._differential.series import Series, channels_of, scaled, total, value_of, zeros
 from jaxops._grad_mode import detach, enable_grad, is_grad_enabled
 from jaxops._operands import check_array
 from jaxops._static import is_integer
@@ -185,20 +185,24 @@ def _one_pass(
 
 def _seeds(algebra: Algebra, leaves: Sequence[jax.Array]) -> list[dict[Block, jax.Array]]:
     """The channels of x itself, which are the coefficients of the first-order polynomials."""
-    ends = list(itertools.accumulate((leaf.size for leaf in leaves), initial=0))
+    starts = itertools.accumulate((leaf.size for leaf in leaves), initial=0)
     seeds: list[dict[Block, jax.Array]] = [{} for _ in leaves]
-    for block in algebra.blocks(1):
-        coefficients = np.zeros((block.size, ends[-1]))
-        for row, polynomial in enumerate(algebra.polynomials[block]):
-            for (variable,), coefficient in polynomial.items():
-                coefficients[row, variable] = coefficient
-        for seed, leaf, start in zip(seeds, leaves, ends, strict=False):
-            own = coefficients[:, start : start + leaf.size]
-            if own.any():
-                own = own.reshape((block.size,) * block.stacked + leaf.shape).astype(leaf.dtype)
+    for seed, leaf, start in zip(seeds, leaves, starts, strict=False):
+        for block in algebra.blocks(1):
+            entries = [
+                (row, variable - start, float(coefficient))
+                for row, polynomial in enumerate(algebra.polynomials[block])
+                for (variable,), coefficient in polynomial.items()
+                if 0 <= variable - start < leaf.size
+            ]
+            if entries:
+                # Scattered, since a constant of d × d elements would bloat the program.
+                rows, columns, values = map(np.array, zip(*entries, strict=True))
+                matrix = jnp.zeros((block.size, leaf.size), leaf.dtype)
+                own = matrix.at[rows, columns].set(values.astype(leaf.dtype))
                 # The zeros give the seed the sharding of x.
-                zero = jnp.zeros_like(leaf)
-                seed[block] = (zero[None] if block.stacked else zero) + own
+                zero = zeros(leaf, block)
+                seed[block] = zero + own.reshape(zero.shape)
     return seeds
 
 

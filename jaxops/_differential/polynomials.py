@@ -13,18 +13,17 @@ import numpy as np
 from jaxops._differential.algebra import FrozenPolynomial
 from jaxops._static import is_integer, static_number
 
-# Past these, tracing alone would take many minutes.
+# Past these, tracing takes minutes, or x's own channels take gigabytes.
 HIGHEST_ORDER = 32
-MOST_MONOMIALS = 200_000
+_MOST_ELEMENTS = {1: 16_384, 2: 128}
 
 
 @functools.lru_cache(maxsize=64)
 def power_of_laplacian(power: int, size: int) -> tuple[FrozenPolynomial]:
-    if size**power > MOST_MONOMIALS:
+    if size > _MOST_ELEMENTS[power]:
         raise ValueError(
             f"{('laplacian', 'biharmonic')[power - 1]}: x may have at most "
-            f"{int(MOST_MONOMIALS ** (1 / power)):,} elements, got {size:,}; "
-            "use jax.vmap for several points"
+            f"{_MOST_ELEMENTS[power]:,} elements, got {size:,}; use jax.vmap for several points"
         )
     squares = itertools.combinations_with_replacement(range(size), power)
     return (tuple((tuple(sorted(2 * s)), Fraction(math.factorial(len({*s})))) for s in squares),)

@@ -30,7 +30,7 @@ def random_words(key: jax.Array, shape: tuple[int, ...], sharding: Any, stream: 
     folded = words[0], words[1]
     for i in range(2, len(words), 2):  # Keys of other generators, such as rbg, are longer.
         folded = _threefry(folded, (words[i], words[i + 1]))
-    high, low = (_hidden(word, folded[0]) for word in _counter(shape, key.ndim, sharding))
+    high, low = map(_hidden, _counter(shape, key.ndim, sharding))
     return _threefry(folded, (high + np.uint32(stream << _STREAM_SHIFT), low))
 
 
@@ -49,13 +49,17 @@ def _counter(shape: tuple[int, ...], key_rank: int, sharding: Any) -> Words:
         return high, index.astype(np.uint32)
 
 
-def _hidden(counter: jax.Array, key_word: jax.Array) -> jax.Array:
+def _hidden(counter: jax.Array) -> jax.Array:
     """The same counter, behind a maximum with a zero that the compiler cannot foresee.
 
     The LLVM in JAX 0.11.1 to 0.12.0 follows a loop's index along every path through the loop's
     arithmetic, which for a sampler takes for ever. It stops at a maximum.
     """
-    return jnp.maximum(counter, key_word * (key_word + 1) & 1)
+
+    def behind_maximum(counter: jax.Array) -> jax.Array:
+        return jnp.maximum(counter, lax.optimization_barrier(jnp.zeros((), np.uint32)))
+
+    return lax.platform_dependent(counter, cpu=behind_maximum, default=lambda same: same)
 
 
 def _threefry(key: Words, counter: Words) -> Words:

@@ -122,6 +122,12 @@ def test_pytrees_shapes_and_other_arguments():
     assert_trees_close(got, {"sum": 6 * a.sum() + 2, "rest": (2 * a, np.float32(0))}, 1e-6)
 
 
+def test_many_variables_in_several_leaves():
+    x = [np.full(1500, 0.5, "f"), np.full((20, 25), 2, "f")]
+    got = jax.jit(laplacian(lambda x: jnp.sum(x[0] ** 3) + jnp.sum(x[1] ** 2)))(x)
+    assert got == 1500 * 3 + 500 * 2
+
+
 def test_polynomials_at_zero_and_empty_points():
     assert [float(y) for y in derivatives(lambda x: x**2 + x**3.0, 3)(0.0)] == [0, 0, 2, 6]
     assert laplacian(jnp.sum)(jnp.ones(0)) == 0
