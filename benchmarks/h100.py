@@ -131,7 +131,7 @@ def report_operators():
 def report_networks():
     methods = {"jaxops": one_pass} | {k: v for k, v in PEERS.items() if k.startswith("nested")}
     timing.print_header("training step: kernels, temporary MiB", *methods)
-    for problem in PROBLEMS:
+    for problem in (p for p in PROBLEMS if re.search(ONLY.value, p.name)):
         arguments = problem.weights_and_points()
         costs = (cost(problem.step(method, jnp.tanh), *arguments) for method in methods.values())
         timing.print_row(
