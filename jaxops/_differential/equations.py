@@ -26,6 +26,16 @@ def as_function(equation: JaxprEqn) -> ArraysFunction:
     return function
 
 
+def push_forward(
+    function: Callable[..., Any], point: Sequence[Any], direction: Sequence[Any], has_only_vjp: bool
+) -> Any:
+    """The JVP's tangents. JAX refuses those of a ``custom_vjp``, whose rule is then transposed."""
+    if not has_only_vjp:
+        return jax.jvp(function, point, direction)[1]
+    results, pull_back = jax.vjp(function, *point)
+    return jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, results))[1](tuple(direction))[0]
+
+
 def varying(operands: Sequence[Any]) -> list[int]:
     return [i for i, x in enumerate(operands) if isinstance(x, Series)]
 

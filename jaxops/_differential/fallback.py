@@ -9,11 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._differential.algebra import Algebra, Block, Monomial
-from jaxops._differential.equations import ArraysFunction, is_inexact, of_operands, varying
+from jaxops._differential.equations import (
+    ArraysFunction,
+    is_inexact,
+    of_operands,
+    push_forward,
+    varying,
+)
 from jaxops._differential.series import Channels, Series, derived, order_of, value_of
 
 
-def by_nested_jvp(algebra: Algebra, function: ArraysFunction, operands: Sequence[Any]) -> list[Any]:
+def by_nested_jvp(
+    algebra: Algebra, function: ArraysFunction, operands: Sequence[Any], has_only_vjp: bool = False
+) -> list[Any]:
     """Differentiate along polynomials that have the operands' channels, monomial by monomial."""
     values, moving = function(*map(value_of, operands)), varying(operands)
     floating = [i for i, y in enumerate(values) if is_inexact(jax.typeof(y))]
@@ -24,7 +32,7 @@ def by_nested_jvp(algebra: Algebra, function: ArraysFunction, operands: Sequence
             results = restricted(*inputs[0])
             return [results[i] for i in floating]
         half = len(inputs) // 2
-        return jax.jvp(nested, inputs[:half], inputs[half:])[1]
+        return push_forward(nested, inputs[:half], inputs[half:], has_only_vjp)
 
     channels: dict[int, Channels] = {i: {} for i in floating}
     for block in algebra.blocks(order_of(operands)):

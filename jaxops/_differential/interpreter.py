@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from jaxops._differential import control_flow, rules
@@ -16,6 +15,7 @@ from jaxops._differential.equations import (
     as_function,
     is_inexact,
     of_operands,
+    push_forward,
     varying,
 )
 from jaxops._differential.fallback import by_nested_jvp
@@ -63,13 +63,13 @@ def apply(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list
         value = value_of(x := operands[0])
         channels = composed(algebra, x.order, derivatives, value, x.channels)
         return [derived(function(value)[0], channels, operands)]
+    has_only_vjp = equation.primitive is primitives.custom_vjp_call_p
     if not is_in_tangent(operands):
-        has_only_vjp = equation.primitive is primitives.custom_vjp_call_p
         return by_own_rule(algebra, function, operands, has_only_vjp)
     # This is part of a JVP rule, so going by its own rule might never end.
-    if all(operands[i].value is None for i in varying(operands)):
+    if not has_only_vjp and all(operands[i].value is None for i in varying(operands)):
         return rules.linear(equation, operands)
-    return by_nested_jvp(algebra, function, operands)
+    return by_nested_jvp(algebra, function, operands, has_only_vjp)
 
 
 def by_own_rule(
@@ -90,10 +90,7 @@ def by_own_rule(
         return [results[i] for i in floating]
 
     def tangents(point: list[Any], direction: list[Any]) -> list[Any]:
-        if not has_only_vjp:
-            return jax.jvp(floats, point, direction)[1]
-        results, pull_back = jax.vjp(floats, *point)
-        return jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, results))[1](tuple(direction))[0]
+        return push_forward(floats, point, direction, has_only_vjp)
 
     point = list(map(value_of, moving))
     rates = [

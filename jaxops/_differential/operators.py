@@ -168,8 +168,9 @@ def _one_pass(
         for shape in jax.tree.leaves(shapes):
             if not is_inexact(shape):
                 raise TypeError(f"{name}: f must return floating arrays, got dtype {shape.dtype}")
+        # vmap leaves NumPy's points as they are, which JAX cannot stage as a custom_jvp's operands.
         inputs = [
-            Series(x, seed, algebra.order) if seed else x
+            Series(jnp.copy(x), seed, algebra.order) if seed else x
             for x, seed in zip(point, seeds, strict=True)
         ]
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

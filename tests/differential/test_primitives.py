@@ -175,6 +175,30 @@ def test_a_custom_rule_around_a_loop():
     assert_agrees(lambda x: root(spread(x)), reference=lambda x: jnp.sqrt(spread(x)))
 
 
+def test_a_custom_vjp_whose_rule_calls_one_on_the_cotangent():
+    """Implicit layers and adjoint ODE solvers call themselves so."""
+
+    @jax.custom_vjp
+    def divide(a, b):
+        return lax.stop_gradient(a / b)
+
+    def backward(saved, ct):
+        y, b = saved
+        return divide(ct, b), -divide(ct * y, b)
+
+    divide.defvjp(lambda a, b: (divide(a, b), (divide(a, b), b)), backward)
+    assert_agrees(
+        lambda x: divide(x[0] * x[1], 2 + x[0]), reference=lambda x: x.prod() / (2 + x[0])
+    )
+
+
+def test_numpy_points_that_a_jitted_loss_closes_over():
+    def loss(scale):
+        return jax.vmap(jaxops.laplacian(lambda x: scale * jnp.sin(x).sum()))(W).sum()
+
+    np.testing.assert_allclose(quick_jit(jax.grad(loss))(2.0), -np.sin(W).sum(), rtol=1e-12)
+
+
 def test_mutable_arrays():
     def mutating(x):
         total = jax.new_ref(spread(x))
