@@ -33,7 +33,8 @@ def push_forward(
     if not has_only_vjp:
         return jax.jvp(function, point, direction)[1]
     results, pull_back = jax.vjp(function, *point)
-    return jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, results))[1](tuple(direction))[0]
+    # Any cotangent serves a linear rule. One that clips by the norm would be NaN at zero.
+    return jax.vjp(pull_back, jax.tree.map(jnp.ones_like, results))[1](tuple(direction))[0]
 
 
 def varying(operands: Sequence[Any]) -> list[int]:

@@ -199,6 +199,14 @@ def test_numpy_points_that_a_jitted_loss_closes_over():
     np.testing.assert_allclose(quick_jit(jax.grad(loss))(2.0), -np.sin(W).sum(), rtol=1e-12)
 
 
+def test_a_backward_rule_that_clips_by_the_norm():
+    clipped = jax.custom_vjp(lambda u: u)
+    clipped.defvjp(
+        lambda u: (u, None), lambda _, ct: (ct * jnp.minimum(1, 10 / jnp.linalg.norm(ct)),)
+    )
+    assert jaxops.laplacian(lambda x: jnp.sum(clipped(x) ** 3))(jnp.ones(2)) == 12
+
+
 def test_mutable_arrays():
     def mutating(x):
         total = jax.new_ref(spread(x))
