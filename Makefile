@@ -17,9 +17,13 @@ H100 = "jax[cuda13-local]==0.12.1" "nvidia-cuda-nvcc==13.0.*" "nvidia-nvvm==13.0
 RELEASES_VENV ?= .venv-releases
 
 RUN = $(VENV)/bin/python
+PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
+# These repeat what the other tests cover, as whole programs, and take minutes.
+END_TO_END = tests/test_notebooks.py tests/test_docs.py tests/test_examples.py \
+	tests/test_compiles_in_time.py
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
 
-.PHONY: demo test lint docs test-package test-paddle test-deepmd-kit test-device test-h100 \
+.PHONY: demo test test-end-to-end lint docs test-package test-paddle test-deepmd-kit test-device test-h100 \
 	test-jax-releases bench bench-activations bench-sequences bench-pinn bench-normalisations \
 	bench-deepmd clean
 
@@ -28,7 +32,10 @@ demo: $(VENV)/.has-deepmd
 	$(RUN) examples/deepmd_demo.py $(if $(value DATA),--data "$$DATA")
 
 test: $(VENV)/.has-deepmd $(VENV)/.has-test
-	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(END_TO_END)) $(ARGS)
+
+test-end-to-end: $(VENV)/.has-deepmd $(VENV)/.has-test
+	$(PYTEST) $(END_TO_END) $(ARGS)
 
 lint: $(VENV)/.has-deepmd $(VENV)/.has-lint
 	$(RUN) -m ruff check
