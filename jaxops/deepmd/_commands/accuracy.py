@@ -11,8 +11,8 @@ from jaxops.deepmd._commands.details import Details
 from jaxops.deepmd._commands.messages import log, show_results
 from jaxops.deepmd._data import LABELS, Frames, System, find_systems
 from jaxops.deepmd._data.frames import ALL_LABELS
+from jaxops.deepmd._data.stored_arrays import reading
 from jaxops.deepmd._data.system import warn_about_unsupported_files
-from jaxops.deepmd._data.tables import reading
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
 

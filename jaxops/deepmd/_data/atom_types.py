@@ -64,11 +64,11 @@ class TypeTranslation:
         self._stored, self._type_map = stored, type_map
         own = type_map if stored.names is None else stored.names
         # The last entry is the one that an index of -1 picks.
-        self._table = np.array([*(_position(name, own, type_map) for name in own), PADDING])
+        self._model_types = np.array([*(_position(name, own, type_map) for name in own), PADDING])
 
     def __call__(self, indices: np.ndarray, where: str) -> np.ndarray:
         """The model's types for one frame's stored ones. ``where`` names them in an error."""
-        known = (indices >= PADDING) & (indices < len(self._table) - 1)
+        known = (indices >= PADDING) & (indices < len(self._model_types) - 1)
         known &= indices == np.round(indices)
         if not known.all():
             atom = known.argmin()
@@ -80,7 +80,7 @@ class TypeTranslation:
             raise InputError(
                 f"{where}: atom {atom} has type {indices[atom]:g}, but {listing}, numbered from 0"
             )
-        types = self._table[indices.astype(int)].astype(np.int32)
+        types = self._model_types[indices.astype(int)].astype(np.int32)
         if self._stored.names and (types == _NOT_IN_MODEL).any():
             atom = types.argmin()
             raise InputError(

@@ -1,5 +1,7 @@
 """The endless sequence of batches that training consumes."""
 
+import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -53,7 +55,7 @@ class BatchStream:
 
     def __next__(self) -> Frames:
         system = int(self._draws[self._position % _DRAWS_PER_BLOCK])
-        frames = self._batch(system, int(self._taken[system]))
+        frames = self.systems[system].read(*self._choose(system, int(self._taken[system])))
         self._taken[system] += 1
         self._position += 1
         if self._position % _DRAWS_PER_BLOCK == 0:
@@ -61,21 +63,31 @@ class BatchStream:
         return frames
 
     def sample(self, system_index: int, nbatch: int) -> Iterator[Frames]:
-        """A system's first ``nbatch`` batches, for statistics. The stream does not move."""
-        return (self._batch(system_index, count) for count in range(nbatch))
+        """A system's first ``nbatch`` batches, for statistics. The stream does not move.
+
+        A batch that repeats the one before is the same object, so it must not be changed.
+        """
+        previous, frames = None, None
+        for count in range(nbatch):
+            set_index, index = self._choose(system_index, count)
+            if frames is None or previous != (set_index, index.tolist()):
+                previous = set_index, index.tolist()
+                frames = self.systems[system_index].read(set_index, index)
+            yield frames
 
     def _draw_systems(self, block: int) -> np.ndarray:
         random = np.random.default_rng([self._seed, _DRAWING, block])
         return random.choice(len(self.systems), _DRAWS_PER_BLOCK, p=self.probabilities)
 
-    def _batch(self, system: int, count: int) -> Frames:
-        """The batch that a system yields after ``count`` others."""
+    def _choose(self, system: int, count: int) -> tuple[int, np.ndarray]:
+        """The set and the frames of the batch that a system yields after ``count`` others."""
         starts, size = self._set_starts[system], self.batch_sizes[system]
-        epoch, count = divmod(count, int(starts[-1]))
-        set_index = int(np.searchsorted(starts, count, side="right")) - 1
-        first = int(count - starts[set_index]) * size
-        index = self._shuffle(system, epoch, set_index).take(first, size)
-        return self.systems[system].read(set_index, index)
+        epoch, count = divmod(count, starts[-1])
+        set_index = bisect.bisect_right(starts, count) - 1
+        frame_set, first = self.systems[system].sets[set_index], (count - starts[set_index]) * size
+        if frame_set.nframes == 1:  # Seeding a shuffle would cost more than reading the frame.
+            return set_index, np.zeros(min(size, int(frame_set.copies[0]) - first), np.int64)
+        return set_index, self._shuffle(system, epoch, set_index).take(first, size)
 
     def _shuffle(self, system: int, epoch: int, set_index: int) -> Shuffle:
         visit = (epoch, set_index)
@@ -86,9 +98,10 @@ class BatchStream:
         return self._shuffles[system][1]
 
 
-def _set_starts(system: System, batch_size: int) -> np.ndarray:
+def _set_starts(system: System, batch_size: int) -> list[int]:
     """How many batches precede each set in a walk through the system, and then their total."""
     totals = [int(frame_set.copies.sum()) for frame_set in system.sets]
     if not any(totals):
         raise InputError(f"{system.name} has no frame to draw: numb_copy is 0 for every one")
-    return np.cumsum([0, *(max(1, total // batch_size) if total else 0 for total in totals)])
+    batches = (max(1, total // batch_size) if total else 0 for total in totals)
+    return list(itertools.accumulate(batches, initial=0))

@@ -1,17 +1,20 @@
 """One view of folders on disk and of groups in HDF5 files, and the search for systems in them."""
 
+import functools
 import os
 import re
 import warnings
 from collections.abc import Hashable, Iterator
+from io import FileIO
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import h5py
 import numpy as np
+from h5py import h5d, h5f, h5g, h5o, h5s
 
-from jaxops.deepmd._data.raw_text import TextTable, listed_words
-from jaxops.deepmd._data.tables import Table, hdf5_table, npy_table, open_hdf5, reading
+from jaxops.deepmd._data.raw_text import TextArray, listed_words
+from jaxops.deepmd._data.stored_arrays import StoredArray, hdf5_array, npy_array, open_hdf5, reading
 from jaxops.deepmd._errors import InputError
 
 _LMDB = "it is an LMDB data set, which jaxops cannot read; convert it to deepmd/npy with dpdata"
@@ -28,7 +31,7 @@ class Folder(Protocol):
     def folder(self, name: str) -> "Folder":
         """Enter one of `folders`."""
 
-    def table(self, name: str) -> Table:
+    def array(self, name: str) -> StoredArray:
         """Open one of `files` as an array."""
 
     def words(self, name: str) -> list[str]:
@@ -36,55 +39,99 @@ class Folder(Protocol):
 
 
 class DiskFolder:
-    """A folder of the file system."""
+    """A folder of the file system. Paths are strings, as `Path` costs more than the reads here."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.name = str(path)
-        with reading(self.name), os.scandir(path) as listing:
-            status = path.stat()
+    def __init__(self, name: str, path: str) -> None:
+        self.name, self._path = name, path
+        with reading(name), os.scandir(path) as listing:
+            status = os.stat(path)  # noqa: PTH116
             entries = {entry.name: entry.is_dir() for entry in listing}
         self.identity: Hashable = (status.st_dev, status.st_ino)
         self.files = [name for name, is_folder in entries.items() if not is_folder]
         self.folders = sorted(name for name, is_folder in entries.items() if is_folder)
 
     def folder(self, name: str) -> Folder:
-        return DiskFolder(self._path / name)
+        return DiskFolder(*self._name_and_path(name))
 
-    def table(self, name: str) -> Table:
-        return (npy_table if name.endswith(".npy") else TextTable)(self._path / name)
+    def array(self, name: str) -> StoredArray:
+        shown, path = self._name_and_path(name)
+        return npy_array(shown, path) if name.endswith(".npy") else TextArray(Path(shown))
 
     def words(self, name: str) -> list[str]:
-        with reading(str(self._path / name)):
-            return listed_words((self._path / name).read_text(encoding="utf-8-sig"))
+        shown, path = self._name_and_path(name)
+        with reading(shown), FileIO(path) as file:
+            return listed_words(file.readall().decode("utf-8-sig"))
+
+    def _name_and_path(self, entry: str) -> tuple[str, str]:
+        parent = "" if self.name == "." else self.name.rstrip(os.sep) + os.sep
+        return parent + entry, self._path + os.sep + entry
 
 
 class Hdf5Folder:
-    """A group of an HDF5 file that is open."""
+    """A group of an open HDF5 file, through h5py's low-level API, which is several times faster."""
 
-    def __init__(self, name: str, group: h5py.Group) -> None:
-        self._group = group
-        self.name = name
-        self.identity: Hashable = group.id
-        entries = {key: isinstance(group.get(key), h5py.Group) for key in group}
+    def __init__(self, name: str, group: h5g.GroupID, file: "_Hdf5File") -> None:
+        self.name, self._group = name, group
+        info = h5o.get_info(group)
+        # An external link leads into another file.
+        self._file = file if info.fileno == file.number else _Hdf5File.of(group)
+        self.identity: Hashable = (self._file.identity, info.addr)
+        keys: list[bytes] = []
+        group.links.iterate(keys.append)
+        self._members = {os.fsdecode(key): _member(group, key) for key in keys}
+        entries = {key: isinstance(member, h5g.GroupID) for key, member in self._members.items()}
         self.files = [key for key, is_group in entries.items() if not is_group]
         self.folders = sorted(key for key, is_group in entries.items() if is_group)
+        for key in self.folders:  # HDF5 slows down with thousands of groups open.
+            del self._members[key]
 
     def folder(self, name: str) -> Folder:
-        return Hdf5Folder(f"{self.name}/{name}", self._group[name])
+        group = h5g.open(self._group, os.fsencode(name))
+        return Hdf5Folder(f"{self.name}/{name}", group, self._file)
 
-    def table(self, name: str) -> Table:
-        return hdf5_table(f"{self.name}/{name}", self._group[name])
+    def array(self, name: str) -> StoredArray:
+        dataset = self._dataset(name)
+        file = self._file if dataset.fileno == self._group.fileno else _Hdf5File.of(dataset)
+        return hdf5_array(f"{self.name}/{name}", file.path, dataset)
 
     def words(self, name: str) -> list[str]:
-        values = np.ravel(self._group[name][()]).tolist()
+        dataset = self._dataset(name)
+        if dataset.shape is None:  # HDF5's empty dataset.
+            return []
+        stored = np.empty(dataset.shape, dataset.dtype)
         with reading(f"{self.name}/{name}"):
+            dataset.read(h5s.ALL, h5s.ALL, stored)
+            values = stored.ravel().tolist()
             lines = [v.decode() if isinstance(v, bytes) else str(v) for v in values]
-        return [word for line in lines for word in line.split()]
+        return " ".join(lines).split()
+
+    def _dataset(self, name: str) -> h5d.DatasetID:
+        if not isinstance(self._members[name], h5d.DatasetID):
+            raise InputError(f"{self.name}/{name}: it is a broken link, or not a dataset")
+        return self._members[name]
+
+
+class _Hdf5File(NamedTuple):
+    path: str
+    identity: Hashable
+    number: int  # HDF5's own, which holds only while the file is open.
+
+    @classmethod
+    def of(cls, member: h5g.GroupID | h5d.DatasetID) -> "_Hdf5File":
+        path = Path(os.fsdecode(h5f.get_name(member))).absolute()
+        status = path.stat()
+        return cls(str(path), (status.st_dev, status.st_ino), h5o.get_info(member).fileno)
+
+
+def _member(group: h5g.GroupID, key: bytes) -> object:
+    try:
+        return h5o.open(group, key)
+    except KeyError:  # A broken link.
+        return None
 
 
 def holds(folder: Folder, name: str) -> bool:
-    """Whether a file exists. One that is misnamed by a hair is an error, lest it go unused."""
+    """Whether a file exists. One with nearly that name is an error, or it would go unused."""
     if name in folder.files:
         return True
     for other in folder.files:
@@ -93,20 +140,21 @@ def holds(folder: Folder, name: str) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=1024)  # Every system has the same few names.
 def _is_misnamed(other: str, name: str) -> bool:
     """By letter case, a separator, a plural, or an editor's ``.txt``.
 
     >>> [_is_misnamed(other, "energy.npy") for other in ("Energies.npy", "energy.npy.bak")]
     [True, False]
     """
-
-    def essence(file: str) -> tuple[str, str]:
-        stem, _, extension = file.lower().removesuffix(".txt").partition(".")
-        return re.sub(r"(?<=[a-z])[-_ ](?=[a-z])|(gies|gy|s)$", "", stem), extension
-
-    (stem, extension), (wanted_stem, wanted_extension) = essence(other), essence(name)
+    (stem, extension), (wanted_stem, wanted_extension) = _plain_name(other), _plain_name(name)
     is_bare_text = not extension and name == "type_map.raw"
     return stem == wanted_stem and (extension == wanted_extension or is_bare_text)
+
+
+def _plain_name(file: str) -> tuple[str, str]:
+    stem, _, extension = file.lower().removesuffix(".txt").partition(".")
+    return re.sub(r"(?<=[a-z])[-_ ](?=[a-z])|(gies|gy|s)$", "", stem), extension
 
 
 def system_folders(location: str) -> Iterator[Folder]:
@@ -123,7 +171,7 @@ def system_folders(location: str) -> Iterator[Folder]:
     if is_lmdb_folder or (path.is_file() and _is_lmdb_file(path.name)):
         raise InputError(f"{path}: {_LMDB}")
     if path.is_dir():
-        yield from _search(DiskFolder(path), set())
+        yield from _search(DiskFolder(str(path), str(path.absolute())), set())
         return
     if path.suffix.lower() in (".raw", ".npy"):
         raise InputError(f"{path}: a system is more than this file; name the folder of type.raw")
@@ -133,7 +181,8 @@ def system_folders(location: str) -> Iterator[Folder]:
             raise InputError(
                 f"{path}: no group /{group}; the file's top level holds {list(file)[:10]}"
             )
-        yield from _search(Hdf5Folder(f"{path}#/{group}".rstrip("/"), root), set())
+        name = f"{path}#/{group}".rstrip("/")
+        yield from _search(Hdf5Folder(name, root.id, _Hdf5File.of(root.id)), set())
 
 
 def split_location(location: str) -> tuple[Path, str]:

@@ -8,8 +8,8 @@ import numpy as np
 from jaxops.deepmd._data.atom_types import PADDING, TypeTranslation
 from jaxops.deepmd._data.folders import Folder, holds
 from jaxops.deepmd._data.frames import ALL_LABELS, Frames, name_atoms
-from jaxops.deepmd._data.raw_text import TextTable
-from jaxops.deepmd._data.tables import FrameTable, Table, frame_count
+from jaxops.deepmd._data.raw_text import TextArray
+from jaxops.deepmd._data.stored_arrays import FrameRows, StoredArray, frame_count
 from jaxops.deepmd._errors import InputError
 
 _FILE_STEMS = {"atom_energy": "atom_ener", "atype": "real_atom_types"}
@@ -33,7 +33,7 @@ class FrameSet:
     ) -> None:
         self.name = folder.name
         self._natoms = natoms
-        self._tables: dict[str, Table] = {}
+        self._arrays: dict[str, StoredArray] = {}
         required = ("coord", "box") if periodic else ("coord",)
         for field in (
             *required,
@@ -43,18 +43,18 @@ class FrameSet:
         ):
             file = _FILE_STEMS.get(field, field) + suffix
             if holds(folder, file):
-                self._tables[field] = folder.table(file)
+                self._arrays[field] = folder.array(file)
             elif field in required:
                 hint = "; for open boundaries, put an empty file named nopbc beside type.raw"
                 raise InputError(f"{folder.name}/{file} is missing{hint if field == 'box' else ''}")
         self.nframes = self._count_frames()
-        self.labels = frozenset(self._tables).intersection(ALL_LABELS)
-        self.mixed = "atype" in self._tables
+        self.labels = frozenset(self._arrays).intersection(ALL_LABELS)
+        self.mixed = "atype" in self._arrays
         self.unsupported_files = [
             stem + suffix for stem in _UNSUPPORTED_STEMS if stem + suffix in folder.files
         ]
-        self._copies = self._read_copies() if "numb_copy" in self._tables else None
-        self._tables.pop("numb_copy", None)
+        self._copies = self._read_copies() if "numb_copy" in self._arrays else None
+        self._arrays.pop("numb_copy", None)
 
     @property
     def copies(self) -> np.ndarray:
@@ -63,9 +63,9 @@ class FrameSet:
 
     def read(self, index: np.ndarray, types: np.ndarray | TypeTranslation) -> Frames:
         """These frames. ``types`` is the system's, or the translation of each frame's own."""
-        arrays = {field: self._rows(field, index) for field in self._tables}
+        arrays = {field: self._rows(field, index) for field in self._arrays}
         if isinstance(types, np.ndarray):
-            atype = np.tile(types, (len(index), 1))
+            atype = types[None].repeat(len(index), axis=0)
         else:
             atype = self._own_types(arrays.pop("atype"), index, types)
             for field in arrays.keys() & _PER_ATOM.keys():
@@ -79,50 +79,50 @@ class FrameSet:
     def _shape(self, field: str) -> tuple[int, ...]:
         if field == "atom_pref":
             # deepmd-kit's PyTorch back end needs each weight repeated for x, y and z.
-            repeated = math.prod(self._tables[field].shape) == math.prod(
-                self._tables["coord"].shape
+            repeated = math.prod(self._arrays[field].shape) == math.prod(
+                self._arrays["coord"].shape
             )
             return (self._natoms, 3 if repeated else 1)
         return _PER_FRAME[field] if field in _PER_FRAME else (self._natoms, *_PER_ATOM[field])
 
     def _count_frames(self) -> int:
         counts = {}
-        for field, table in self._tables.items():
+        for field, array in self._arrays.items():
             width = math.prod(self._shape(field))
-            count = frame_count(table.shape, self._shape(field))
-            hint = table.hint(width) if isinstance(table, TextTable) else ""
+            count = frame_count(array.shape, self._shape(field))
+            hint = array.hint(width) if isinstance(array, TextArray) else ""
             if count is None:
                 reason = f" for the {self._natoms} atoms in type.raw" if field in _PER_ATOM else ""
-                if field == "coord" and math.prod(table.shape[1:]) == width - 3:
+                if field == "coord" and math.prod(array.shape[1:]) == width - 3:
                     hint = hint or " (if that starts with pandas' header, a lone 0, delete it)"
                 raise InputError(
-                    f"{table.name}: its shape is {table.shape}, but it needs one row for each "
+                    f"{array.name}: its shape is {array.shape}, but it needs one row for each "
                     f"frame, of length {width}{reason}{hint}"
                 )
             if (
                 _PER_ATOM.get(field)
-                and table.shape[-2:] == (3, self._natoms)
+                and array.shape[-2:] == (3, self._natoms)
                 and self._natoms not in (1, 3)
             ):
                 raise InputError(
-                    f"{table.name}: its shape is {table.shape}, with x, y and z before the atoms; "
+                    f"{array.name}: its shape is {array.shape}, with x, y and z before the atoms; "
                     "swap the last two axes"
                 )
             counts[field] = count
             if count != counts["coord"]:
                 raise InputError(
-                    f"{table.name} has {count} frames, "
-                    f"but {self._tables['coord'].name} has {counts['coord']}{hint}"
+                    f"{array.name} has {count} frames, "
+                    f"but {self._arrays['coord'].name} has {counts['coord']}{hint}"
                 )
         return counts["coord"]
 
     def _rows(self, field: str, index: np.ndarray) -> np.ndarray:
         shape = self._shape(field)
-        rows = FrameTable(self._tables[field], math.prod(shape)).rows(index)
+        rows = FrameRows(self._arrays[field], math.prod(shape)).rows(index)
         return np.asarray(rows, np.float64).reshape(-1, *shape)
 
     def _read_copies(self) -> np.ndarray:
-        name = self._tables["numb_copy"].name
+        name = self._arrays["numb_copy"].name
         copies = self._rows("numb_copy", np.arange(self.nframes)) if self.nframes else np.zeros(0)
         wrong = ~((copies >= 0) & (copies == np.round(copies)))
         if wrong.any():
@@ -141,7 +141,7 @@ class FrameSet:
     ) -> np.ndarray:
         atype = np.empty(stored.shape, np.int32)
         for row, frame in enumerate(index):
-            where = f"{self._tables['atype'].name}, frame {frame}"
+            where = f"{self._arrays['atype'].name}, frame {frame}"
             atype[row] = translate(stored[row], where)
             if atype[row].max() == PADDING:
                 raise InputError(f"{where}: every atom is padding (type -1)")
@@ -152,17 +152,17 @@ class FrameSet:
         if wrong.any():
             row, atom = np.argwhere(wrong)[0]
             raise InputError(
-                f"{self._tables['atom_pref'].name}, frame {index[row]}, atom {atom}: "
+                f"{self._arrays['atom_pref'].name}, frame {index[row]}, atom {atom}: "
                 f"{stored[row, atom].tolist()}, but an atom has one weight, of at least 0"
             )
         return stored[..., 0]
 
     def _check_finite(self, field: str, values: np.ndarray, index: np.ndarray) -> None:
-        wrong = ~np.isfinite(values)
-        if not wrong.any():
+        if np.isfinite(values).all():
             return
+        wrong = ~np.isfinite(values)
         first = tuple(np.argwhere(wrong)[0])
-        where = f"{self._tables[field].name}, frame {index[first[0]]}"
+        where = f"{self._arrays[field].name}, frame {index[first[0]]}"
         if field in _PER_ATOM:
             atoms = np.flatnonzero(wrong[first[0]].reshape(self._natoms, -1).any(axis=1))
             where += f", {name_atoms(atoms)}"

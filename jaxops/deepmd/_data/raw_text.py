@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxops.deepmd._data.tables import reading
+from jaxops.deepmd._data.stored_arrays import reading
 from jaxops.deepmd._errors import InputError
 
 _COMMA_HINT = " (a comma separates numbers, so decimals take a point)"
@@ -28,7 +28,7 @@ _QUOTED = re.compile(r"^['\u2018\u2019\u201c\u201d](.+)['\u2018\u2019\u201c\u201
 _ROWS_THAT_SHOW_THE_FORMAT = 8
 
 
-class TextTable:
+class TextArray:
     """A ``.raw`` file. One pass notes where the rows are, and each is parsed when it is needed."""
 
     def __init__(self, path: Path) -> None:
@@ -64,7 +64,7 @@ class TextTable:
         return rows
 
     def hint(self, width: int) -> str:
-        """A likely reason why the table is not one row of ``width`` numbers for each frame."""
+        """A likely reason why the file is not one row of ``width`` numbers for each frame."""
         if self._may_have_header:
             return f" (if line {self._spans[0, 0]} is pandas' column numbers, {_HEADER_FIX})"
         return "".join(_hint(line, width) for _, line in self._lines(slice(1)))

@@ -5,13 +5,13 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxops.deepmd._data.atom_types import StoredTypes, TypeTranslation, common_type_map
-from jaxops.deepmd._data.folders import Folder, holds, split_location, system_folders
+from jaxops.deepmd._data.folders import Folder, holds, system_folders
 from jaxops.deepmd._data.frame_set import FrameSet
 from jaxops.deepmd._data.frames import LABELS, Frames
 from jaxops.deepmd._data.shuffle import Shuffle
@@ -88,8 +88,12 @@ def find_systems(
     for ``ntypes`` types. Only the files of ``labels`` are opened.
     """
     found = []
+    listings: dict[Hashable, list[str]] = defaultdict(list)
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        here = [_open(folder, set_prefix, labels) for folder in system_folders(os.fspath(path))]
+        here = []
+        for folder in system_folders(os.fspath(path)):
+            here.append(_open(folder, set_prefix, labels))
+            listings[folder.identity].append(folder.name)
         if not here:
             raise InputError(f"{os.fspath(path)}: no system found; nothing in it holds a type.raw")
         found += here
@@ -99,7 +103,7 @@ def find_systems(
         others = f" and {len(unnamed) - 1} more" * (len(unnamed) > 1)
         numbering = ", ".join(f"{index}={name}" for index, name in enumerate(names))
         _log.info("no type_map.raw in %s%s; taking %s", unnamed[0], others, numbering)
-    _warn_about_repeats(systems)
+    _warn_about_repeats(listings.values())
     return systems
 
 
@@ -116,12 +120,9 @@ def warn_about_unsupported_files(systems: Sequence[System]) -> None:
         )
 
 
-def _warn_about_repeats(systems: Sequence[System]) -> None:
-    names: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for system in systems:
-        path, group = split_location(system.name)
-        names[os.path.realpath(path), group].append(system.name)
-    if repeated := [found for found in names.values() if len(found) > 1]:
+def _warn_about_repeats(listings: Iterable[list[str]]) -> None:
+    """Each of ``listings`` holds the names under which one system was found."""
+    if repeated := [names for names in listings if len(names) > 1]:
         others = f" (and likewise {len(repeated) - 1} more)" * (len(repeated) > 1)
         warnings.warn(
             f"{' = '.join(dict.fromkeys(repeated[0]))} is listed {len(repeated[0])} times, "

@@ -103,6 +103,13 @@ def test_the_statistics_sample_covers_any_system_and_leaves_the_stream(root):
     assert numbers(sampled, 20) == numbers(stream(root, **options), 20)
 
 
+def test_the_sample_reads_a_lone_frame_once(tmp_path):
+    lone = stream(write_npy(tmp_path, with_copies([3], 7)), batch_size=2)
+    first, *others = lone.sample(0, 10)
+    assert first.energy.tolist() == [7, 7]
+    assert [frames is first for frames in others] == [True] * 9
+
+
 def test_version_1_holds_out_the_last_set(root):
     data = load({"systems": [str(root / "a"), str(root / "b")], "batch_size": 1, "numb_test": 4})
     trained, tested = numbers(data.training, 80), numbers(data.validation, 40)

@@ -207,6 +207,24 @@ def test_nopbc_in_hdf5_overrides_the_box(tmp_path):
     assert read_all(path)[0].box is None
 
 
+def test_hdf5_links_into_other_files_and_to_nothing(tmp_path):
+    arrays = random_arrays()
+    write_hdf5(tmp_path / "other.h5", arrays, group="water")
+    path = write_hdf5(tmp_path / "a.h5", {k: arrays[k] for k in ("coord", "box")}, group="own")
+    with h5py.File(path, "a") as file:
+        file["linked"] = h5py.ExternalLink("other.h5", "/water")
+        for name in ("set.000/energy.npy", "set.000/force.npy"):
+            file[f"own/{name}"] = h5py.ExternalLink("other.h5", f"/water/{name}")
+        file["gone"] = h5py.SoftLink("/nowhere")
+    linked, own = read_all(path)
+    assert_holds(linked, arrays)
+    assert_holds(own, arrays)
+    with h5py.File(path, "a") as file:
+        file["own/set.000/virial.npy"] = h5py.SoftLink("/nowhere")
+    with pytest.raises(InputError, match=r"virial\.npy: it is a broken link"):
+        read_all(path)
+
+
 def test_padding_atoms_are_cleared(tmp_path):
     arrays = random_arrays(2) | {"real_atom_types": np.array([[1, 0, -1], [0, 0, 1]])}
     arrays["atom_ener"] = np.ones((2, 3))

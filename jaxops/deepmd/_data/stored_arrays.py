@@ -1,9 +1,12 @@
 """Arrays on disk with a row for each frame. None holds a file open between reads."""
 
 import contextlib
+import functools
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from io import BytesIO, FileIO
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -12,8 +15,12 @@ import numpy as np
 
 from jaxops.deepmd._errors import InputError
 
+_MOST_BYTES_READ_WHOLE = 2**16  # Up to here, reading all of an array is cheaper than mapping it.
+_MOST_HEADER_BYTES = 2**13
+_NPY_PREFIX_BYTES = 12  # The magic string, the version and the header's length.
 
-class Table(Protocol):
+
+class StoredArray(Protocol):
     """An array whose rows can be read without loading the rest."""
 
     name: str
@@ -24,30 +31,35 @@ class Table(Protocol):
 
 
 @dataclass
-class MappedTable:
-    """An array that lies whole in a file. It is mapped anew for each read."""
+class ContiguousArray:
+    """An array that lies in one piece in a file, which is opened anew for each read."""
 
     name: str
-    path: Path
+    path: str
     shape: tuple[int, ...]
     dtype: np.dtype
     offset: int
     order: Literal["C", "F"] = "C"
 
     def rows(self, index: np.ndarray) -> np.ndarray:
-        with reading(self.name, "the file that it was at the start"), self.path.open("rb") as file:
-            mapped = np.memmap(file, self.dtype, "r", self.offset, self.shape or (1,), self.order)
-            return np.asarray(mapped)[index]
+        shape, size = self.shape or (1,), math.prod(self.shape) * self.dtype.itemsize
+        with reading(self.name, "the file that it was at the start"), FileIO(self.path) as file:
+            if size > _MOST_BYTES_READ_WHOLE:
+                mapped = np.memmap(file, self.dtype, "r", self.offset, shape, self.order)
+                return np.asarray(mapped)[index]
+            file.seek(self.offset)
+            whole = np.frombuffer(file.read(size), self.dtype)
+            return whole.reshape(shape, order=self.order)[index]
 
 
 @dataclass
-class ChunkedTable:
+class ChunkedArray:
     """An HDF5 dataset that only the library can read, such as a compressed one."""
 
     name: str
     path: Path
     shape: tuple[int, ...]
-    key: str
+    key: bytes
 
     def rows(self, index: np.ndarray) -> np.ndarray:
         ascending, original_order = np.unique(index, return_inverse=True)
@@ -59,19 +71,21 @@ class ChunkedTable:
 
 
 @dataclass
-class FrameTable:
-    """A table read by frames of ``width`` numbers, however many of its rows each one takes."""
+class FrameRows:
+    """An array read by frames of ``width`` numbers, however many of its rows each one takes."""
 
-    table: Table
+    array: StoredArray
     width: int
 
     def rows(self, index: np.ndarray) -> np.ndarray:
-        row_size = math.prod(self.table.shape[1:])
+        row_size = math.prod(self.array.shape[1:])
+        if row_size == self.width:
+            return self.array.rows(index).reshape(-1, self.width)
         if row_size > self.width:  # One row holds a number for each frame.
-            return self.table.rows(np.array([0])).reshape(-1, self.width)[index]
+            return self.array.rows(np.array([0])).reshape(-1, self.width)[index]
         per_frame = self.width // row_size
         rows = index[:, None] * per_frame + np.arange(per_frame)
-        return self.table.rows(rows.ravel()).reshape(-1, self.width)
+        return self.array.rows(rows.ravel()).reshape(-1, self.width)
 
 
 def frame_count(shape: tuple[int, ...], frame_shape: tuple[int, ...]) -> int | None:
@@ -89,24 +103,36 @@ def frame_count(shape: tuple[int, ...], frame_shape: tuple[int, ...]) -> int | N
     return size // width if fits else None
 
 
-def npy_table(path: Path) -> Table:
-    """Read the header of a ``.npy`` file."""
-    with reading(str(path), "a whole .npy file of numbers"):
-        mapped = np.lib.format.open_memmap(path, mode="r")
-    _check_numeric(str(path), mapped.dtype)
-    order: Literal["C", "F"] = "C" if mapped.flags.c_contiguous else "F"
-    return MappedTable(str(path), path.absolute(), mapped.shape, mapped.dtype, mapped.offset, order)
+def npy_array(name: str, path: str) -> StoredArray:
+    """Read the header of the ``.npy`` file at an absolute path."""
+    with reading(name, "a whole .npy file of numbers"), FileIO(path) as file:
+        start = file.read(_MOST_HEADER_BYTES)
+        header = start[: start.find(b"\n", _NPY_PREFIX_BYTES) + 1]  # It ends with its only line.
+        shape, is_fortran, dtype = _parse_npy_header(header or start)
+        if dtype.hasobject:
+            raise ValueError("it holds Python objects")
+        missing = len(header) + math.prod(shape) * dtype.itemsize - file.seek(0, os.SEEK_END)
+        if missing > 0:
+            raise ValueError(f"its last {missing} bytes are missing")
+    _check_numeric(name, dtype)
+    return ContiguousArray(name, path, shape, dtype, len(header), "F" if is_fortran else "C")
 
 
-def hdf5_table(name: str, dataset: h5py.Dataset) -> Table:
-    """Describe a dataset so that it can be read after its file is closed."""
-    _check_numeric(name, dataset.dtype)
-    path, shape = Path(dataset.file.filename).absolute(), dataset.shape or ()
-    offset = dataset.id.get_offset()
-    if offset is None or dataset.id.get_storage_size() != dataset.nbytes:
-        return ChunkedTable(name, path, shape, dataset.name)
-    # Mapping spares each training step the cost of opening the file with the library.
-    return MappedTable(name, path, shape, dataset.dtype, offset)
+@functools.lru_cache(maxsize=1024)  # Parsing costs more than reading, and headers repeat.
+def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    file, npy = BytesIO(header), np.lib.format
+    is_version_1 = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0)(file)
+
+
+def hdf5_array(name: str, path: str, dataset: h5py.h5d.DatasetID) -> StoredArray:
+    """Describe a dataset of the file at ``path``, so that it can be read once that is closed."""
+    dtype, shape, offset = dataset.dtype, dataset.shape or (), dataset.get_offset()
+    _check_numeric(name, dtype)
+    if offset is None or dataset.get_storage_size() != math.prod(shape) * dtype.itemsize:
+        return ChunkedArray(name, Path(path), shape, h5py.h5i.get_name(dataset))
+    # Reading the bytes spares each training step the cost of opening the file with the library.
+    return ContiguousArray(name, path, shape, dtype, offset)
 
 
 @contextlib.contextmanager
