@@ -1,6 +1,7 @@
 """Settings and fixtures shared by the tests and the doctests."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -13,6 +14,17 @@ jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Give the run a compilation cache of its own, which workers and subprocesses inherit."""
+    if hasattr(config, "workerinput"):
+        return
+    folder = tempfile.TemporaryDirectory(prefix="jaxops-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["JAXOPS_CACHE_DIR"] = folder.name
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    jax.config.update("jax_compilation_cache_dir", None)
 
 
 @pytest.fixture(autouse=True, scope="session")

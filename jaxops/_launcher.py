@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-_EXTRA_MODULES = {"optax", "h5py", "yaml", "ase", "tqdm", "matplotlib"}
+_EXTRA_MODULES = {"optax", "h5py", "yaml", "ase", "tqdm", "matplotlib", "platformdirs"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -51,6 +51,7 @@ def _train(parser: ArgumentParser) -> None:
     )
     _add_output(parser, "model.dp")
     _add_exact(parser)
+    _add_cache(parser)
     parser.add_argument(
         "--skip-neighbor-stat",
         action="store_true",
@@ -118,6 +119,7 @@ def _test(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--plot", metavar="FILE", type=Path, help="draw parity plots")
     _add_exact(parser)
+    _add_cache(parser)
 
 
 def _freeze(parser: ArgumentParser) -> None:
@@ -173,6 +175,15 @@ def _add_exact(parser: ArgumentParser) -> None:
         "--exact",
         action="store_true",
         help="run the embedding net on every neighbour, instead of a faster table of it",
+    )
+
+
+def _add_cache(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-compilation-cache",
+        dest="compilation_cache",
+        action="store_false",
+        help="neither read compiled programs from the user's cache folder nor keep them there",
     )
 
 

@@ -80,12 +80,19 @@ def show_results(*lines: str) -> None:
         _results.info("%s", line)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        # JAX has one type for all of XLA's status codes.
+        return getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"
+    return isinstance(error, MemoryError)
+
+
 def report_fault(fault: BaseException) -> None:
     if isinstance(fault, BrokenPipeError):  # The reader, such as `head`, has seen enough.
         return
     if isinstance(fault, OSError) and fault.filename is not None:
         log.error("%s: %s", fault.filename, fault.strerror)
-    elif isinstance(fault, MemoryError) or "RESOURCE_EXHAUSTED" in str(fault):
+    elif is_out_of_memory(fault):
         log.error("out of memory; use a smaller batch_size or sel, or more devices. %s", fault)
     else:
         log.error("%s", fault)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from jaxops.deepmd._commands.messages import FAULTS, log, report_fault
+from jaxops.deepmd._commands.messages import FAULTS, is_out_of_memory, log, report_fault
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import read_input
 from jaxops.deepmd._outputs import check_distinct
@@ -65,12 +65,14 @@ def _report(error: BaseException) -> int:
     """Say why this process ends, and return its exit status."""
     if isinstance(error, KeyboardInterrupt):
         return 128 + signal.SIGINT
-    if "Gloo" in str(error):  # JAX reports failed collectives under several types.
-        log.error("lost contact with another process: %s", error)
+    if isinstance(error, jax.errors.JaxRuntimeError) and not is_out_of_memory(error):
+        log.error("lost contact with another process, or a device failed: %s", error)
     elif isinstance(error, FAULTS):
         report_fault(error)
     else:
         traceback.print_exception(error)
+        if type(error) is ValueError:  # As a compiled call reports a failed collective, too.
+            log.error("lost contact with another process, or met the bug above: %s", error)
     return 1
 
 
