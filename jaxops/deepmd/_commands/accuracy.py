@@ -9,12 +9,13 @@ import numpy as np
 from jaxops.deepmd._commands.comparison import QUANTITIES, Pairs, compare
 from jaxops.deepmd._commands.details import Details
 from jaxops.deepmd._commands.messages import log, show_results
-from jaxops.deepmd._data import LABELS, Frames, System, find_systems
+from jaxops.deepmd._data import LABELS, Frames, System, find_systems, system_groups
 from jaxops.deepmd._data.frames import ALL_LABELS
 from jaxops.deepmd._data.stored_arrays import reading
 from jaxops.deepmd._data.system import warn_about_unsupported_files
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
+from jaxops.deepmd._input import LabelKeys, values
 
 _REPORTED = {**QUANTITIES, "fw": QUANTITIES["f"]._replace(title="Force weighted {}")}
 
@@ -66,6 +67,19 @@ def system_locations(options: Namespace) -> list[str]:
     return locations
 
 
+def _label_keys(assignments: list[str]) -> LabelKeys:
+    section = defaultdict(list)
+    for label, _, key in (assignment.partition("=") for assignment in assignments):
+        section[label].append(key)
+    try:
+        return values.label_keys(section)
+    except values.Expected:
+        raise InputError(
+            f"--label-keys is {' '.join(assignments)}, but each entry must be LABEL=KEY, where "
+            f"LABEL is one of {', '.join(values.KEYED_LABELS)}"
+        ) from None
+
+
 def _test(options: Namespace, details: Details | None) -> None:
     parity = None
     if options.plot:
@@ -73,13 +87,19 @@ def _test(options: Namespace, details: Details | None) -> None:
 
         parity = ParityPlot(options.plot)
     potential = DeepPot(options.model, exact=options.exact)
-    systems = find_systems(system_locations(options), potential.get_type_map(), labels=ALL_LABELS)
+    systems = find_systems(
+        system_locations(options),
+        potential.get_type_map(),
+        labels=ALL_LABELS,
+        label_keys=_label_keys(options.label_keys),
+    )
     warn_about_unsupported_files(systems)
     _check_labels(systems, options)
     # deepmd-kit's generator, so that a seed picks the same frames.
     random = np.random.RandomState(None if options.rand_seed is None else options.rand_seed % 2**32)
     limit, pooled = options.numb_test or None, Errors()
-    for system in systems:
+    groups = system_groups(systems)
+    for system in groups:
         errors, count = Errors(), 0
         chunks = (
             system.shuffled_chunks(random, limit) if options.shuffle_test else system.chunks(limit)
@@ -94,7 +114,7 @@ def _test(options: Namespace, details: Details | None) -> None:
             if parity:
                 parity.add(pairs)
         _print_block(errors, f"testing system : {system.name}", f"number of test data : {count}")
-    _print_block(pooled, "weighted average of errors", f"number of systems : {len(systems)}")
+    _print_block(pooled, "weighted average of errors", f"number of systems : {len(groups)}")
     if details:
         details.save()
     if parity:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxops import __version__
 
-_SYSTEM_HELP = "a system, an HDF5 file, or a folder to search for systems"
+_SYSTEM_HELP = "a system, a folder to search for systems, an HDF5 file, or a file that ASE reads"
 _LOG_LEVELS = ("ERROR", "WARNING", "INFO", "DEBUG")
 
 
@@ -88,6 +88,14 @@ def _test(parser: ArgumentParser) -> None:
     data.add_argument("-s", "--system", nargs="+", help=_SYSTEM_HELP)
     data.add_argument(
         "-f", "--datafile", metavar="FILE", type=Path, help="a file with a system on each line"
+    )
+    parser.add_argument(
+        "--label-keys",
+        metavar="LABEL=KEY",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="where ASE's files keep a label, as in energy=REF_energy force=REF_forces",
     )
     parser.add_argument(
         "-n",

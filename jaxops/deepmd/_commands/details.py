@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxops.deepmd._commands.comparison import QUANTITIES, Pairs
-from jaxops.deepmd._data import System
+from jaxops.deepmd._data import SystemGroup
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._outputs import check_writable, whole_file
 
@@ -27,10 +27,10 @@ class Details:
     def __init__(self, prefix: str) -> None:
         self._paths = detail_paths(prefix)
         self._drafts: dict[str, BinaryIO] = {}
-        self._last_system: dict[str, System] = {}
+        self._last_system: dict[str, SystemGroup] = {}
         check_writable(self._paths["e"])
 
-    def add(self, system: System, pairs: Pairs) -> None:
+    def add(self, system: SystemGroup, pairs: Pairs) -> None:
         for name, (label, predicted) in pairs.items():
             label = np.full_like(predicted, np.nan) if label is None else label
             lines = [" ".join(map("{:.18e}".format, row)) for row in np.hstack([label, predicted])]

@@ -1,8 +1,19 @@
-"""Labelled frames in deepmd-kit's four formats, read from disk as they are needed."""
+"""Labelled frames in deepmd-kit's four formats and in ASE's, read from disk as they are needed."""
 
 from jaxops.deepmd._data.batches import BatchStream
 from jaxops.deepmd._data.frames import LABELS, Frames
+from jaxops.deepmd._data.groups import SystemGroup, system_groups
 from jaxops.deepmd._data.loading import TrainingData, load_data
 from jaxops.deepmd._data.system import System, find_systems
 
-__all__ = ["LABELS", "BatchStream", "Frames", "System", "TrainingData", "find_systems", "load_data"]
+__all__ = [
+    "LABELS",
+    "BatchStream",
+    "Frames",
+    "System",
+    "SystemGroup",
+    "TrainingData",
+    "find_systems",
+    "load_data",
+    "system_groups",
+]

@@ -64,7 +64,9 @@ class TypeTranslation:
         self._stored, self._type_map = stored, type_map
         own = type_map if stored.names is None else stored.names
         # The last entry is the one that an index of -1 picks.
-        self._model_types = np.array([*(_position(name, own, type_map) for name in own), PADDING])
+        self._model_types = np.array(
+            [*(type_by_name(name, own, type_map) for name in own), PADDING]
+        )
 
     def __call__(self, indices: np.ndarray, where: str) -> np.ndarray:
         """The model's types for one frame's stored ones. ``where`` names them in an error."""
@@ -112,7 +114,8 @@ def common_type_map(systems: Sequence[StoredTypes], ntypes: int | None) -> tuple
     return names
 
 
-def _position(name: str, own: tuple[str, ...], type_map: tuple[str, ...]) -> int:
+def type_by_name(name: str, own: tuple[str, ...], type_map: tuple[str, ...]) -> int:
+    """The model's number for one of the data's ``own`` names. It is negative if there is none."""
     if name in type_map:
         return type_map.index(name)
     # FE is Fe, unless the data tells the two apart.

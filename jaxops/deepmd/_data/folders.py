@@ -185,6 +185,13 @@ def system_folders(location: str) -> Iterator[Folder]:
         yield from _search(Hdf5Folder(name, root.id, _Hdf5File.of(root.id)), set())
 
 
+def is_ase_file(path: Path) -> bool:
+    """Whether this is a file, and in none of deepmd-kit's formats."""
+    is_deepmd_kits = path.suffix.lower() in (".raw", ".npy", ".h5", ".hdf5", ".lmdb", ".mdb")
+    with reading(str(path)):
+        return path.is_file() and not is_deepmd_kits and not h5py.is_hdf5(path)
+
+
 def split_location(location: str) -> tuple[Path, str]:
     """Split off the group at the # that follows an existing file; a path may hold # too."""
     whole = os.path.expanduser(location)  # noqa: PTH111 (Path's raises for an unknown user)

@@ -61,12 +61,18 @@ class FrameSet:
         """How many times each frame counts in a shuffle, by ``numb_copy``."""
         return np.ones(self.nframes, np.int64) if self._copies is None else self._copies
 
-    def read(self, index: np.ndarray, types: np.ndarray | TypeTranslation) -> Frames:
+    @property
+    def positions(self) -> np.ndarray:
+        """The `Frames.index` of each frame."""
+        return np.arange(self.nframes)
+
+    def read(self, index: np.ndarray, types: np.ndarray | TypeTranslation | None) -> Frames:
         """These frames. ``types`` is the system's, or the translation of each frame's own."""
         arrays = {field: self._rows(field, index) for field in self._arrays}
         if isinstance(types, np.ndarray):
             atype = types[None].repeat(len(index), axis=0)
         else:
+            assert types is not None
             atype = self._own_types(arrays.pop("atype"), index, types)
             for field in arrays.keys() & _PER_ATOM.keys():
                 arrays[field][atype == PADDING] = 0

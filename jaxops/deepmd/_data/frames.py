@@ -25,7 +25,7 @@ class Frames:
     atom_energy: np.ndarray | None = None  # (F, N)
     atom_pref: np.ndarray | None = None  # (F, N), the weight of each atom's force error
     source: str = ""  # The set that holds the frames.
-    index: np.ndarray | None = None  # (F,), each frame's position in that set
+    index: np.ndarray | None = None  # (F,), each frame's position in that set, or in ASE's file
 
     def __len__(self) -> int:
         return len(self.coord)

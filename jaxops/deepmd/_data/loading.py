@@ -55,6 +55,7 @@ def _find(config: TrainingInput, data: DataInput, type_map: Sequence[str] | None
         type_map,
         ntypes=config.model.ntypes,
         set_prefix=data.set_prefix,
+        label_keys=data.label_keys or config.training_data.label_keys,
         labels=config.loss.labels | {"energy"},  # The energy bias needs energies, loss or not.
     )
 

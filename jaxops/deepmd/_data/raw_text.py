@@ -94,17 +94,23 @@ class TextArray:
         if line[-1:].isspace():
             return
         tail = self._lines(slice(-_ROWS_THAT_SHOW_THE_FORMAT, None))
-        *others, last = (word for _, row in tail for word in _words_of(row))
-        formats = set(map(_number_format, others))
-        if len(formats) != 1:
-            return
-        usual, own = formats.pop(), _number_format(last)
-        # Short numbers may be typed by hand, and then differ in length.
-        if len(usual) > 6 and own != usual and usual.startswith(own):
-            raise InputError(
-                f"{self.name}, line {number}: the file seems cut short, since it ends in "
-                f"{last[:40]} after numbers like {others[-1][:40]}. If it is whole, end the line"
-            )
+        entries = [word for _, row in tail for word in _words_of(row)]
+        check_last_number(entries, f"{self.name}, line {number}")
+
+
+def check_last_number(entries: list[str], where: str) -> None:
+    """Refuse the last entries of a file with no line end, if the very last lacks some digits."""
+    *others, last = entries
+    formats = set(map(_number_format, others))
+    if len(formats) != 1:
+        return
+    usual, own = formats.pop(), _number_format(last)
+    # Short numbers may be typed by hand, and then differ in length.
+    if len(usual) > 6 and own != usual and usual.startswith(own):
+        raise InputError(
+            f"{where}: the file seems cut short, since it ends in {last[:40]} after numbers like "
+            f"{others[-1][:40]}. If it is whole, end the line"
+        )
 
 
 def words(line: str) -> list[str]:

@@ -1,9 +1,13 @@
-"""How many frames of each system make a batch, and how often each system is drawn."""
+"""How many frames of each system make a batch, and how often each system is drawn.
+
+An input's lists and ranges count groups of systems, so that a file is one entry however it splits.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from jaxops.deepmd._data.groups import SystemGroup, system_groups
 from jaxops.deepmd._data.system import System
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import BatchRule, DataInput
@@ -29,8 +33,9 @@ def batch_sizes(systems: Sequence[System], options: DataInput) -> tuple[int, ...
     if isinstance(rule, int):
         return (rule,) * len(systems)
     if isinstance(rule, tuple):
-        _check_length("batch_size", rule, systems)
-        return rule
+        groups = system_groups(systems)
+        _check_length("batch_size", rule, groups)
+        return tuple(size for size, group in zip(rule, groups, strict=True) for _ in group.systems)
     if rule.kind == "auto":
         return tuple(-(-rule.atoms // system.natoms) for system in systems)
     return tuple(max(1, rule.atoms // system.natoms) for system in systems)
@@ -38,18 +43,27 @@ def batch_sizes(systems: Sequence[System], options: DataInput) -> tuple[int, ...
 
 def probabilities(systems: Sequence[System], batches: np.ndarray, options: DataInput) -> np.ndarray:
     """The chance of drawing each system, given how many ``batches`` each holds."""
+    groups = system_groups(systems)
+    group_of = np.repeat(np.arange(len(groups)), [len(group.systems) for group in groups])
+    totals = np.bincount(group_of, batches)
+    return _group_probabilities(groups, totals, options)[group_of] * (batches / totals[group_of])
+
+
+def _group_probabilities(
+    groups: Sequence[SystemGroup], batches: np.ndarray, options: DataInput
+) -> np.ndarray:
     if options.sys_probs is not None:
-        _check_length("sys_probs", options.sys_probs, systems)
+        _check_length("sys_probs", options.sys_probs, groups)
         weights = _given_probabilities(np.array(options.sys_probs), batches)
     elif isinstance(options.auto_prob, str):
-        weights = np.ones(len(systems)) if options.auto_prob == "prob_uniform" else batches
+        weights = np.ones(len(groups)) if options.auto_prob == "prob_uniform" else batches
     else:
-        weights = np.zeros(len(systems))
+        weights = np.zeros(len(groups))
         for block in options.auto_prob:
-            if block.start >= len(systems):
+            if block.start >= len(groups):
                 raise InputError(
                     f"auto_prob has the range {block.start}:{block.stop}, "
-                    f"but the systems found are numbered from 0 to {len(systems) - 1}"
+                    f"but the systems found are numbered from 0 to {len(groups) - 1}"
                 )
             share = batches[block.start : block.stop]
             weights[block.start : block.stop] = block.weight * (share / share.sum())
@@ -67,10 +81,10 @@ def _given_probabilities(given: np.ndarray, batches: np.ndarray) -> np.ndarray:
     return np.maximum(given, 0) + max(0, 1 - total) * open_share / max(1, open_share.sum())
 
 
-def _check_length(key: str, entries: Sequence[float], systems: Sequence[System]) -> None:
-    if len(entries) != len(systems):
-        names = ", ".join(system.name for system in systems[:5]) + ", ..." * (len(systems) > 5)
+def _check_length(key: str, entries: Sequence[float], groups: Sequence[SystemGroup]) -> None:
+    if len(entries) != len(groups):
+        names = ", ".join(group.name for group in groups[:5]) + ", ..." * (len(groups) > 5)
         raise InputError(
             f"{key} has {len(entries)} entries, but it needs one for each of the "
-            f"{len(systems)} systems found ({names})"
+            f"{len(groups)} systems found ({names})"
         )

@@ -1,5 +1,6 @@
 """Systems: finding them, and reading their frames."""
 
+import contextlib
 import logging
 import os
 import re
@@ -7,15 +8,20 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxops.deepmd._data.atom_types import StoredTypes, TypeTranslation, common_type_map
-from jaxops.deepmd._data.folders import Folder, holds, system_folders
+from jaxops.deepmd._data.folders import Folder, holds, is_ase_file, split_location, system_folders
 from jaxops.deepmd._data.frame_set import FrameSet
 from jaxops.deepmd._data.frames import LABELS, Frames
 from jaxops.deepmd._data.shuffle import Shuffle
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._input import LabelKeys
+
+if TYPE_CHECKING:
+    from jaxops.deepmd._data.trajectory import Trajectory, TrajectoryReader, TrajectorySet
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +38,9 @@ class System:
     natoms: int
     periodic: bool
     type_map: tuple[str, ...]  # The model's, which numbers the types in every `Frames`.
-    sets: tuple[FrameSet, ...]
-    types: np.ndarray | TypeTranslation  # The latter if each frame has its own.
+    sets: "tuple[FrameSet | TrajectorySet, ...]"
+    types: np.ndarray | TypeTranslation | None  # An array only if all frames have the same.
+    file: "Trajectory | None" = None  # The file that ASE read, which other systems may share.
 
     @property
     def nframes(self) -> int:
@@ -45,13 +52,18 @@ class System:
         """The labels that at least one set has."""
         return frozenset(label for frame_set in self.sets for label in frame_set.labels)
 
+    @property
+    def chunk_size(self) -> int:
+        """How many frames are read at once in a pass over the data."""
+        return max(1, _ATOMS_PER_CHUNK // self.natoms)
+
     def read(self, set_index: int, index: np.ndarray) -> Frames:
         """The frames at these positions in one set."""
         return self.sets[set_index].read(index, self.types)
 
     def chunks(self, limit: int | None = None) -> Iterator[Frames]:
         """The first ``limit`` frames in order, in pieces of bounded size that span no two sets."""
-        size = max(1, _ATOMS_PER_CHUNK // self.natoms)
+        size = self.chunk_size
         left = self.nframes if limit is None else limit
         for set_index, frame_set in enumerate(self.sets):
             count = min(frame_set.nframes, left)
@@ -63,7 +75,7 @@ class System:
         self, random: np.random.RandomState, limit: int | None = None
     ) -> Iterator[Frames]:
         """Like `chunks`, after shuffling the frames of all sets together, with their copies."""
-        size = max(1, _ATOMS_PER_CHUNK // self.natoms)
+        size = self.chunk_size
         shuffle = Shuffle(np.concatenate([frame_set.copies for frame_set in self.sets]), random)
         count = shuffle.length if limit is None else min(limit, shuffle.length)
         set_starts = np.cumsum([0, *(frame_set.nframes for frame_set in self.sets)])
@@ -74,6 +86,14 @@ class System:
                 yield self.read(set_index, index[sets == set_index] - set_starts[set_index])
 
 
+class _StoredSystem(NamedTuple):
+    """A system in one of deepmd-kit's formats, before the model's types are known."""
+
+    types: StoredTypes
+    periodic: bool
+    sets: tuple[FrameSet, ...]
+
+
 def find_systems(
     paths: Location | Sequence[Location],
     type_map: Sequence[str] | None = None,
@@ -81,30 +101,59 @@ def find_systems(
     ntypes: int | None = None,
     set_prefix: str = "set",
     labels: Collection[str] = LABELS,
+    label_keys: LabelKeys = (),
 ) -> list[System]:
     """Every system at or under each path, with shapes checked and types numbered by ``type_map``.
 
     Without a ``type_map`` the data's own is used, and data without names gets ``Type_0``, ...
     for ``ntypes`` types. Only the files of ``labels`` are opened.
+
+    A file that ASE reads gives a system for each atom count, periodicity and choice of labels among
+    its frames, and ``label_keys`` says where it keeps its labels.
     """
-    found = []
+    found: list[_StoredSystem | Trajectory] = []
     listings: dict[Hashable, list[str]] = defaultdict(list)
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        here = []
-        for folder in system_folders(os.fspath(path)):
-            here.append(_open(folder, set_prefix, labels))
-            listings[folder.identity].append(folder.name)
-        if not here:
-            raise InputError(f"{os.fspath(path)}: no system found; nothing in it holds a type.raw")
-        found += here
-    names = tuple(type_map or common_type_map([stored for stored, _, _ in found], ntypes))
-    systems = [_system(stored, periodic, sets, names) for stored, periodic, sets in found]
-    if unnamed := [stored.system for stored, _, _ in found if stored.names is None]:
+    reader = None
+    with contextlib.ExitStack() as stack:
+        for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+            location = os.fspath(given)
+            path, group = split_location(location)
+            if not group and is_ase_file(path):
+                reader = reader or stack.enter_context(_trajectory_reader(labels, label_keys))
+                found.append(reader.read(path))
+                listings[path.resolve()].append(str(path))
+                continue
+            before = len(found)
+            for folder in system_folders(location):
+                found.append(_open(folder, set_prefix, labels))
+                listings[folder.identity].append(folder.name)
+            if len(found) == before:
+                raise InputError(
+                    f"{location}: no system found; nothing in it holds a type.raw. Extended XYZ "
+                    "and ASE's other files are not searched for, so name each"
+                )
+    stored = [own.types for own in found if isinstance(own, _StoredSystem)]
+    names = tuple(type_map or (common_type_map(stored, ntypes) if stored else ()))
+    if reader:
+        reader.report()
+        # Folders without names leave no way to match their types with the files' elements.
+        if not type_map and (not stored or any(own.names for own in stored)):
+            names = reader.completed_type_map(names, ntypes)
+    systems = [system for own in found for system in _systems(own, names)]
+    if unnamed := [own.system for own in stored if own.names is None]:
         others = f" and {len(unnamed) - 1} more" * (len(unnamed) > 1)
         numbering = ", ".join(f"{index}={name}" for index, name in enumerate(names))
         _log.info("no type_map.raw in %s%s; taking %s", unnamed[0], others, numbering)
     _warn_about_repeats(listings.values())
     return systems
+
+
+def _trajectory_reader(
+    labels: Collection[str], label_keys: LabelKeys
+) -> "contextlib.closing[TrajectoryReader]":
+    from jaxops.deepmd._data.trajectory import TrajectoryReader  # ASE is slow to import.
+
+    return contextlib.closing(TrajectoryReader(labels, label_keys))
 
 
 def warn_about_unsupported_files(systems: Sequence[System]) -> None:
@@ -131,9 +180,7 @@ def _warn_about_repeats(listings: Iterable[list[str]]) -> None:
         )
 
 
-def _open(
-    folder: Folder, set_prefix: str, labels: Collection[str]
-) -> tuple[StoredTypes, bool, tuple[FrameSet, ...]]:
+def _open(folder: Folder, set_prefix: str, labels: Collection[str]) -> _StoredSystem:
     stored = StoredTypes.read(folder)
     periodic = not holds(folder, "nopbc")
     layout = (len(stored.indices), periodic, labels)
@@ -151,7 +198,7 @@ def _open(
     filled = tuple(frame_set for frame_set in sets if frame_set.nframes)
     if not filled:
         raise InputError(f"{folder.name}: the system has no frames")
-    return stored, periodic, filled
+    return _StoredSystem(stored, periodic, filled)
 
 
 def _set_folder(system: Folder, name: str) -> Folder:
@@ -162,9 +209,13 @@ def _set_folder(system: Folder, name: str) -> Folder:
     return folder
 
 
-def _system(
-    stored: StoredTypes, periodic: bool, sets: tuple[FrameSet, ...], type_map: tuple[str, ...]
-) -> System:
+def _systems(found: "_StoredSystem | Trajectory", type_map: tuple[str, ...]) -> list[System]:
+    if not isinstance(found, _StoredSystem):
+        return [
+            System(own.name, own.natoms, own.periodic, type_map, (own,), None, found)
+            for own in found.sets(type_map)
+        ]
+    stored, periodic, sets = found
     translate = TypeTranslation(stored, type_map)
     mixed = any(frame_set.mixed for frame_set in sets)
     if mixed and stored.names is None:
@@ -175,4 +226,4 @@ def _system(
                 f"{frame_set.name}/real_atom_types.npy is missing, but other sets have one"
             )
     types = translate if mixed else translate(stored.indices, f"{stored.system}/type.raw")
-    return System(stored.system, len(stored.indices), periodic, type_map, sets, types)
+    return [System(stored.system, len(stored.indices), periodic, type_map, sets, types)]

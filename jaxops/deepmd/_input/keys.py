@@ -180,6 +180,7 @@ TRAINING_DATA = Keys(
     {
         "systems": lambda value: list_of(text, 1)(value if isinstance(value, list) else [value]),
         "set_prefix": text,
+        "label_keys": values.label_keys,
         "batch_size": values.batch_size,
         "auto_prob": values.auto_prob,
         "sys_probs": nullable(list_of(values.real, 1)),

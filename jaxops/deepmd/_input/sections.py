@@ -221,6 +221,10 @@ class ProbabilityBlock:
     weight: float
 
 
+# For some quantities, the keys to look under in files that ASE reads. The first present is taken.
+LabelKeys = tuple[tuple[str, tuple[str, ...]], ...]
+
+
 @dataclass(frozen=True)
 class DataInput:
     """``training.training_data`` or ``training.validation_data``."""
@@ -231,6 +235,7 @@ class DataInput:
     sys_probs: tuple[float, ...] | None = None
     numb_btch: int = 1
     set_prefix: str = "set"
+    label_keys: LabelKeys = ()
 
 
 @dataclass(frozen=True)

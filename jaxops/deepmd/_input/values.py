@@ -10,11 +10,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jaxops.deepmd._input.sections import BatchRule, ProbabilityBlock
+from jaxops.deepmd._input.sections import BatchRule, LabelKeys, ProbabilityBlock
 
 Converter = Callable[[Any], Any]
 
 MAX_INTEGER = 2**31 - 1
+KEYED_LABELS = ("energy", "force", "virial", "stress", "atom_energy", "atom_pref")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -176,6 +177,28 @@ def auto_prob(value: Any) -> str | tuple[ProbabilityBlock, ...]:
             "no negative weight and at least one above 0"
         )
     return tuple(blocks)
+
+
+def label_keys(value: Any) -> LabelKeys:
+    """For some quantities, a key or a list of keys.
+
+    >>> label_keys({"forces": "dft_forces", "energy": ["REF_energy", "energy"]})
+    (('energy', ('REF_energy', 'energy')), ('force', ('dft_forces',)))
+    """
+    quantity = choice(*KEYED_LABELS, aliases={"forces": "force", "atom_ener": "atom_energy"})
+    found: dict[str, tuple[str, ...]] = {}
+    try:
+        if not isinstance(value, dict | None):
+            raise Expected
+        for name, keys in (value or {}).items():
+            if not str(name).startswith("_"):
+                listed = list_of(text, 1)(keys if isinstance(keys, list) else [keys])
+                found[quantity(name)] = found.get(quantity(name), ()) + listed
+    except Expected:
+        raise Expected(
+            f"a section that gives a key or a list of keys for any of {', '.join(KEYED_LABELS)}"
+        ) from None
+    return tuple(sorted(found.items()))
 
 
 def _squeezed(value: Any) -> str:

@@ -195,3 +195,24 @@ def test_a_full_disk_leaves_the_earlier_files(tmp_path, capsys, options, file):
         status = command(tmp_path, *arguments)
     assert status == 1 and f"cannot write {file}: File too large" in capsys.readouterr().err
     assert contents(tmp_path) == before
+
+
+def test_an_xyz_file_is_tested_as_one_system_in_its_own_order(tmp_path, capsys):
+    arrays, lines = labelled_arrays(3), []
+    write_npy(tmp_path / "npy", arrays, types=TYPES)
+    for frame in range(3):
+        cell = 'Lattice="5 0 0 0 5 0 0 0 5"' * (frame != 1)
+        columns = "Properties=species:S:1:pos:R:3:F:R:3"
+        lines += ["5", f"{cell} {columns} E={arrays['energy'][frame]}"]
+        rows = np.hstack([arrays[stem][frame].reshape(5, 3) for stem in ("coord", "force")])
+        lines += [" ".join(["OH"[t], *map(str, row)]) for t, row in zip(TYPES, rows, strict=True)]
+    (tmp_path / "a.xyz").write_text("\n".join(lines) + "\n")
+    assert run_test(tmp_path, "-s", "a.xyz", "--label-keys", "E") == 1
+    assert "each entry must be LABEL=KEY" in capsys.readouterr().err
+    assert run_test(tmp_path, "-s", "a.xyz", "--label-keys", "energy=E", "force=F", "-d", "x") == 0
+    assert "system : a.xyz\n# number of test data : 3\n" in capsys.readouterr().out
+    assert run_test(tmp_path, "-s", "npy", "-d", "n") == 0
+    for name, periodic in (("e", [0, 2]), ("f", np.r_[:5, 10:15])):
+        found, expected = (np.loadtxt(tmp_path / f"{prefix}.{name}.out") for prefix in "xn")
+        np.testing.assert_array_equal(found[:, 0], expected[:, 0])
+        np.testing.assert_allclose(found[periodic], expected[periodic], atol=1e-6)
