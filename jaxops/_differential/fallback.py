@@ -1,38 +1,119 @@
 """Series through any function that JAX can differentiate, at a cost exponential in the order."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
+from jax.flatten_util import ravel_pytree
 
 from jaxops._differential.algebra import Algebra, Block, Monomial
 from jaxops._differential.equations import (
     ArraysFunction,
+    as_function,
     is_inexact,
     of_operands,
     push_forward,
     varying,
 )
-from jaxops._differential.series import Channels, Series, derived, order_of, value_of
+from jaxops._differential.series import Channels, Series, derived, order_of, total, value_of
+
+# mixed(function, inputs) differentiates a function of arrays once in each of n parameters on which
+# those depend. It gets the 2ⁿ derivatives of the arrays by each subset of the parameters.
+Inputs = Sequence[Sequence[jax.Array]]
+Mixed = Callable[[ArraysFunction, Inputs], list[jax.Array]]
 
 
 def by_nested_jvp(
     algebra: Algebra, function: ArraysFunction, operands: Sequence[Any], has_only_vjp: bool = False
 ) -> list[Any]:
+    def mixed(function: ArraysFunction, inputs: Inputs) -> list[jax.Array]:
+        if not (half := len(inputs) // 2):
+            return function(*inputs[0])
+        lower, point, direction = lambda *xs: mixed(function, xs), inputs[:half], inputs[half:]
+        return push_forward(lower, point, direction, has_only_vjp)
+
+    return _by_monomials(algebra, function, operands, mixed)
+
+
+def by_nested_grad(
+    algebra: Algebra, function: ArraysFunction, operands: Sequence[Any]
+) -> list[Any]:
+    """By reverse mode alone, which takes a pass for each element of the results."""
+    return _by_monomials(algebra, function, operands, _mixed_in_reverse)
+
+
+def is_adjoint_solver(equation: JaxprEqn, operands: Sequence[Any]) -> bool:
+    """Whether a ``custom_vjp`` loops, and its rule calls one that loops too, as with ``odeint``.
+
+    Each reverse pass makes such a program several times as long, and a JVP takes two of them.
+    """
+    if not _is_solver(equation):
+        return False
+    function = of_operands(as_function(equation), operands, varying(operands))
+
+    def pulled_back(*point: Any) -> Any:
+        results, pull_back = jax.vjp(lambda *xs: _floats(function(*xs)), *point)
+        return jax.make_jaxpr(pull_back)(results)
+
+    rules = []
+    point = [value_of(operands[i]) for i in varying(operands)]
+    jax.eval_shape(lambda: rules.append(pulled_back(*point)))
+    return any(_is_solver(inner) for outer in rules[0].eqns for inner in _within(outer))
+
+
+def _is_solver(equation: JaxprEqn) -> bool:
+    loops = primitives.while_p, primitives.scan_p
+    is_custom = equation.primitive is primitives.custom_vjp_call_p
+    return is_custom and any(inner.primitive in loops for inner in _within(equation))
+
+
+def _within(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    yield equation
+    for jaxpr in jaxprs_in_params(equation.params):
+        for inner in jaxpr.eqns:
+            yield from _within(inner)
+
+
+def _floats(arrays: Sequence[Any]) -> list[Any]:
+    return [y for y in arrays if is_inexact(jax.typeof(y))]
+
+
+def _mixed_in_reverse(function: ArraysFunction, inputs: Inputs) -> list[jax.Array]:
+    def parts(*point: jax.Array) -> list[Any]:
+        return [(y.real, y.imag) if jnp.iscomplexobj(y) else y for y in function(*point)]
+
+    def mixed(weights: Any, *inputs: Sequence[jax.Array]) -> jax.Array:
+        if not (half := len(inputs) // 2):
+            return _paired(weights, parts(*inputs[0]))
+        return _paired(jax.grad(lambda xs: mixed(weights, *xs))(inputs[:half]), inputs[half:])
+
+    flat, unravel = ravel_pytree(parts(*inputs[0]))
+    elements = jax.vmap(lambda row: mixed(unravel(row), *inputs))(jnp.diag(jnp.ones_like(flat)))
+    results = unravel(elements.astype(flat.dtype))
+    return [lax.complex(*y) if isinstance(y, tuple) else y for y in results]
+
+
+def _paired(cotangents: Any, tangents: Any) -> jax.Array:
+    pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(tangents), strict=True)
+    return total([jnp.sum(a * b).real for a, b in pairs])
+
+
+def _by_monomials(
+    algebra: Algebra, function: ArraysFunction, operands: Sequence[Any], mixed: Mixed
+) -> list[Any]:
     """Differentiate along polynomials that have the operands' channels, monomial by monomial."""
     values, moving = function(*map(value_of, operands)), varying(operands)
     floating = [i for i, y in enumerate(values) if is_inexact(jax.typeof(y))]
     restricted = of_operands(function, operands, moving)
+    point = [value_of(operands[i]) for i in moving]
 
     def nested(*inputs: list[jax.Array]) -> list[jax.Array]:
-        if len(inputs) == 1:
-            results = restricted(*inputs[0])
-            return [results[i] for i in floating]
-        half = len(inputs) // 2
-        return push_forward(nested, inputs[:half], inputs[half:], has_only_vjp)
+        return mixed(lambda *xs: _floats(restricted(*xs)), (point, *inputs))
 
     channels: dict[int, Channels] = {i: {} for i in floating}
     for block in algebra.blocks(order_of(operands)):
@@ -45,9 +126,7 @@ def by_nested_jvp(
             for subset in itertools.product((False, True), repeat=block.degree)
             if any(subset)
         ]
-        point = [value_of(operands[i]) for i in moving]
-        results = jax.vmap(lambda *inputs, point=point: nested(point, *inputs))(*inputs)
-        for i, y in zip(floating, results, strict=True):
+        for i, y in zip(floating, jax.vmap(nested)(*inputs), strict=True):
             channels[i][block] = _combined(y, block, rows, weights)
     return [derived(y, channels.get(i, {}), operands) for i, y in enumerate(values)]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from jaxops._differential import control_flow, rules
@@ -18,7 +19,7 @@ from jaxops._differential.equations import (
     push_forward,
     varying,
 )
-from jaxops._differential.fallback import by_nested_jvp
+from jaxops._differential.fallback import by_nested_grad, by_nested_jvp, is_adjoint_solver
 from jaxops._differential.series import (
     Series,
     channels_of,
@@ -64,6 +65,11 @@ def apply(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list
         channels = composed(algebra, x.order, derivatives, value, x.channels)
         return [derived(function(value)[0], channels, operands)]
     has_only_vjp = equation.primitive is primitives.custom_vjp_call_p
+    if has_only_vjp:
+        # A jaxpr holds constants as NumPy does, which the rule may not index with a tracer.
+        operands = [jnp.asarray(x) if hasattr(x, "__array__") else x for x in operands]
+        if is_adjoint_solver(equation, operands):
+            return by_nested_grad(algebra, function, operands)
     if not is_in_tangent(operands):
         return by_own_rule(algebra, function, operands, has_only_vjp)
     # This is part of a JVP rule, so going by its own rule might never end.

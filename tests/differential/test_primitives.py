@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 from jax.scipy import special
 
 import jaxops
@@ -190,6 +191,38 @@ def test_a_custom_vjp_whose_rule_calls_one_on_the_cotangent():
     assert_agrees(
         lambda x: divide(x[0] * x[1], 2 + x[0]), reference=lambda x: x.prod() / (2 + x[0])
     )
+
+
+def test_an_adjoint_ode_solver():
+    """y′ = -y² from y(0) = x gives x/(1 + xt), whose second derivative is -2t/(1 + xt)³."""
+    times = np.array([0.0, 1.0, 2.0])
+
+    def solution(x):
+        return odeint(lambda y, t: -y * y, x, jnp.array(times))
+
+    got = quick_jit(jaxops.laplacian(solution))(0.5)
+    np.testing.assert_allclose(got, -2 * times / (1 + 0.5 * times) ** 3, rtol=1e-5)
+
+
+def test_an_implicit_solver_with_complex_results():
+    @jax.custom_vjp
+    def divide(a, b):
+        return lax.fori_loop(0, 2, lambda _, y: lax.stop_gradient(a / b), a)
+
+    def backward(saved, ct):
+        y, b = saved
+        share = divide(ct, b)
+        return share, -share * y
+
+    divide.defvjp(lambda a, b: (y := divide(a, b), (y, b)), backward)
+
+    def quotient(x, divide=divide):
+        y = divide(x * x[::-1] + 1j * x, 2 + 1j * x)
+        return (y * y).imag
+
+    expected = jax.hessian(lambda x: quotient(x, jnp.divide))
+    got, want = quick_jit(lambda x: (jaxops.laplacian(quotient)(x), expected(x)))(W[0, :2])
+    np.testing.assert_allclose(got, np.trace(want, axis1=1, axis2=2), rtol=1e-12)
 
 
 def test_numpy_points_that_a_jitted_loss_closes_over():
