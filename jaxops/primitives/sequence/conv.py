@@ -90,7 +90,8 @@ def _conv_with_bias(
     check_dtypes("sequence_conv", ("x", "filter", "bias")[: len(operands)], operands, "inexact")
     dtype = inexact_dtype(jax.ShapeDtypeStruct((), jnp.result_type(*operands)))
     x, filter = x.astype(working_dtype(dtype)), filter.astype(working_dtype(dtype))
-    y = _conv(x, filter.reshape(size, x.shape[1], filter.shape[1]), offsets, start=start)
+    taps = filter.reshape(size, x.shape[1], filter.shape[1])
+    y = _conv(x, taps, offsets, start=start, backward=False)
     if bias is not None:  # Adding it outside the primitive keeps that bilinear.
         every_row = jnp.broadcast_to(bias.astype(y.dtype), y.shape)
         y = y + _without_spare_rows(every_row, offsets)
@@ -125,7 +126,9 @@ def _windows(x: jax.Array, distances: Sequence[int], offsets: jax.Array) -> jax.
     return jnp.concatenate(_neighbors([x] * len(distances), distances, offsets), axis=1)
 
 
-def _formula(x: jax.Array, filter: jax.Array, offsets: jax.Array, *, start: int) -> jax.Array:
+def _formula(
+    x: jax.Array, filter: jax.Array, offsets: jax.Array, *, start: int, backward: bool
+) -> jax.Array:
     size, columns, filters = filter.shape
     distances = range(start, start + size)
     y: Any
@@ -133,7 +136,8 @@ def _formula(x: jax.Array, filter: jax.Array, offsets: jax.Array, *, start: int)
         y = sum(map(jnp.multiply, _neighbors([x] * size, distances, offsets), filter))
     elif columns >= filters >= _WIDE:
         y = sum(_neighbors([x @ tap for tap in filter], distances, offsets))
-    elif columns > filters:
+    elif columns > filters or (backward and columns == filters):
+        # At equal widths only the forward pass makes windows, which the filter's gradient shares.
         products = x @ filter.transpose(1, 0, 2).reshape(columns, size * filters)
         y = sum(_neighbors(jnp.split(products, size, axis=1), distances, offsets))
     else:
@@ -167,7 +171,7 @@ def _conv_transposed(dy: jax.Array, filter: jax.Array, offsets: jax.Array, start
     # The filter's gradient masks dy too, so XLA can store it once for both.
     dy = _without_spare_rows(dy, offsets)
     mirrored = lax.rev(filter, (0,)).transpose(0, 2, 1)
-    return _conv(dy, mirrored, offsets, start=1 - start - filter.shape[0])
+    return _conv(dy, mirrored, offsets, start=1 - start - filter.shape[0], backward=True)
 
 
 _conv: define.Operator = define.structured(
@@ -176,8 +180,10 @@ _conv: define.Operator = define.structured(
     infer=lambda x, filter, offsets, **_: x.update(shape=(x.shape[0], filter.shape[2])),
     jvp=("linear", "linear", None),
     transpose=(
-        lambda ct, x, filter, offsets, *, start: _conv_transposed(ct, filter, offsets, start),
-        lambda ct, x, filter, offsets, *, start: _filter_grad(
+        lambda ct, x, filter, offsets, *, start, backward: _conv_transposed(
+            ct, filter, offsets, start
+        ),
+        lambda ct, x, filter, offsets, *, start, backward: _filter_grad(
             x, ct, offsets, start=start, size=filter.shape[0]
         ),
         None,
@@ -190,7 +196,9 @@ _filter_grad: define.Operator = define.structured(
     jvp=("linear", "linear", None),
     transpose=(
         lambda ct, x, dy, offsets, *, start, size: _conv_transposed(dy, ct, offsets, start),
-        lambda ct, x, dy, offsets, *, start, size: _conv(x, ct, offsets, start=start),
+        lambda ct, x, dy, offsets, *, start, size: _conv(
+            x, ct, offsets, start=start, backward=False
+        ),
         None,
     ),
 )
