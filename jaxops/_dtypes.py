@@ -21,6 +21,19 @@ def check_dtypes(name: str, names: Sequence[str], operands: Sequence[Any], dtype
             raise ValueError(f"{name}: {argument} must not be unreduced, got {jax.typeof(x)}")
 
 
+def checked_float_dtype(name: str, dtype: Any, allow_complex: bool = False) -> np.dtype:
+    """The dtype that an argument called ``dtype`` names."""
+    kinds = "floating or complex" if allow_complex else "floating"
+    message = f"{name}: dtype must be {kinds}, got {dtype!r}"
+    try:
+        dtype = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(message) from None
+    if not jnp.issubdtype(dtype, jnp.inexact if allow_complex else jnp.floating):
+        raise TypeError(message)
+    return dtype
+
+
 def working_dtype(dtype: Any) -> np.dtype:
     """The dtype to compute in: floats narrower than float32 are widened."""
     narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxops._dtypes import check_dtypes, working_dtype
+from jaxops._dtypes import check_dtypes, checked_float_dtype, working_dtype
 from jaxops._operands import as_float, check_numbers
 from jaxops._static import static_shape
 from jaxops.define._align import broadcasts_to, vary_together, with_mesh
@@ -142,13 +142,7 @@ class _Sampler(Operator):
     def _checked_dtype(self, dtype: Any) -> np.dtype | None:
         if dtype is None:
             return None
-        try:
-            valid = jnp.issubdtype(dtype, jnp.inexact if self._allow_complex else jnp.floating)
-        except TypeError:
-            valid = False
-        if not valid:
-            kinds = "floating or complex" if self._allow_complex else "floating"
-            raise TypeError(f"{self.name}: dtype must be {kinds}, got {dtype!r}")
+        checked_float_dtype(self.name, dtype, self._allow_complex)
         available = jax.dtypes.canonicalize_dtype(dtype)
         # Python's types ask for no width. NumPy's dtypes compare equal to them, hence `is`.
         if dtype is not float and dtype is not complex and available != np.dtype(dtype):

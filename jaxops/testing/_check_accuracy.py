@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental.jet import jet
 from jax.typing import DTypeLike
 
+from jaxops._dtypes import checked_float_dtype
 from jaxops._grad_mode import enable_grad
 from jaxops._operands import ArrayOperand, unboxed
 from jaxops.testing._subject import unwrapped
@@ -91,7 +92,7 @@ def check_accuracy(
     if mode not in _MODES:
         raise ValueError(f"check_accuracy: mode must be one of {_MODES}, got {mode!r}")
     name = name or getattr(unwrapped(op), "__name__", None) or repr(op)
-    dtype = _inexact_dtype(dtype)
+    dtype = checked_float_dtype("check_accuracy", dtype, allow_complex=True)
     operands = _operands(points or [_default_points()], dtype)
     needs_x64 = jax.dtypes.canonicalize_dtype(dtype) != dtype
     with jax.enable_x64(needs_x64 or jax.enable_x64.value), jax.disable_jit(False), enable_grad():
@@ -106,17 +107,6 @@ def check_accuracy(
                 + _finding(operands, computed[:, n], true[:, n], errors[:, n], n, bound)
             )
     return errors.max(axis=(2, 3)).T
-
-
-def _inexact_dtype(dtype: Any) -> np.dtype:
-    message = f"check_accuracy: dtype must be floating or complex, got {dtype!r}"
-    try:
-        dtype = jnp.dtype(dtype)
-    except TypeError:
-        raise TypeError(message) from None
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        raise TypeError(message)
-    return dtype
 
 
 def _default_points() -> np.ndarray:

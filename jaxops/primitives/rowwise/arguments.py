@@ -56,19 +56,6 @@ def checked_reduction(name: str, reduction: Any) -> str:
     return reduction
 
 
-def checked_float_dtype(name: str, dtype: Any) -> np.dtype | None:
-    if dtype is None:
-        return None
-    message = f"{name}: dtype must be a real floating dtype, got {reprlib.repr(dtype)}"
-    try:
-        dtype = jnp.dtype(dtype)
-    except TypeError:
-        raise TypeError(message) from None
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(message)
-    return dtype
-
-
 def result_dtype(*operands: jax.Array | None) -> np.dtype:
     """The float that the operands which are present promote to."""
     joint = jnp.result_type(*(x for x in operands if x is not None))

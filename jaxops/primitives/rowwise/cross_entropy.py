@@ -13,15 +13,9 @@ from jaxops import define
 from jaxops._dtypes import working_dtype
 from jaxops._operands import ArrayOperand, as_int32
 from jaxops._static import concrete, is_integer, static_number
-from jaxops.primitives.kernels.rows import row_element
 from jaxops.primitives.rowwise import arguments
+from jaxops.primitives.rowwise.class_losses import hard_loss, soft_loss
 from jaxops.primitives.rowwise.mapping import map_rows
-from jaxops.primitives.rowwise.softmax import (
-    exponentials,
-    row_log_softmax,
-    row_softmax,
-    softmax_jvp,
-)
 
 _NAME = "cross_entropy"
 
@@ -194,8 +188,7 @@ def _soft_losses(
     def loss(x: jax.Array, target: jax.Array) -> jax.Array:
         if not use_softmax:
             return -jnp.sum(target * jnp.log(jnp.where((target == 0) & (x == 0), 1, x)), 0)
-        logs = row_log_softmax(x)
-        return -jnp.sum(target * jnp.where((target == 0) & (logs == -jnp.inf), 0, logs), 0)
+        return soft_loss(x, target)
 
     losses = map_rows(loss, [axis], x, target)
     if weight is None:
@@ -218,34 +211,8 @@ def _hard_losses(
         one_hot = label == jnp.expand_dims(lax.iota(np.int32, classes), others)
         losses, weights = _soft_losses(x, one_hot, weight, axis, use_softmax, smoothing)
         return validity * losses, weights
-    losses = validity * map_rows(lambda x, label: _loss(x, label[0]), [axis], x, label)
+    losses = validity * map_rows(lambda x, label: hard_loss(x, label[0]), [axis], x, label)
     if weight is None:
         return losses, None
     sharding = jax.typeof(label).sharding
     return losses, weight.at[label].get(out_sharding=None if sharding.mesh.empty else sharding)
-
-
-def _loss_formula(x: jax.Array, label: jax.Array) -> jax.Array:
-    row = exponentials(x)
-    return (row.shift - row_element(x, label)) + jnp.log1p(row.rest)
-
-
-def _gradient_formula(x: jax.Array, label: jax.Array) -> jax.Array:
-    """softmax(x) less the one-hot label, with no cancellation where both are near 1."""
-    row = exponentials(x)
-    is_label = lax.broadcasted_iota(np.int32, x.shape, 0) == label
-    return jnp.where(is_label, (row.terms - 1) - row.rest, row.terms) * (1 / row.total)
-
-
-_gradient = define.structured(
-    "cross_entropy_gradient",
-    _gradient_formula,
-    infer=lambda x, label: x,
-    jvp=(lambda dx, _, x, label: softmax_jvp(dx, row_softmax(x), x), None),
-)
-_loss = define.structured(
-    "cross_entropy",
-    _loss_formula,
-    infer=lambda x, label: jax.ShapeDtypeStruct(x.shape[1:], x.dtype),
-    jvp=(lambda dx, _, x, label: jnp.sum(_gradient(x, label) * dx, 0), None),
-)

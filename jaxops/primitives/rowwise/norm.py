@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import define
-from jaxops._dtypes import working_dtype
+from jaxops._dtypes import checked_float_dtype, working_dtype
 from jaxops._operands import ArrayOperand
 from jaxops._static import static_number
 from jaxops.primitives.kernels.arithmetic import power
@@ -53,7 +53,7 @@ def norm(
     >>> print(norm(jnp.array([3e30, 4e30])), jax.grad(norm)(jnp.zeros(3)))
     5e+30 [0. 0. 0.]
     """
-    dtype = arguments.checked_float_dtype("norm", dtype)
+    dtype = None if dtype is None else checked_float_dtype("norm", dtype)
     x = arguments.checked_array("norm", "x", x, "inexact" if dtype is None else "float")
     axes = arguments.checked_axes("norm", axis, jnp.ndim(x))
     keepdim = arguments.checked_flag("norm", "keepdim", keepdim)
@@ -181,6 +181,28 @@ def _direction_jvp(dx: jax.Array, result: Any, x: jax.Array, *, p: float) -> Any
     return across - u * jnp.sum(gradient * across, 0), -inverse * jnp.sum(gradient * relative, 0)
 
 
+def _shares_formula(x: jax.Array, *, p: float) -> jax.Array:
+    """‖x‖/x, and 0 where the norm is. For a negative p it is this that lies within ±1."""
+    scale, length = _scaled_norm(x, p)
+    return jnp.where(length == 0, 0, length / (x * scale))
+
+
+def _shares_jvp(dx: jax.Array, v: jax.Array, x: jax.Array, *, p: float) -> jax.Array:
+    # dv = (d‖x‖ - v·dx)/x cancels at an element that makes up nearly all of the norm. That one
+    # follows from the others, since Σ |v|⁻ᵖ = 1.
+    gradient, slope = _signed_power(v, exponent=1 - p), _signed_power(v, exponent=-1 - p)
+    dominant = v * slope > _DOMINANT
+    apart = dominant | (v == 0)
+    others = jnp.where(apart, 0, (jnp.sum(gradient * dx, 0) - v * dx) / jnp.where(apart, 1, x))
+    return jnp.where(dominant, -jnp.sum(slope * others, 0) / jnp.where(dominant, slope, 1), others)
+
+
+def _norm_jvp(dx: jax.Array, _: jax.Array, x: jax.Array, *, p: float) -> jax.Array:
+    if p < 0:
+        return jnp.sum(_signed_power(_shares(x, p=p), exponent=1 - p) * dx, 0)
+    return jnp.sum(_gradient(_direction(x, p=p)[0], p) * dx, 0)
+
+
 def _by_platform(formula: Any) -> dict[str, Any]:
     ways = {"default": _scaled_norm, "cpu": _scaled_norm_on_cpu}
     return {platform: functools.partial(formula, way) for platform, way in ways.items()}
@@ -199,9 +221,12 @@ _direction = define.structured(
     jvp=_direction_jvp,
     outputs=2,
 )
+_shares = define.structured(
+    "norm_shares", _shares_formula, infer=lambda x, *, p: x, jvp=_shares_jvp
+)
 _norm = define.structured(
     "norm",
     _by_platform(_norm_formula),
     infer=lambda x, *, p: jax.ShapeDtypeStruct(x.shape[1:], x.dtype),
-    jvp=lambda dx, _, x, *, p: jnp.sum(_gradient(_direction(x, p=p)[0], p) * dx, 0),
+    jvp=_norm_jvp,
 )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxops import define
-from jaxops._dtypes import working_dtype
+from jaxops._dtypes import checked_float_dtype, working_dtype
 from jaxops._lod import Like, LoDTensor, Tensor, rows_of
 from jaxops._operands import ArrayOperand
 from jaxops.primitives.activations.logistic import sigmoid
@@ -72,7 +72,7 @@ def logsumexp(
 def _normalize(name: str, operator: define.Operator, x: Any, axis: Any, dtype: Any) -> Any:
     logits = arguments.checked_array(name, "x", rows_of(x))
     axes = (arguments.checked_axis(name, axis, jnp.ndim(logits)),)[: jnp.ndim(logits)]
-    dtype = arguments.checked_float_dtype(name, dtype)
+    dtype = None if dtype is None else checked_float_dtype(name, dtype)
     result = _over_axes(logits, operator=operator, axes=axes, dtype=dtype)
     return x.with_data(result) if isinstance(x, LoDTensor) else result
 
@@ -110,9 +110,13 @@ class Exponentials(NamedTuple):
         return self.terms * once_per_row(1 / self.total)
 
 
+def finite_shift(largest: jax.Array) -> jax.Array:
+    return once_per_row(jnp.maximum(largest, jnp.finfo(largest.dtype).min))
+
+
 def exponentials(x: jax.Array) -> Exponentials:
     largest = row_max(x)
-    shift = once_per_row(jnp.maximum(largest, jnp.finfo(x.dtype).min))
+    shift = finite_shift(largest)
     # The select also keeps XLA from moving the polynomial into a sum, where it is slow.
     terms = jnp.where(x == -jnp.inf, 0, decay(shift - x).value)
     total = jnp.maximum(row_sum(terms), 1)

@@ -34,6 +34,12 @@ _record = functools.partial(Record, kind="structured")
 RECORDS = [
     *map(_along_axis_0, ["softmax", "log_softmax", "logsumexp"]),
     _along_axis_0("norm", p=3),  # It goes through the primitives of p = 2, and one more.
+    _record(
+        "negative_norm",
+        functools.partial(jaxops.norm, p=-2),
+        functools.partial(definitions.norm, p=-2),
+        np.array([0.3, -1.2, 0.8]),
+    ),
     Record("logaddexp", jaxops.logaddexp, definitions.logaddexp),
     _record(
         "cross_entropy",
@@ -41,6 +47,13 @@ RECORDS = [
         _cross_entropy,
         ROWS,
         np.int32([3, 8]),
+    ),
+    _record(
+        "soft_cross_entropy",
+        functools.partial(jaxops.cross_entropy, axis=0, soft_label=True),
+        lambda x, label: -(label.T * definitions.log_softmax(x.T)).sum(1).mean(),
+        ROWS[:, :1] / 4,
+        np.linspace(0.01, 0.1, 17)[:, None],
     ),
     _record(
         "binary_cross_entropy_with_logits",

@@ -27,6 +27,7 @@ VECTORS = [
     [0.3, -1.2, 0.8], [1e-20, -3e-20, 4e-20], [1000, 1000.0625, 1000.25], [3e30, 4e30, -1e30],
     [5, 0.4, -0.7], [0.4, -1e3, 1.1], [0.4, -0.7, 1e7], [1e-8, 1, 0.6],
 ]  # fmt: skip
+BESIDE_TINY = [[0.3, -1.2, 0.8], [1, -1, 1], [1e-4, 1, 0.6], [0.6, -1e-8, 1], [0.4, -1e3, 1.1]]
 PAIRS = [[1e-6, 0], [0, -0.7], [20, 0], [-70, 0.5], [1000, 1001]]
 SIZES = np.array([1e-9, 0.01, 0.7, 1.5, 20, 80, 700])
 SIGNED = np.r_[SIZES, -SIZES]
@@ -65,6 +66,8 @@ VARIANTS = {
     "two classes": (log_softmax, exact(definitions.log_softmax), PAIRS),
     "two features": (partial(layer_norm, normalized_shape=2), definitions.layer_norm, PAIRS),
     "p = 1.5": (partial(norm, p=1.5), partial(definitions.norm, p=1.5), VECTORS[2:]),
+    "p = -2": (partial(norm, p=-2), partial(definitions.norm, p=-2), BESIDE_TINY),
+    "p = -0.5": (partial(norm, p=-0.5), partial(definitions.norm, p=-0.5), BESIDE_TINY),
     "soft labels": (
         lambda x: cross_entropy(x, np.float32([1, 2**-40, 0]), soft_label=True),
         lambda x: exact(definitions.soft_cross_entropy)(x, np.array([1, 2**-40, 0])),
@@ -158,7 +161,7 @@ def up_to_order_4(function, x):
 
 def test_every_derivative_of_a_norm_of_zero_is_zero():
     def norms(x):
-        return norm(x) + norm(x, 3) + norm(x, 1) + norm(x, INF)
+        return norm(x) + norm(x, 3) + norm(x, -2) + norm(x, 1) + norm(x, INF)
 
     assert not up_to_order_4(norms, np.zeros((1, 3), np.float32)).any()
 

@@ -199,7 +199,7 @@ ERRORS = [
     (lambda: softmax(1j), "softmax: x must be real, got dtype complex"),
     (lambda: softmax(X, 3), "softmax: axis must be from -3 to 2, got 3"),
     (lambda: softmax(X, (0, 1)), "softmax: axis must be a concrete integer, got (0, 1)"),
-    (lambda: log_softmax(X, dtype="int32"), "log_softmax: dtype must be a real floating dtype"),
+    (lambda: log_softmax(X, dtype="int32"), "log_softmax: dtype must be floating"),
     (lambda: logsumexp(X, [0, -3]), "logsumexp: axis must not name an axis twice, got [0, -3]"),
     (lambda: logsumexp(X, 0, X), "logsumexp: keepdim must be a bool"),
     (lambda: norm(X, "two"), "norm: p must be a number, 'fro' or 'nuc', got 'two'"),
