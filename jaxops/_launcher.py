@@ -10,8 +10,11 @@ _EXTRA_MODULES = {"optax", "h5py", "yaml", "ase", "tqdm", "matplotlib", "platfor
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run ``jaxops-dp`` and return its exit status."""
     try:
+        from jaxops.deepmd._allocator import keep_freed_memory
         from jaxops.deepmd._commands import run
 
+        if arguments is None:  # The process is the command's own.
+            keep_freed_memory()
         return run(arguments)
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]

@@ -25,28 +25,23 @@ def pack(mask: jax.Array) -> jax.Array:
     )
 
 
-def window(words: jax.Array, start: jax.Array) -> jax.Array:
-    """The 32 bits from each place ``start`` on, in every row of ``words``: (rows, *start.shape)."""
-    first, skip = start >> 5, (start & 31).astype(np.uint32)[None]
-    low, high = (jnp.take(words, first + i, axis=1, mode="clip") for i in (0, 1))
-    return (low >> skip) | (high << (WORD - skip))
+def locate(words: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Find the set bits number `rank` (K,), from 0, in each row of `words` (C, W).
 
-
-def locate(words: jax.Array, row: jax.Array, rank: jax.Array) -> tuple[jax.Array, ...]:
-    """Find set bit number ``rank`` (from 0) in ``words[row]``; nonsense if there are too few.
-
-    Returns the word's column, the bit's place in that word, and the bits set in each row of words.
+    Returns each bit's word and its place in that word (C, K), which are nonsense if there are too
+    few, and the bits set in each row (C,).
     """
     size = words.shape[1]
     groups = -(-size // _LONGEST_FUSED_REDUCTION)
     shape = (groups, 8 * -(-size // (8 * groups)) if size > 8 else size)
     before, total = _counts_before(words, shape[0] * shape[1])
-    before = take(before.reshape(-1, *shape), row)
+    before = before.reshape(words.shape[0], 1, *shape)
 
     # The last word with no more than `rank` bits before it, and the rank within that word.
-    wanted = rank[..., None, None]
-    first = WORD * np.arange(shape[0] * shape[1], dtype=np.int32).reshape((1,) * row.ndim + shape)
+    wanted = rank[None, :, None, None]
+    first = WORD * np.arange(shape[0] * shape[1], dtype=np.int32).reshape(1, 1, *shape)
     coarse = jnp.where(before <= wanted, first + (wanted - before), 0).max(axis=(-2, -1))
+    row = lax.broadcasted_iota(np.int32, coarse.shape, 0)
     word = take(words.reshape(-1), row * size + (coarse >> 5))
     rank = (coarse & 31).astype(np.uint32)
 
@@ -58,7 +53,7 @@ def locate(words: jax.Array, row: jax.Array, rank: jax.Array) -> tuple[jax.Array
 
 
 def _counts_before(words: jax.Array, columns: int) -> tuple[jax.Array, jax.Array]:
-    """The bits set before each of ``columns`` words, which may run past the row, and in all."""
+    """The bits set before each of `columns` words, which may run past the row, and in all."""
     counts = lax.population_count(words)
     size = words.shape[1]
     if size > _LONGEST_SUM_BY_MATRIX:

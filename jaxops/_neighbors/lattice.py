@@ -1,7 +1,7 @@
 """Periodic cells: their most compact basis, and the images that a cutoff reaches.
 
 A box holds its lattice vectors as rows. Functions that take ``xp`` serve NumPy and JAX alike, so
-that the host plans and refuses by the arithmetic of the compiled search.
+that the host refuses by the arithmetic of the compiled search.
 """
 
 from types import ModuleType
@@ -21,11 +21,11 @@ _MAX_REDUCTION_STEPS = 120
 class Lattice(NamedTuple):
     """A box in its most compact basis. An unusable box is replaced by a harmless one."""
 
-    basis: jax.Array  # (3, 3)
-    transform: jax.Array  # (3, 3) whole numbers: basis = transform @ box
-    inverse: jax.Array  # (3, 3) of the basis
-    spacing: jax.Array  # (3,) between opposite faces
-    valid: jax.Array
+    basis: Any  # (3, 3)
+    transform: Any  # (3, 3) whole numbers: basis = transform @ box
+    inverse: Any  # (3, 3) of the basis
+    spacing: Any  # (3,) between opposite faces
+    valid: Any
 
 
 def times(rows: Any, matrix: Any) -> Any:
@@ -50,11 +50,6 @@ def is_regular(xp: ModuleType, box: Any) -> Any:
 def images_per_axis(xp: ModuleType, spacing: Any, rcut: float) -> Any:
     """How many images of one atom along each axis can lie within ``rcut`` of another."""
     return xp.maximum(xp.ceil(2 * rcut / spacing), 1)
-
-
-def stencil_per_axis(xp: ModuleType, spacing: Any, rcut: float) -> Any:
-    """How many bins along each axis can hold neighbours of an atom in the middle one."""
-    return 2 * xp.maximum(xp.ceil(rcut / spacing), 1) + 1
 
 
 def max_wraps(dtype: Any) -> float:
@@ -89,17 +84,20 @@ def reduce_box(box: jax.Array, rcut: float) -> Lattice:
     )
 
 
-def reduce_boxes_on_host(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The dual vectors (F, 3, 3) and face spacings (F, 3) of regular boxes, once reduced."""
+def reduce_boxes_on_host(boxes: np.ndarray, rcut: float) -> Lattice:
+    """`reduce_box` for regular boxes (F, 3, 3) in NumPy. An unusable one is only flagged."""
     rows = np.concatenate([boxes, np.broadcast_to(np.eye(3), boxes.shape)], axis=-1)
     idle = 0
-    with np.errstate(all="ignore"):
-        for _ in range(_MAX_REDUCTION_STEPS):
-            rows, shortened = _shorten_last_and_rotate(np, rows)
-            idle = 0 if shortened.any() else idle + 1
-            if idle == 3:
-                break
-        return _dual_and_spacing(np, rows[..., :3])
+    for _ in range(_MAX_REDUCTION_STEPS):
+        rows, shortened = _shorten_last_and_rotate(np, rows)
+        idle = 0 if shortened.any() else idle + 1
+        if idle == 3:
+            break
+    transform = rows[..., 3:]
+    basis = transform @ boxes
+    dual, spacing = _dual_and_spacing(np, basis)
+    valid = images_per_axis(np, spacing, rcut).prod(axis=1) <= MAX_IMAGES
+    return Lattice(basis, transform, dual.mT, spacing, valid)
 
 
 def _shorten_last_and_rotate(xp: ModuleType, rows: Any) -> tuple[Any, Any]:

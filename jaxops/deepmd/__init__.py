@@ -1,4 +1,4 @@
-"""DeePMD se_a potentials: training, model files and inference.
+"""DeePMD potentials: training, model files and inference.
 
 This package needs the extra of the same name: ``pip install ".[deepmd]"``.
 """
@@ -8,11 +8,12 @@ from jaxops.deepmd._errors import InputError
 
 try:
     from jaxops.deepmd._inference.deep_pot import DeepPot
+    from jaxops.deepmd._train import TrainingResult, train
 except ModuleNotFoundError as error:
     error.add_note('jaxops.deepmd needs its extra: pip install ".[deepmd]"')
     raise
 
-__all__ = ["DeepPot", "InputError"]
+__all__ = ["DeepPot", "InputError", "TrainingResult", "train"]
 
 
 _publish(__name__)

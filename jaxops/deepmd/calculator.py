@@ -1,4 +1,4 @@
-"""An ASE calculator for se_a models."""
+"""An ASE calculator for DeePMD models."""
 
 import os
 import warnings
@@ -12,9 +12,13 @@ from ase.outputs import Properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from jaxops.deepmd import DeepPot, InputError
+from jaxops.deepmd._inference.arguments import as_frames
+from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._settings import own_settings
 
 __all__ = ["DP"]
+
+_SKIN = 1 / 6  # Of the cutoff.
 
 
 class DP(Calculator):
@@ -22,7 +26,7 @@ class DP(Calculator):
 
     If any of ``atoms.pbc`` is set, all three directions are periodic, so a slab needs vacuum, and
     gets a warning if it has less than the cutoff. Moving the atoms or the cell compiles nothing
-    anew, unless a capacity has to grow.
+    anew, unless a capacity has to grow, and the neighbour list is kept while they move little.
 
     Args:
         model: The path of the model file.
@@ -42,6 +46,7 @@ class DP(Calculator):
     discard_results_on_any_change = True
     dp: DeepPot
     type_dict: dict[str, int]
+    _batcher: Batcher | None = None
 
     def __init__(
         self,
@@ -95,7 +100,11 @@ class DP(Calculator):
             _check_vacuum(current, self.dp.get_rcut())
         types = [self.type_dict[symbol] for symbol in symbols]
         atomic = "energies" in properties or "stresses" in properties
-        energy, forces, virial, *shares = self.dp.eval(current.positions, cell, types, atomic)
+        architecture = self.dp._model.architecture
+        if self._batcher is None or self._batcher.architecture is not architecture:
+            self._batcher = Batcher(architecture, _SKIN * architecture.rcut)
+        frames = as_frames(architecture, current.positions, cell, types)
+        energy, forces, virial, *shares = self.dp._eval_frames(frames, atomic, self._batcher)
         self.results = {
             "energy": float(energy[0, 0]),
             "free_energy": float(energy[0, 0]),
@@ -110,6 +119,9 @@ class DP(Calculator):
                 self.results["stresses"] = _stress(shares[1], current)
         elif "stress" in properties or "stresses" in properties:
             raise PropertyNotImplementedError("stress needs a periodic cell; set atoms.pbc")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_batcher"}
 
     def export_properties(self) -> Properties:
         """The results but for the virial, which is deepmd-kit's name and not one of ASE's."""

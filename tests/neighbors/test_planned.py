@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from jaxops._neighbors.plan import Plan, plan_search
 from jaxops._neighbors.planned import displacements, find_neighbors, prepare
+
 from tests.compiling import quick_jit
 from tests.neighbors import brute_force
 from tests.neighbors.brute_force import assert_same_neighbours

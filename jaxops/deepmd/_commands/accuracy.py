@@ -15,7 +15,8 @@ from jaxops.deepmd._data.stored_arrays import reading
 from jaxops.deepmd._data.system import warn_about_unsupported_files
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
-from jaxops.deepmd._input import LabelKeys, values
+from jaxops.deepmd._input import LabelKeys, data_values
+from jaxops.deepmd._parsing.values import Expected
 
 _REPORTED = {**QUANTITIES, "fw": QUANTITIES["f"]._replace(title="Force weighted {}")}
 
@@ -72,11 +73,11 @@ def _label_keys(assignments: list[str]) -> LabelKeys:
     for label, _, key in (assignment.partition("=") for assignment in assignments):
         section[label].append(key)
     try:
-        return values.label_keys(section)
-    except values.Expected:
+        return data_values.label_keys(section)
+    except Expected:
         raise InputError(
             f"--label-keys is {' '.join(assignments)}, but each entry must be LABEL=KEY, where "
-            f"LABEL is one of {', '.join(values.KEYED_LABELS)}"
+            f"LABEL is one of {', '.join(data_values.KEYED_LABELS)}"
         ) from None
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._data.geometry import survey_frames
-from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
+from jaxops.deepmd._settings import own_settings
 
 
 class Quantity(NamedTuple):
@@ -38,12 +37,8 @@ Pairs = dict[str, tuple[np.ndarray | None, np.ndarray]]
 def compare(potential: DeepPot, frames: Frames) -> Pairs:
     """Evaluate the frames. Padding atoms have no rows, and do not count as atoms."""
     atomic = frames.atom_energy is not None
-    try:
-        results = potential.eval(frames.coord, frames.box, frames.atype, atomic, mixed_type=True)
-    except InputError as error:
-        # The survey finds the same faults, and names the file and the frame's place in it.
-        survey_frames(frames, potential.get_rcut(), potential.get_ntypes())
-        raise InputError(f"counting from {frames.where(0)}, {error}") from error
+    with own_settings():
+        results = potential._eval_frames(frames, atomic)  # Its errors name the file and the frame.
     energy, force, virial = results[:3]
     real = frames.atype >= 0
     atoms = real.sum(axis=1, keepdims=True)

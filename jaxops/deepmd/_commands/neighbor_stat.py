@@ -7,7 +7,7 @@ from jaxops.deepmd._commands.messages import show_results
 from jaxops.deepmd._data import find_systems
 from jaxops.deepmd._data.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import DescriptorInput
+from jaxops.deepmd._model.pairs import auto_sel
 
 
 def run(options: Namespace) -> int:
@@ -19,7 +19,7 @@ def run(options: Namespace) -> int:
     show_results(
         f"type_map: {list(systems[0].type_map)}",
         "min_nbor_dist: " + (f"{closest:f}" if math.isfinite(closest) else "beyond the cutoff"),
-        f"max_nbor_size: {list(survey.max_neighbors)}",
-        f'sel with the margin of "auto": {list(DescriptorInput().auto_sel(survey.max_neighbors))}',
+        f"max_nbor_size: {list(survey.neighbors.by_type)}",
+        f'sel with the margin of "auto": {list(auto_sel(survey.neighbors.by_type))}',
     )
     return 0

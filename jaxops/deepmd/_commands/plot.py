@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from jaxops.deepmd._commands.figures import check_figure_path, save_figure
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._training.curve import read_curve
+from jaxops.deepmd._training.curve_reader import read_curve
 
 _PANELS = {
     "rmse": "√loss",

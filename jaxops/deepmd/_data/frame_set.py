@@ -5,9 +5,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from jaxops._neighbors.checks import name_atoms
 from jaxops.deepmd._data.atom_types import PADDING, TypeTranslation
 from jaxops.deepmd._data.folders import Folder, holds
-from jaxops.deepmd._data.frames import ALL_LABELS, Frames, name_atoms
+from jaxops.deepmd._data.frames import ALL_LABELS, Frames
 from jaxops.deepmd._data.raw_text import TextArray
 from jaxops.deepmd._data.stored_arrays import FrameRows, StoredArray, frame_count
 from jaxops.deepmd._errors import InputError

@@ -47,13 +47,3 @@ class Frames:
         """Name a frame of this batch as the user would look for it."""
         position = f"frame {frame if self.index is None else self.index[frame]}"
         return f"{self.source}, {position}" if self.source else position
-
-
-def name_atoms(atoms: np.ndarray) -> str:
-    """Name the first few of these atoms.
-
-    >>> name_atoms(np.array([4])), name_atoms(np.arange(8))
-    ('atom 4', 'atoms 0, 1, 2, 3, 4 and 3 more')
-    """
-    more = f" and {len(atoms) - 5} more" if len(atoms) > 5 else ""
-    return f"atom{'s' if len(atoms) > 1 else ''} {', '.join(map(str, atoms[:5]))}{more}"

@@ -1,6 +1,7 @@
 """One pass over all frames, which finds their faults and the sizes that training must allow for."""
 
 import functools
+import math
 import operator
 import warnings
 from collections.abc import Iterable, Sequence
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from tqdm import tqdm
 
-from jaxops.deepmd._data.geometry import Survey, check_frames, survey_frames
+from jaxops.deepmd._data.geometry import Geometry, sphere
+from jaxops.deepmd._data.neighbor_list import NeighborList, NeighborSearch
 from jaxops.deepmd._data.system import System
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._model.pairs import NeighborCounts
 
 # Water has 90 neighbours within 6 Å, and this many within 36 Å.
 _IMPLAUSIBLE_NEIGHBORS = 20_000
@@ -19,27 +22,64 @@ _MOST_IMPLAUSIBLE_PAIRS = 1e9
 
 
 @dataclass(frozen=True)
-class SystemSurvey:
-    extremes: Survey
-    smallest_box: np.ndarray | None
+class Survey:
+    """Extremes over some frames. ``a | b`` covers the frames of both."""
+
+    neighbors: NeighborCounts
+    max_type_counts: tuple[int, ...]  # Atoms of each type in one frame.
+    min_distance: float = math.inf  # Infinite if no pair is within the cutoff.
+
+    def __or__(self, other: "Survey") -> "Survey":
+        return Survey(
+            self.neighbors | other.neighbors,
+            tuple(map(max, self.max_type_counts, other.max_type_counts)),
+            min(self.min_distance, other.min_distance),
+        )
 
 
-def survey_each(systems: Sequence[System], rcut: float, quiet: bool = False) -> list[SystemSurvey]:
-    """Check every frame, holding only a chunk of them in memory."""
+def survey_each(systems: Sequence[System], rcut: float, quiet: bool = False) -> list[Survey]:
+    """Check every frame, holding only a batch of them in memory.
+
+    `min_distance` is that of the whole batches that hold a system's frames.
+    """
     # Systems that serve for both training and validation are read once.
     keys = [tuple(frame_set.name for frame_set in system.sets) for system in systems]
     distinct = dict(zip(keys, systems, strict=True))
     _check_cutoff(distinct.values(), rcut)
+    tagged = ((key, part) for key, system in distinct.items() for part in system.chunks())
     total = sum(system.nframes for system in distinct.values())
+    surveys: dict[tuple[str, ...], Survey] = {}
     with tqdm(
         desc="checking data", total=total, unit="frame", delay=2, leave=False, disable=quiet or None
     ) as bar:
-        surveys = {key: _survey(system, rcut, bar) for key, system in distinct.items()}
+        for tags, found in NeighborSearch(rcut).over(tagged):
+            for key, survey in zip(
+                tags, survey_frames(found, len(systems[0].type_map)), strict=True
+            ):
+                surveys[key] = surveys.get(key, survey) | survey
+            bar.update(len(tags))
     return [surveys[key] for key in keys]
 
 
-def combined(surveys: Iterable[SystemSurvey]) -> Survey:
-    return functools.reduce(operator.or_, (survey.extremes for survey in surveys))
+def combined(surveys: Iterable[Survey]) -> Survey:
+    return functools.reduce(operator.or_, surveys)
+
+
+def survey_frames(found: NeighborList, ntypes: int) -> list[Survey]:
+    """A survey of each frame, from a list without a skin whose centres are all the atoms."""
+    atype, starts = found.geometry.atype, found.geometry.frame_start[:-1]
+    index = np.asarray(found.slots.index)[: len(atype), : found.extremes.listed]
+    types = np.append(atype, -1).astype(np.int16)[index]
+    counts = np.zeros((len(atype), 2 * ntypes + 1), np.int32)
+    for kind in np.unique(atype[atype >= 0]):
+        counts[:, kind], counts[:, -ntypes + kind] = (types == kind).sum(axis=1), atype == kind
+    counts[:, ntypes] = counts[:, :ntypes].sum(axis=1)
+    most = np.maximum.reduceat(counts[:, : ntypes + 1], starts)
+    atoms = np.add.reduceat(counts[:, ntypes + 1 :], starts).tolist()
+    closest = float(found.extremes.closest)
+    return [
+        Survey(NeighborCounts.of(x), tuple(y), closest) for x, y in zip(most, atoms, strict=True)
+    ]
 
 
 def _check_cutoff(systems: Iterable[System], rcut: float) -> None:
@@ -49,10 +89,9 @@ def _check_cutoff(systems: Iterable[System], rcut: float) -> None:
         first = system.read(0, np.array([0]))
         if first.box is None:
             continue
-        check_frames(first, rcut)
         atoms = (first.atype >= 0).sum()
-        neighbors = atoms / abs(np.linalg.det(first.box[0])) * 4 / 3 * np.pi * rcut**3
-        if neighbors > _IMPLAUSIBLE_NEIGHBORS:
+        if atoms * sphere(rcut) > _IMPLAUSIBLE_NEIGHBORS * abs(np.linalg.det(first.box[0])):
+            neighbors = Geometry([first], rcut).density[0] * sphere(rcut)
             pairs += neighbors * atoms * system.nframes
             message = message or (
                 f"rcut is {rcut:g} Å, which gives each atom of {system.name} about "
@@ -63,15 +102,3 @@ def _check_cutoff(systems: Iterable[System], rcut: float) -> None:
         raise InputError(message)
     if message:
         warnings.warn(message, stacklevel=1)
-
-
-def _survey(system: System, rcut: float, bar: tqdm) -> SystemSurvey:
-    ntypes = len(system.type_map)
-    extremes, smallest = Survey.empty(ntypes), None
-    for frames in system.chunks():
-        extremes |= survey_frames(frames, rcut, ntypes)
-        if frames.box is not None:
-            boxes = frames.box if smallest is None else np.concatenate([frames.box, [smallest]])
-            smallest = boxes[np.abs(np.linalg.det(boxes)).argmin()].copy()
-        bar.update(len(frames))
-    return SystemSurvey(extremes, smallest)

@@ -1,17 +1,60 @@
-"""How many atoms are evaluated at a time: what fits a CPU's cache, or an accelerator's memory."""
+"""Atoms are evaluated a chunk at a time, to fit a CPU's cache or an accelerator's memory."""
 
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from jax import lax
 
-from jaxops._neighbors.bits import WORD
-from jaxops._neighbors.plan import Plan
 from jaxops.deepmd._energy.partition import MAX_PIECES
-from jaxops.deepmd._energy.table import TERMS
 from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.embedding.table import TERMS
+from jaxops.deepmd._model.network import count_weights
 
-# Neighbour slots in a chunk on the CPU: 266 atoms of the usual water model.
-_CACHED_SLOTS = 36 * 1024
+State = TypeVar("State")
+
+# The gradients in the cell and the weights are running sums along a loop over chunks. Short loops
+# within loops make those as accurate as pairwise sums.
+_LONGEST_LOOP = 16
+_USUAL_TILE = 64
+
+
+def fold_chunks(add: Callable[[Any, State], State], state: State, count: int | jax.Array) -> State:
+    """Call ``add(chunk, state)`` for each chunk. A fixed `count` must come from `whole_loops`.
+
+    With a fixed count the loop is differentiable, and a gradient's memory is bounded too, because
+    each chunk is computed again for it.
+    """
+    if not isinstance(count, int):
+        return lax.fori_loop(0, count, add, state)
+    if count == 1:
+        return add(0, state)
+    recomputed = jax.checkpoint(add, prevent_cse=False)
+
+    def loop(state: State, chunks: jax.Array) -> tuple[State, None]:
+        return lax.scan(loop, state, chunks) if chunks.ndim else (recomputed(chunks, state), None)
+
+    return loop(state, np.arange(count, dtype=np.int32).reshape(_loop_lengths(count)))[0]  # type: ignore[arg-type]
+
+
+def whole_loops(chunks: int) -> int:
+    """The least count from `chunks` on that nested short loops make.
+
+    >>> [_loop_lengths(whole_loops(chunks)) for chunks in (1, 16, 17, 369)]
+    [(), (16,), (5, 4), (8, 7, 7)]
+    """
+    while (passes := math.prod(_loop_lengths(chunks))) != chunks:
+        chunks = passes
+    return chunks
+
+
+def _loop_lengths(chunks: int) -> tuple[int, ...]:
+    if chunks == 1:
+        return ()
+    length = math.ceil(chunks ** (1 / math.ceil(math.log(chunks, _LONGEST_LOOP))))
+    return length, *_loop_lengths(math.ceil(chunks / length))
 
 
 def device_memory() -> int | None:
@@ -22,28 +65,16 @@ def device_memory() -> int | None:
     return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
 
 
-def chunk_atoms(architecture: Architecture, plan: Plan, natoms: int, share: float) -> int:
-    """The atoms in a chunk, which on an accelerator takes up to `share` of the memory.
-
-    `natoms` is the size of a frame.
-    """
-    fitting = atoms_in_memory(architecture, plan, natoms, share)
-    return max(1, _CACHED_SLOTS // sum(plan.room) if math.isinf(fitting) else int(fitting))
-
-
-def atoms_in_memory(architecture: Architecture, plan: Plan, natoms: int, share: float) -> float:
-    """The atoms whose forces can be found at once in `share` of the memory; infinite on a CPU."""
+def atoms_in_memory(architecture: Architecture, neighbors: int, share: float) -> int | None:
+    """The atoms whose forces can be found at once in `share` of an accelerator; None on a CPU."""
     memory = device_memory()
-    return share * memory / _bytes_per_atom(architecture, plan, natoms) if memory else math.inf
+    return memory and max(1, int(share * memory / _bytes_per_atom(architecture, neighbors)))
 
 
-def _bytes_per_atom(architecture: Architecture, plan: Plan, natoms: int) -> int:
+def _bytes_per_atom(a: Architecture, neighbors: int) -> int:
     """An estimate from above for either embedding, as if in float64 and with little fusion."""
-    a = architecture
-    candidates = plan.images * (plan.bin_capacity or natoms)
-    search = 4 * candidates + sum(plan.room) * (32 + candidates // WORD)
-    direct = 4 * sum(a.sel) * sum(layer.n_out for layer in a.embedding)
-    direct += a.ntypes * sum(layer.n_in * layer.n_out for layer in a.embedding)
-    tabulated = 4 * TERMS * (2 * sum(a.sel) + 2 * a.ntypes * MAX_PIECES)
-    fitting = 4 * sum(layer.n_in for layer in a.fitting)
-    return 8 * (search + max(direct, tabulated) + fitting)
+    direct = 5 * neighbors * sum(layer.n_out for layer in a.descriptor.layers)
+    tabulated = 4 * TERMS * (2 * neighbors + 2 * a.ntypes * MAX_PIECES)
+    fitting = 4 * sum(layer.n_in for layer in a.fitting.layers)
+    copied_weights = count_weights(a.fitting.layers) // _USUAL_TILE
+    return 8 * (32 * neighbors + max(direct, tabulated) + fitting + copied_weights)

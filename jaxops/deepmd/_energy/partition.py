@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops.deepmd._energy.programs import programs_for
-from jaxops.deepmd._energy.table import TERMS, make_table
 from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.embedding.table import TERMS, Table, make_table
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.network import Weights
+from jaxops.deepmd._model.protocols import Params
 
 # Each size is a compilation. Beyond the last, the direct net is about as fast.
 _PIECES = (8, 16, 24, 32, 48, 64, 96, 128)
@@ -21,6 +23,22 @@ _KINKED = frozenset({"relu", "relu6"})
 # The nearest pair provided for at first, in Å, if the model does not say what it has seen.
 _USUAL_NEAREST = 0.8
 _MARGIN = 1.25
+# Trained fitting nets stay far below this `steepness`.
+_ORDINARY_STEEPNESS = 1e3
+
+
+def tabulate(architecture: Architecture, params: Params, edges: jax.Array) -> Table:
+    """The table of a model's embedding nets, differentiable in their weights.
+
+    An error in the embedding also moves the fitting net's slope. The slack in the error estimate
+    covers that for an ordinary net, and a steeper one scales the table's errors in proportion.
+    """
+    table = make_table(architecture.descriptor.layers, params["embedding"], edges)
+    steepness = architecture.fitting.steepness(jax.lax.stop_gradient(params))
+    factor = jnp.maximum(steepness / _ORDINARY_STEEPNESS, 1)
+    return table._replace(
+        value_error=factor * table.value_error, slope_error=factor * table.slope_error
+    )
 
 
 class Partitioner:
@@ -36,7 +54,8 @@ class Partitioner:
         if self._kinked:
             return f"{min(self._kinked)} has kinks"
         if not self._sizes:
-            return f"a table of {self.model.architecture.embedding_count} nets would be too large"
+            count = self.model.architecture.descriptor.embedding_count
+            return f"a table of {count} nets would be too large"
         return "no table is accurate enough"
 
     @property
@@ -46,23 +65,22 @@ class Partitioner:
 
     @property
     def _sizes(self) -> tuple[int, ...]:
-        a = self.model.architecture
-        per_piece = a.embedding_count * TERMS * max(layer.n_out for layer in a.embedding)
+        d = self.model.architecture.descriptor
+        per_piece = d.embedding_count * TERMS * max(layer.n_out for layer in d.layers)
         return tuple(pieces for pieces in _PIECES if pieces * per_piece <= _MAX_COEFFICIENTS)
 
     @property
     def _kinked(self) -> frozenset[str]:
         # At a kink of the fitting net, the smallest error in the table makes the forces jump.
         a = self.model.architecture
-        return _KINKED.intersection(layer.activation for layer in (*a.embedding, *a.fitting))
+        return _KINKED.intersection(x.activation for x in (*a.descriptor.layers, *a.fitting.layers))
 
     def rough(self) -> np.ndarray | None:
         """Edges that usually serve an untrained net, found without running it."""
         if not self.is_possible:
             return None
-        davg, dstd = (np.asarray(x, float)[..., 0] for x in self.model.statistics[:2])
-        largest = _MARGIN / (self.model.min_nbor_dist or _USUAL_NEAREST)
-        low, high = (-davg / dstd).min(), ((largest - davg) / dstd).max()
+        nearest = (self.model.min_nbor_dist or _USUAL_NEAREST) / _MARGIN
+        low, high = self.model.architecture.descriptor.input_range(self.model.statistics, nearest)
         # Empty slots sit exactly at the low end, where rounding must not push them out.
         return self._spread(low - 1e-3 * (1 + abs(low)), high, _PIECES[0])
 
@@ -71,14 +89,16 @@ class Partitioner:
         edges = self.rough()
         return None if edges is None else self._fewest_pieces(edges[0], edges[-1], _PIECES[0], goal)
 
-    def refined(self, edges: np.ndarray, error: float, reach: float) -> np.ndarray | None:
-        """Edges for a table that was `error` times too inexact, or that `reach` lay beyond."""
-        if not np.isfinite(reach):
+    def refined(self, edges: np.ndarray, error: float, largest_input: float) -> np.ndarray | None:
+        """Edges for a table that was `error` times too inexact, or ended below an input."""
+        if not np.isfinite(largest_input):
             return None
         low, high, pieces = float(edges[0]), float(edges[-1]), len(edges) - 1
         present = self._piece_errors(edges).max()
-        if reach > high:
-            return self._fewest_pieces(low, low + _MARGIN * (reach - low), pieces, 16 * present)
+        if largest_input > high:
+            return self._fewest_pieces(
+                low, low + _MARGIN * (largest_input - low), pieces, 16 * present
+            )
         if not np.isfinite(present):
             return self._fewest_pieces(low, high, pieces, np.inf)
         # Aim past what is needed, since training goes on sharpening the nets.
@@ -117,10 +137,12 @@ class Partitioner:
         a, size = self.model.architecture, _PIECES[0]
         runs = [edges[i : i + size + 1].astype(a.dtype) for i in range(0, len(edges) - 1, size)]
         weights = self.model.params["embedding"]
-        errors = np.concatenate([self._programs.jit(_errors)(weights, run) for run in runs])
+        errors = np.concatenate([self._programs.jit(_piece_errors)(weights, run) for run in runs])
         return np.where(np.isnan(errors), np.inf, errors)
 
 
-def _errors(architecture: Architecture, weights: Sequence[Weights], edges: jax.Array) -> jax.Array:
-    table = make_table(architecture.embedding, weights, edges)
+def _piece_errors(
+    architecture: Architecture, weights: Sequence[Weights], edges: jax.Array
+) -> jax.Array:
+    table = make_table(architecture.descriptor.layers, weights, edges)
     return table.value_error + table.slope_error

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxops.deepmd._jit import outermost_jit
 from jaxops.deepmd._model.architecture import Architecture
 
 
@@ -21,11 +22,16 @@ class Programs:
         self._architecture = architecture
         self._jitted: dict[Callable[..., Any], Any] = {}
 
-    def jit(self, function: Callable[..., Any], *static: str) -> Any:
-        """`function` with the architecture as its first argument and these keywords static."""
+    def jit(self, function: Callable[..., Any], *static: str, outermost: bool = True) -> Any:
+        """`function` with the architecture as its first argument and these keywords static.
+
+        One that users may transform must not be `outermost`.
+        """
         if function not in self._jitted:
-            bound = functools.partial(function, self._architecture)
-            self._jitted[function] = jax.jit(bound, static_argnames=static)
+            bound = functools.wraps(function)(functools.partial(function, self._architecture))
+            del bound.__wrapped__  # Or JAX would count the architecture among the arguments.
+            jit = outermost_jit if outermost else jax.jit
+            self._jitted[function] = jit(bound, static_argnames=static)
         return self._jitted[function]
 
 

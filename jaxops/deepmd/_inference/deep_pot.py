@@ -7,17 +7,20 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.arguments import as_frames
+from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy_function
-from jaxops.deepmd._inference.evaluator import Evaluator
-from jaxops.deepmd._model.model import Model, Params
+from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
+from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._model.protocols import Params
 from jaxops.deepmd._model_files.containers import from_bytes, read_model, to_bytes
 from jaxops.deepmd._settings import own_settings
 
 
 class DeepPot:
-    """An se_a potential from a .dp or .yaml file. Units are Å and eV.
+    """A potential from a .dp or .yaml file. Units are Å and eV.
 
     It switches JAX's 64-bit mode on for its own work and changes no global setting. Neither
     `no_grad` nor JAX's strictness settings affect its results. A pickle of it holds the model, and
@@ -47,7 +50,8 @@ class DeepPot:
     @own_settings()
     def _use(self, model: Model, exact: bool) -> None:
         self._model, self._exact = model, exact
-        self._evaluate = Evaluator(model, exact=exact)
+        self._evaluator = Evaluator(model, exact=exact)
+        self._batcher = Batcher(model.architecture)
 
     def _with_exact(self, exact: bool) -> "DeepPot":
         if exact == self._exact:
@@ -103,7 +107,14 @@ class DeepPot:
                 raise InputError(f"{name} was given, but this model takes none")
         with own_settings():
             frames = as_frames(self._model.architecture, coords, cells, atom_types, mixed_type)
-            energies, force, virials = self._evaluate(frames, bool(atomic))
+            return self._eval_frames(frames, bool(atomic))
+
+    def _eval_frames(
+        self, frames: Frames, atomic: bool, batcher: Batcher | None = None
+    ) -> tuple[np.ndarray, ...]:
+        [(energies, force, virials)] = evaluate_frames(
+            [self._evaluator], batcher or self._batcher, frames, atomic
+        )
         virials = virials.reshape(*virials.shape[:2], 9)
         totals = energies.sum(axis=1, keepdims=True), force, virials.sum(axis=1)
         return (*totals, energies[..., None], virials) if atomic else totals
@@ -114,7 +125,7 @@ class DeepPot:
         """A pure function ``energy(params, coords, cell)`` for ``jit``, ``grad`` and ``vmap``.
 
         The arguments, as for `eval`, are one example frame. It fixes the atoms' types and whether
-        there is a cell, and sizes the neighbour search with room for twice its density.
+        there is a cell, and allows for ``sel`` neighbours, or twice its own if it has more.
 
         The function returns a scalar and is differentiable to any order in all its arguments. It
         gives NaN for a geometry that `eval` would refuse, and where a neighbour would be dropped
@@ -144,7 +155,7 @@ class DeepPot:
 
     def get_sel(self) -> list[int]:
         """The most neighbours of each type that the model sees."""
-        return list(self._model.architecture.sel)
+        return list(self._model.architecture.descriptor.sel)
 
     def get_dim_fparam(self) -> int:
         """The number of frame parameters, which is 0 for every supported model."""

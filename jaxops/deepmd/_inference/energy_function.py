@@ -1,53 +1,61 @@
 """The energy as a pure function, for the user's own transformations."""
 
-import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops._neighbors.plan import Plan, plan_search
-from jaxops._neighbors.planned import displacements, find_neighbors, prepare
+from jaxops._neighbors.atoms import box_shift, wrap
+from jaxops._neighbors.bits import take
+from jaxops._neighbors.candidates import sort_into_bins
+from jaxops._neighbors.lattice import times
+from jaxops._neighbors.search import coincident, list_neighbors
 from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._data.geometry import survey_frames
-from jaxops.deepmd._energy.chunks import chunk_atoms
-from jaxops.deepmd._energy.layout import Layout, count_types, make_layout
-from jaxops.deepmd._energy.predict import atom_energies, checked_neighbors
+from jaxops.deepmd._data.geometry import COINCIDENT
+from jaxops.deepmd._data.neighbor_list import NeighborSearch
+from jaxops.deepmd._data.survey import survey_frames
+from jaxops.deepmd._energy.chunks import atoms_in_memory, fold_chunks
+from jaxops.deepmd._energy.pair_sources import Rows
+from jaxops.deepmd._energy.predict import as_pairs
 from jaxops.deepmd._energy.programs import programs_for
+from jaxops.deepmd._energy.tiles import Tiles, Tiling, cheapest_tiling, sort_into_tiles
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.model import Model, Params, Statistics
+from jaxops.deepmd._model.atom_energies import Operands, atom_energies, isolated_outputs
+from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._model.protocols import Params
 from jaxops.deepmd._settings import own_settings
 
 EnergyFunction = Callable[[Params, ArrayLike, ArrayLike | None], jax.Array]
 
-# Capacities cannot grow under the user's jit, so they are sized for the example with every length
-# multiplied by this, which doubles its density.
-_COMPRESSION = 0.79
 # Of an accelerator's memory, for a chunk. The user's vmap and higher derivatives multiply it.
 _MEMORY_SHARE = 1 / 32
-# The gradients in the cell and the weights are running sums along a loop over chunks. Short loops
-# within loops make those as accurate as pairwise sums.
-_LONGEST_LOOP = 16
+_PAIRS_ON_CPU = 36 * 1024
 
 
 def make_energy_function(model: Model, example: Frames) -> EnergyFunction:
     """The energy of atoms with the types of `example`, a single frame that sizes the search."""
     if len(example) != 1:
         raise InputError(f"energy_function takes one frame, but coords has {len(example)}")
-    a, statistics, atype = model.architecture, model.statistics, example.atype[0]
-    counts = survey_frames(example, a.rcut, a.ntypes).max_neighbors
-    a.warn_if_truncated(counts, stacklevel=3)
-    plan = _plan_with_headroom(model, example, counts)
-    loops = _loop_lengths(math.ceil(len(atype) / chunk_atoms(a, plan, len(atype), _MEMORY_SHARE)))
-    chunks = math.prod(loops)
-    blocks = make_layout(atype, -(-count_types(atype, a.ntypes) // chunks), chunks)
-    layout = tuple(block.reshape(*loops, block.shape[1]) for block in blocks)
+    a, statistics, atype = model.architecture, model.compact_statistics(), example.atype[0]
+    [(_, found)] = NeighborSearch(a.rcut).over([(None, example)])
+    [survey] = survey_frames(found, a.ntypes)
+    a.warn_if_truncated(survey.neighbors, stacklevel=3)
+    # Nothing can grow under the user's jit. An overflow has been announced only if the example has
+    # one, and then there are slots for twice its density.
+    overflows = a.descriptor.needed_sel(survey.neighbors) != a.descriptor.sel
+    capacity = max(sum(a.descriptor.sel), 2 * survey.neighbors.total * overflows)
+    if example.box is None:
+        capacity = max(1, min(capacity, len(atype) - 1))
+    chunk = atoms_in_memory(a, capacity, _MEMORY_SHARE) or max(1, _PAIRS_ON_CPU // capacity)
+    tiling = cheapest_tiling(a, [(len(atype), survey.max_type_counts)], capacity, chunk)
+    tiles = tiling.fill(*sort_into_tiles(atype, tiling.size))
+    static = {"tiling": tiling, "capacity": capacity, "may_overflow": overflows}
     programs = programs_for(a)
-    bias = float(statistics.bias[atype].sum())
+    bias = float(model.bias[atype].sum())
 
     @own_settings()
     def energy(params: Params, coords: ArrayLike, cell: ArrayLike | None = None) -> jax.Array:
@@ -64,22 +72,10 @@ def make_energy_function(model: Model, example: Frames) -> EnergyFunction:
         coord = _with_rows("coords", coords, len(atype))
         coord = coord.astype(jnp.promote_types(coord.dtype, a.dtype))
         box = None if cell is None else _with_rows("cell", cell, 3).astype(coord.dtype)
-        unbiased = programs.jit(_energy, "plan")
-        return unbiased(params, statistics, coord, atype, box, layout, plan=plan) + bias
+        unbiased = programs.jit(_energy, *static, outermost=False)
+        return unbiased(Operands(params, statistics), coord, atype, box, tiles, **static) + bias
 
     return energy
-
-
-def _loop_lengths(chunks: int) -> tuple[int, ...]:
-    """The lengths of nested loops that make at least so many passes.
-
-    >>> [_loop_lengths(chunks) for chunks in (1, 16, 17, 369)]
-    [(), (16,), (5, 4), (8, 7, 7)]
-    """
-    if chunks == 1:
-        return ()
-    length = math.ceil(chunks ** (1 / math.ceil(math.log(chunks, _LONGEST_LOOP))))
-    return length, *_loop_lengths(math.ceil(chunks / length))
 
 
 def _with_rows(name: str, value: ArrayLike, rows: int) -> jax.Array:
@@ -92,62 +88,48 @@ def _with_rows(name: str, value: ArrayLike, rows: int) -> jax.Array:
     return array.reshape(rows, 3)
 
 
-def _plan_with_headroom(model: Model, example: Frames, counts: tuple[int, ...]) -> Plan:
-    a = model.architecture
-    box = None if example.box is None else example.box[0]
-    boxes = None if box is None else np.stack([box, _COMPRESSION * box])
-    plan = plan_search(
-        example.natoms,
-        boxes,
-        rcut=a.rcut,
-        sel=a.sel,
-        ordered=model.needs_ordered_slots,
-        counts=counts,
-    )
-    if plan.bin_capacity:
-        fullest_bin = programs_for(a).jit(_fullest_bin, "plan")
-        fullest = int(fullest_bin(example.coord[0], example.atype[0], box, plan=plan))
-        plan = plan.grown([0, round(fullest / _COMPRESSION**3), *counts])
-    return plan
-
-
-def _fullest_bin(
-    _: Architecture, coord: jax.Array, atype: jax.Array, box: jax.Array | None, *, plan: Plan
-) -> jax.Array:
-    prepared = prepare(plan, coord, atype, box)
-    return find_neighbors(plan, prepared, jnp.zeros(1, np.int32)).needed[1]
-
-
 def _energy(
     architecture: Architecture,
-    params: Params,
-    statistics: Statistics,
+    model: Operands,
     coord: jax.Array,
     atype: jax.Array,
     box: jax.Array | None,
-    layout: Layout,
+    tiles: Tiles,
     *,
-    plan: Plan,
+    tiling: Tiling,
+    capacity: int,
+    may_overflow: bool,
 ) -> jax.Array:
-    prepared = prepare(plan, coord, atype, box)
+    a = architecture
+    frame = wrap(coord, atype, box, cutoff=a.rcut, ntypes=a.ntypes)
+    frame = frame._replace(resolution=jnp.maximum(frame.resolution, COINCIDENT))
+    bins = sort_into_bins(frame.atoms, a.rcut)
+    model = model._replace(params=jax.tree.map(lambda x: x.astype(a.dtype), model.params))
+    isolated = isolated_outputs(a, model)
+    if tiling.fixed_types is None:
+        model = model._replace(params=a.fitting.stacked(model.params, jnp))
 
-    def chunk(blocks: Layout) -> tuple[jax.Array, jax.Array]:
-        centres = jnp.concatenate(blocks)
-        found = checked_neighbors(plan, prepared, centres)
-        rij = displacements(coord, box, centres, found.index, found.shift)
-        rij, filled = rij.astype(architecture.dtype), found.index >= 0
-        energies = atom_energies(architecture, params, statistics, rij, filled, blocks)
-        return energies.astype(coord.dtype).sum(), found.valid & found.complete
+    def add_chunk(chunk: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        centres = tiles.centres[chunk].ravel()
+        slots, count = list_neighbors(frame.atoms, bins, centres, a.rcut, capacity)
+        # As a linear, and so differentiable, function of the caller's coordinates and cell.
+        rij = take(coord, slots.index) - take(coord, centres)[:, None]
+        if box is not None:
+            rij += times(box_shift(frame, centres, slots), box)
+        types = jnp.where(slots.index >= 0, take(atype, slots.index), -1)
+        pairs = as_pairs(
+            a, Rows(slots.index, types, jnp.moveaxis(rij, -1, 0)), tiles, tiling, chunk
+        )
+        energies = atom_energies(a, model, pairs) - take(isolated, pairs.centre_type)[:, None]
+        energy = jnp.where(centres >= 0, energies.ravel(), 0).astype(coord.dtype).sum()
+        sound = (count <= capacity).all() & ~coincident(frame, centres, slots).any()
+        if not may_overflow:
+            sound &= ~a.descriptor.overflows(pairs)
+        return state[0].at[chunk].add(energy), state[1] & sound
 
-    def total(blocks: Layout) -> tuple[jax.Array, jax.Array]:
-        if blocks[0].ndim == 1:
-            return chunk(blocks)
-        # Recomputing each chunk keeps the memory of a gradient bounded too.
-        inner = jax.checkpoint(chunk, prevent_cse=False) if blocks[0].ndim == 2 else total
-        energies, sound = lax.map(inner, blocks)
-        return energies.sum(), sound.all()
-
-    energy, sound = total(layout)
+    start = jnp.zeros(tiling.chunks, coord.dtype), frame.valid
+    energies, sound = fold_chunks(add_chunk, start, tiling.chunks)
+    energy = energies.sum()
     poison = jnp.where(sound, 0.0, np.nan).astype(coord.dtype)
     # The sine carries a NaN into the derivatives of every order, for every atom and the cell.
     everything = coord.sum() + (0 if box is None else box.sum())

@@ -1,13 +1,17 @@
-"""Every key of deepmd-kit's se_a inputs, and what becomes of it here."""
+"""Every key of deepmd-kit's inputs, and what becomes of it here.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+The keys of a descriptor or a fitting are in its own folder.
+"""
+
 from typing import Any
 
-from jaxops.deepmd._input import values
+from jaxops.deepmd._descriptors import DESCRIPTORS
+from jaxops.deepmd._fittings import FITTINGS
+from jaxops.deepmd._input import data_values
 from jaxops.deepmd._input.sections import TERMS
-from jaxops.deepmd._input.values import (
-    Converter,
+from jaxops.deepmd._parsing import values
+from jaxops.deepmd._parsing.checking import Keys
+from jaxops.deepmd._parsing.values import (
     boolean,
     choice,
     integer,
@@ -18,40 +22,14 @@ from jaxops.deepmd._input.values import (
     positive,
     text,
 )
-from jaxops.deepmd._model.network import ACTIVATIONS
 
 MAX_TYPES = 256
-MAX_LAYERS = 64
-MAX_WIDTH = 16_384
-MAX_RCUT = 100.0
 MAX_SAMPLE_BATCHES = 100_000
-
-
-@dataclass(frozen=True)
-class Keys:
-    """The keys of one section."""
-
-    path: str
-    supported: Mapping[str, Converter]
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    # Keys that cannot change the trained model, whatever their value.
-    without_effect: tuple[str, ...] = ()
-    # Features that are missing here, each with the value that switches it off, as null does.
-    unsupported: Mapping[str, Any] = field(default_factory=dict)
-
-    def names(self) -> list[str]:
-        """Every spelling that the section knows."""
-        return [*self.supported, *self.aliases, *self.without_effect, *self.unsupported]
 
 
 def _section(value: Any) -> Any:
     return value
 
-
-_seed = nullable(values.seed)
-_width = integer(1, MAX_WIDTH)
-_precision = choice("float64", "float32", aliases={"default": "float64"})
-_activation = choice(*ACTIVATIONS)
 
 TOP = Keys(
     "",
@@ -81,49 +59,6 @@ MODEL = Keys(
         "pair_exclude_types": [],
         "atom_exclude_types": [],
         "bridging_method": "none",
-    },
-)
-
-DESCRIPTOR = Keys(
-    "model.descriptor",
-    {
-        "type": choice("se_e2_a", aliases={"se_a": "se_e2_a"}),
-        "sel": values.sel,
-        "rcut": values.number(f"above 0 and at most {MAX_RCUT:g} Å", lambda r: 0 < r <= MAX_RCUT),
-        "rcut_smth": not_negative,
-        "neuron": list_of(_width, 1, MAX_LAYERS),
-        "axis_neuron": _width,
-        "activation_function": _activation,
-        "resnet_dt": boolean,
-        "type_one_side": boolean,
-        "precision": _precision,
-        "trainable": boolean,
-        "seed": _seed,
-        "exclude_types": list_of(list_of(integer(0), 2, 2)),
-        "set_davg_zero": boolean,
-    },
-    aliases={"n_axis_neuron": "axis_neuron"},
-    unsupported={"env_protection": 0},
-)
-
-FITTING = Keys(
-    "model.fitting_net",
-    {
-        "type": choice("ener"),
-        "neuron": list_of(_width, 0, MAX_LAYERS),
-        "activation_function": _activation,
-        "resnet_dt": boolean,
-        "precision": _precision,
-        "trainable": one_or_list(boolean),
-        "rcond": nullable(not_negative),
-        "seed": _seed,
-        "atom_ener": list_of(nullable(values.real)),
-    },
-    aliases={"n_neuron": "neuron"},
-    unsupported={
-        **dict.fromkeys(("numb_fparam", "numb_aparam", "dim_case_embd"), 0),
-        **dict.fromkeys(("default_fparam", "layer_name")),
-        "use_aparam_as_mask": False,
     },
 )
 
@@ -180,9 +115,9 @@ TRAINING_DATA = Keys(
     {
         "systems": lambda value: list_of(text, 1)(value if isinstance(value, list) else [value]),
         "set_prefix": text,
-        "label_keys": values.label_keys,
-        "batch_size": values.batch_size,
-        "auto_prob": values.auto_prob,
+        "label_keys": data_values.label_keys,
+        "batch_size": data_values.batch_size,
+        "auto_prob": data_values.auto_prob,
         "sys_probs": nullable(list_of(values.real, 1)),
     },
     aliases={"auto_prob_style": "auto_prob", "sys_weights": "sys_probs"},
@@ -203,7 +138,7 @@ ADAM_KEYS = ("adam_beta1", "adam_beta2")
 _RUN = {
     "numb_steps": nullable(integer(0)),
     "numb_epoch": nullable(positive),
-    "seed": _seed,
+    "seed": nullable(values.seed),
     "disp_file": text,
     "disp_freq": integer(1),
     "save_freq": integer(1),
@@ -255,6 +190,7 @@ TRAINING_V1 = Keys(
 )
 
 SECTIONS = (
-    *(TOP, MODEL, DESCRIPTOR, FITTING, LEARNING_RATE, LOSS, OPTIMIZER),
+    *(TOP, MODEL, *(kind.keys for kind in (*DESCRIPTORS, *FITTINGS))),
+    *(LEARNING_RATE, LOSS, OPTIMIZER),
     *(TRAINING, TRAINING_DATA, VALIDATION_DATA),
 )

@@ -1,26 +1,32 @@
 """Builds a `TrainingInput`, and checks the rules that tie one key to another."""
 
+import functools
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._input import keys
-from jaxops.deepmd._input.checking import checked_entries
-from jaxops.deepmd._input.document import load_document
+from jaxops.deepmd._input.model_section import ModelInput
 from jaxops.deepmd._input.sections import (
     DataInput,
-    DescriptorInput,
-    FittingInput,
     LearningRateInput,
     LossInput,
-    ModelInput,
     OptimizerInput,
     RunInput,
     TrainingInput,
 )
-from jaxops.deepmd._input.values import closest
+from jaxops.deepmd._model.protocols import Kind
+from jaxops.deepmd._parsing import checking
+from jaxops.deepmd._parsing.checking import Keys
+from jaxops.deepmd._parsing.document import load_document
+from jaxops.deepmd._parsing.values import choice, closest
+
+checked_entries = functools.partial(checking.checked_entries, sections=keys.SECTIONS)
 
 
 def read_input(path: str | os.PathLike[str]) -> TrainingInput:
@@ -61,8 +67,8 @@ def read_model_section(section: Any, version: int = 2) -> ModelInput:
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"model.type_map names {name} more than once")
-    descriptor = _descriptor(entries.pop("descriptor"), version)
-    fitting = _fitting(entries.pop("fitting_net"), version)
+    descriptor = _part(DESCRIPTORS, entries.pop("descriptor"), version)
+    fitting = _part(FITTINGS, entries.pop("fitting_net"), version)
     return ModelInput(descriptor=descriptor, fitting=fitting, **entries)
 
 
@@ -80,7 +86,7 @@ def _has_flat_data_keys(training: Any) -> bool:
 
 
 def _merged(
-    section: Any, table: keys.Keys, run: dict[str, Any], moved: tuple[str, ...]
+    section: Any, table: Keys, run: dict[str, Any], moved: tuple[str, ...]
 ) -> dict[str, Any]:
     """A section's entries that are not null, with the `moved` keys taken over from ``training``."""
     entries = _without_nulls(checked_entries(section, table))
@@ -97,33 +103,13 @@ def _without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value is not None}
 
 
-def _descriptor(section: Any, version: int) -> DescriptorInput:
-    entries = checked_entries(section, keys.DESCRIPTOR, required=("sel",) if version == 1 else ())
-    if isinstance(entries.get("sel"), float):
-        entries["sel_ratio"] = entries.pop("sel")
-    descriptor = DescriptorInput(**entries)
-    if descriptor.rcut_smth > descriptor.rcut:
-        raise InputError(
-            f"model.descriptor.rcut_smth is {descriptor.rcut_smth}, "
-            f"but it cannot exceed rcut, which is {descriptor.rcut}"
-        )
-    if descriptor.axis_neuron > descriptor.neuron[-1]:
-        raise InputError(
-            f"model.descriptor.axis_neuron is {descriptor.axis_neuron}, "
-            f"but it cannot exceed the last width in neuron, which is {descriptor.neuron[-1]}"
-        )
-    return descriptor
-
-
-def _fitting(section: Any, version: int) -> FittingInput:
-    defaults: dict[str, Any] = {"rcond": 1e-3} if version == 1 else {}
-    fitting = FittingInput(**defaults | checked_entries(section, keys.FITTING))
-    if isinstance(fitting.trainable, tuple) and len(fitting.trainable) != len(fitting.neuron) + 1:
-        raise InputError(
-            f"model.fitting_net.trainable has {len(fitting.trainable)} entries, but it "
-            f"needs {len(fitting.neuron) + 1}: one for each hidden layer and one for the output"
-        )
-    return fitting
+def _part(kinds: Sequence[Kind[Any]], section: Any, version: int) -> Any:
+    """A descriptor's or a fitting's section, read by the kind that its type names."""
+    by_name = {name: kind for kind in kinds for name in kind.names}
+    given = section.get("type") if isinstance(section, dict) else None
+    kind = by_name.get(str(given).strip().lower(), kinds[0])
+    table = replace(kind.keys, supported={"type": choice(*by_name), **kind.keys.supported})
+    return kind.read_input(checked_entries(section, table), version)
 
 
 def _learning_rate(entries: dict[str, Any], version: int, is_flat: bool) -> LearningRateInput:
@@ -181,5 +167,5 @@ def _run(entries: dict[str, Any]) -> RunInput:
     return run
 
 
-def _data(section: Any, table: keys.Keys) -> DataInput:
+def _data(section: Any, table: Keys) -> DataInput:
     return DataInput(**checked_entries(section, table, required=("systems",)))

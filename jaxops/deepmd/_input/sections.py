@@ -1,13 +1,10 @@
 """The sections of a training input, checked, with aliases resolved and defaults filled in."""
 
-from dataclasses import asdict, dataclass, field, replace
-from itertools import pairwise
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from jaxops._neighbors.slots import MAX_SLOTS
 from jaxops.deepmd._errors import InputError
-
-MAX_WEIGHTS = 10**9
+from jaxops.deepmd._input.model_section import ModelInput
 
 
 class Term(NamedTuple):
@@ -24,123 +21,6 @@ TERMS = {
     "atom_energy": Term("ae", ("atom_energy",)),
     "weighted_force": Term("pf", ("force", "atom_pref")),
 }
-
-
-@dataclass(frozen=True)
-class DescriptorInput:
-    """``model.descriptor``."""
-
-    sel: tuple[int, ...] | None = None  # None stands for "auto"; see `auto_sel`.
-    sel_ratio: float = 1.1
-    rcut: float = 6.0
-    rcut_smth: float = 0.5
-    neuron: tuple[int, ...] = (10, 20, 40)
-    axis_neuron: int = 4
-    activation_function: str = "tanh"
-    resnet_dt: bool = False
-    type_one_side: bool = False
-    precision: str = "float64"  # Or "float32".
-    trainable: bool = True
-    seed: int | None = None
-    exclude_types: tuple[tuple[int, int], ...] = ()
-    set_davg_zero: bool = False
-
-    def auto_sel(self, max_neighbors: tuple[int, ...]) -> tuple[int, ...]:
-        """The ``sel`` that "auto" gives for these largest neighbour counts.
-
-        >>> DescriptorInput().auto_sel((38, 72, 0))
-        (44, 80, 4)
-        """
-        # A type that is nobody's neighbour keeps one block, so that the model can still see it.
-        return tuple(max(4, -(-int(count * self.sel_ratio) // 4) * 4) for count in max_neighbors)
-
-
-@dataclass(frozen=True)
-class FittingInput:
-    """``model.fitting_net``."""
-
-    neuron: tuple[int, ...] = (120, 120, 120)
-    activation_function: str = "tanh"
-    resnet_dt: bool = True
-    precision: str = "float64"
-    trainable: bool | tuple[bool, ...] = True  # A tuple includes the output layer.
-    rcond: float | None = None
-    seed: int | None = None
-    atom_ener: tuple[float | None, ...] = ()  # May be shorter than the type map.
-
-
-@dataclass(frozen=True)
-class ModelInput:
-    """``model``. The data supplies a missing ``type_map`` and an automatic ``sel``."""
-
-    type_map: tuple[str, ...] | None = None
-    descriptor: DescriptorInput = field(default_factory=DescriptorInput)
-    fitting: FittingInput = field(default_factory=FittingInput)
-    data_stat_nbatch: int = 10
-    data_stat_protect: float = 0.01
-
-    def __post_init__(self) -> None:
-        sel = self.descriptor.sel
-        if sel is not None and not 0 < sum(sel) <= MAX_SLOTS:
-            raise InputError(
-                f"model.descriptor.sel is {list(sel)}; its sum must be from 1 to {MAX_SLOTS}"
-            )
-        ntypes = self.ntypes
-        if ntypes is None:
-            return
-        if sel is not None and len(sel) != ntypes:
-            raise InputError(
-                f"model.descriptor.sel is {list(sel)}, but it needs one entry for each of the "
-                f"{ntypes} types {list(self.type_map or ())}"
-            )
-        for pair in self.descriptor.exclude_types:
-            if max(pair) >= ntypes:
-                raise InputError(
-                    f"model.descriptor.exclude_types holds {list(pair)}, "
-                    f"but the types are numbered from 0 to {ntypes - 1}"
-                )
-        if len(self.fitting.atom_ener) > ntypes:
-            raise InputError(
-                f"model.fitting_net.atom_ener has {len(self.fitting.atom_ener)} entries, "
-                f"but there are {ntypes} types"
-            )
-        if (weights := self.count_weights(ntypes)) > MAX_WEIGHTS:
-            raise InputError(
-                f"the neuron lists in model give {weights:,} weights for {ntypes} types, "
-                f"but the limit is {MAX_WEIGHTS:,}"
-            )
-
-    def count_weights(self, ntypes: int) -> int:
-        descriptor = self.descriptor
-        embedding = (1, *descriptor.neuron)
-        fitting = (descriptor.neuron[-1] * descriptor.axis_neuron, *self.fitting.neuron, 1)
-        nets = [(embedding, ntypes if descriptor.type_one_side else ntypes**2), (fitting, ntypes)]
-        return sum(count * m * n for widths, count in nets for m, n in pairwise(widths))
-
-    @property
-    def ntypes(self) -> int | None:
-        """The number of types, or None if only the data can tell."""
-        per_type = self.type_map or self.descriptor.sel
-        return None if per_type is None else len(per_type)
-
-    def completed(self, type_map: tuple[str, ...], max_neighbors: tuple[int, ...]) -> "ModelInput":
-        """This section with the type map and the largest neighbour counts of the data applied."""
-        sel = self.descriptor.sel or self.descriptor.auto_sel(max_neighbors)
-        return replace(self, type_map=type_map, descriptor=replace(self.descriptor, sel=sel))
-
-    def as_json(self) -> dict[str, Any]:
-        """The section as deepmd-kit reads it, for a model file's ``model_def_script``."""
-        descriptor = asdict(self.descriptor)
-        ratio = descriptor.pop("sel_ratio")
-        descriptor["sel"] = descriptor["sel"] or f"auto:{ratio}"
-        section = {
-            "type": "standard",
-            "descriptor": {"type": "se_e2_a", **descriptor, "env_protection": 0.0},
-            "fitting_net": {"type": "ener", **asdict(self.fitting)},
-            "data_stat_nbatch": self.data_stat_nbatch,
-            "data_stat_protect": self.data_stat_protect,
-        }
-        return _with_lists({"type_map": self.type_map, **section} if self.type_map else section)
 
 
 @dataclass(frozen=True)
@@ -288,9 +168,3 @@ class TrainingInput:
             )
         run = replace(self.training, numb_steps=steps, numb_epoch=None)
         return replace(self, learning_rate=rate, training=run)
-
-
-def _with_lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_lists(entry) for key, entry in value.items()}
-    return [_with_lists(entry) for entry in value] if isinstance(value, tuple) else value

@@ -1,1 +1,1 @@
-"""What an se_a model consists of."""
+"""What every model consists of, and what its descriptor and its fitting must offer."""

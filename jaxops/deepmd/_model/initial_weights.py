@@ -1,45 +1,22 @@
-"""How a new model starts."""
+"""The random weights that a new net starts with."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxops import gaussian_random
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.model import Model, Statistics, stack_nets, without_excluded_slots
-from jaxops.deepmd._model.network import Layer, Weights
+from jaxops.deepmd._model.network import Layer, Weights, count_weights
 
 _DRAW_SIZE = 1 << 16
 
 
-def new_model(
-    architecture: Architecture,
-    statistics: Statistics,
-    *,
-    descriptor_seed: int,
-    fitting_seed: int,
-    model_def_script: dict[str, Any] | None = None,
-    min_nbor_dist: float | None = None,
-) -> Model:
-    """An untrained model. Its weights are NumPy arrays and depend on the seeds alone."""
-    a = architecture
-    # So that both precisions start from the same weights.
-    with jax.enable_x64(a.can_use_float64):
-        embedding = _new_nets(a.embedding, a.embedding_count, a.dtype, (descriptor_seed, 0), 1.0)
-        fitting = _new_nets(a.fitting, a.ntypes, a.dtype, (fitting_seed, 1), 0.1)
-    params = {"embedding": stack_nets(embedding), "fitting": fitting}
-    statistics = without_excluded_slots(a, statistics)
-    return Model(architecture, params, statistics, model_def_script or {}, min_nbor_dist)
-
-
-def _new_nets(
-    layers: Sequence[Layer], count: int, dtype: str, seed: tuple[int, int], idt_mean: float
+def new_nets(
+    layers: Sequence[Layer], count: int, seed: tuple[int, int], idt_mean: float
 ) -> list[list[Weights]]:
-    size = sum(math.prod(shape) for layer in layers for shape in layer.shapes.values())
-    unused = _standard_normals(seed, count * size)
+    """The weights of `count` nets, as float64 NumPy arrays that depend on the seed alone."""
+    unused = _standard_normals(seed, count * count_weights(layers))
 
     def draw(layer: Layer, name: str) -> np.ndarray:
         nonlocal unused
@@ -49,7 +26,7 @@ def _new_nets(
             "idt": (idt_mean, 0.001),
         }[name]
         taken, unused = np.split(unused, [math.prod(layer.shapes[name])])
-        return (mean + std * taken).reshape(layer.shapes[name]).astype(dtype)
+        return (mean + std * taken).reshape(layer.shapes[name])
 
     return [
         [{name: draw(layer, name) for name in layer.shapes} for layer in layers]

@@ -1,5 +1,6 @@
 """The dense layers that the embedding and fitting nets are made of."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,8 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops import gelu, relu, relu6, sigmoid, silu, softplus, tanh
+from jaxops.primitives.matmul import batched_matmul
 
 # One layer's "w" (n_in, n_out), "b" (n_out,) and, with a time step, "idt" (n_out,).
 Weights = dict[str, Any]
@@ -50,30 +53,58 @@ def allows_shortcut(n_in: int, n_out: int) -> bool:
     return n_out in (n_in, 2 * n_in)
 
 
+def hidden_layers(
+    widths: Sequence[int], activation: str, resnet_dt: bool, trainable: Sequence[bool]
+) -> tuple[Layer, ...]:
+    """Activated layers between these widths, with a shortcut wherever .dp files have one."""
+    layers = []
+    for (n_in, n_out), flag in zip(itertools.pairwise(widths), trainable, strict=True):
+        shortcut = allows_shortcut(n_in, n_out)
+        layers.append(Layer(n_in, n_out, activation, shortcut, shortcut and resnet_dt, flag))
+    return tuple(layers)
+
+
+def count_weights(layers: Sequence[Layer]) -> int:
+    return sum(math.prod(shape) for layer in layers for shape in layer.shapes.values())
+
+
+def trainable_flags(layers: Sequence[Layer]) -> list[Weights]:
+    """A tree like a net's weights that says whether each array is trained."""
+    return [dict.fromkeys(layer.shapes, layer.trainable) for layer in layers]
+
+
+def stack_nets(nets: Sequence[Sequence[Weights]], xp: Any = np) -> list[Weights]:
+    """Put like nets on a leading axis."""
+    return jax.tree.map(lambda *arrays: xp.stack(arrays), *map(list, nets))
+
+
+def select_nets(stacked: Sequence[Weights], index: Any) -> list[Weights]:
+    """One net out of a stack, or a stack of those in an array of indices."""
+    if isinstance(index, int):
+        return jax.tree.map(lambda array: array[index], list(stacked))
+    return jax.tree.map(lambda array: jnp.take(array, index, axis=0, mode="clip"), list(stacked))
+
+
 def apply_net(
     layers: Sequence[Layer],
     weights: Sequence[Weights],
     x: jax.Array,
     watch: Callable[[jax.Array], None] = lambda _: None,
 ) -> jax.Array:
-    """Run `x` of shape (..., n_in) through the layers. Leading axes of weights broadcast.
+    """Run the rows `x` (R, n_in) through a net, or `x` (B, R, n_in) through a stack of B nets.
 
     `watch` is shown the input of each layer's activation.
     """
     for layer, weight in zip(layers, weights, strict=True):
-        y = _times(x, weight["w"]) + weight["b"]
+        # An outer product fuses with the activation; a matmul does not.
+        y = x * weight["w"] if layer.n_in == 1 else batched_matmul(x, weight["w"])
+        y = y + weight["b"][..., None, :]
         watch(y)
         y = ACTIVATIONS[layer.activation](y)
         if layer.timestep:
-            y = y * weight["idt"]
+            y = y * weight["idt"][..., None, :]
         if layer.shortcut:
-            y = y + (x if layer.n_out == layer.n_in else jnp.concatenate([x, x], axis=-1))
+            # XLA vectorises this sum, and not one with a concatenation.
+            y = (y.reshape(*y.shape[:-1], -1, layer.n_in) + x[..., None, :]).reshape(y.shape)
         x = y
     return x
-
-
-def _times(x: jax.Array, w: jax.Array) -> jax.Array:
-    if w.shape[-2] == 1:  # An outer product fuses with the activation; a matmul does not.
-        return x * w
-    # Accelerators otherwise multiply float32 with 8 to 11 bits, too few for forces.
-    return jnp.matmul(x, w, precision="highest")

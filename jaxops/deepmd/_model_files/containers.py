@@ -16,11 +16,13 @@ import yaml
 
 from jaxops.deepmd._checksum import check_comment, check_trailer, comment_for, with_trailer
 from jaxops.deepmd._errors import InputError, yaml_fault
-from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model_files.conventions import exclusion_warning
+from jaxops.deepmd._model.protocols import Tree
+from jaxops.deepmd._model_files.conventions import backend_warning
 from jaxops.deepmd._model_files.deserialize import deserialize
-from jaxops.deepmd._model_files.serialize import Tree, conversion_fault, serialize
+from jaxops.deepmd._model_files.kinds import kind_of
+from jaxops.deepmd._model_files.serialize import serialize
 from jaxops.deepmd._outputs import write_atomically
 
 # Stored at the top level, the one place where deepmd-kit ignores a key that it does not know.
@@ -49,7 +51,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         raise InputError(f"{path}: the model is damaged or cut short: no {error}") from error
     except (AttributeError, IndexError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{path}: the model is damaged or cut short: {error}") from error
-    if tree.get("backend") == "TensorFlow" and (fault := conversion_fault(model.architecture)):
+    if tree.get("backend") == "TensorFlow" and (fault := _conversion_fault(model)):
         warnings.warn(
             f"{path} does not give the energies of the TensorFlow model it came from: {fault}.",
             stacklevel=3,
@@ -62,8 +64,8 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
     check_model_path(path)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, model.statistics))):
         raise InputError(f"{path} is not written: the model holds NaN or infinity")
-    warn_if_converted_wrongly(model.architecture)
-    if message := exclusion_warning(model):
+    warn_if_converted_wrongly(model)
+    if message := backend_warning(model):
         warnings.warn(message, stacklevel=2)
     is_text = Path(path).suffix in _YAML
     write_atomically(path, _as_yaml(_with_header(model)) if is_text else to_bytes(model))
@@ -94,14 +96,18 @@ def check_model_path(path: str | os.PathLike[str]) -> None:
         raise InputError(f"{path}: the name of a model file must end in .dp, .yaml or .yml")
 
 
-def warn_if_converted_wrongly(architecture: Architecture) -> None:
+def warn_if_converted_wrongly(model: Model) -> None:
     """Warn about layer widths with which the model would give other energies as a .pb file."""
-    if fault := conversion_fault(architecture):
+    if fault := _conversion_fault(model):
         warnings.warn(
             f"This model will give wrong energies if converted to .pb: {fault}. Convert it to "
             ".pth instead, or train with fitting widths such as [240, 240, 240].",
             stacklevel=2,
         )
+
+
+def _conversion_fault(model: Model) -> str | None:
+    return kind_of(FITTINGS, model.architecture.fitting).stored.conversion_fault(model)
 
 
 def _read_bytes(path: str | os.PathLike[str]) -> bytes:

@@ -1,67 +1,64 @@
-"""Settings that deepmd-kit's back ends read differently, expressed in davg and the bias.
+"""Settings that deepmd-kit's back ends read differently, expressed in the statistics.
 
-Of an excluded pair's slots, TensorFlow drops all. The other back ends, and a `Model`, drop only the
-filled ones. The two rules agree where davg is zero, since an empty slot then holds zeros.
+Its ``atom_ener`` subtracts a net's output for zero features. An isolated atom has those only if
+davg is zero, so a `Model` subtracts the output for an isolated atom, and the bias makes up for it.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxops.deepmd._model.fitting import bias_shift
-from jaxops.deepmd._model.model import Model, without_excluded_slots
-
-_LIKE_TENSORFLOW = ("TensorFlow", "jaxops")
-_NEGLIGIBLE = 1e-30
+from jaxops.deepmd._descriptors import DESCRIPTORS
+from jaxops.deepmd._model.atom_energies import Operands, isolated_outputs
+from jaxops.deepmd._model.model import Model, as_dtype
+from jaxops.deepmd._model.stored_nets import LIKE_TENSORFLOW
+from jaxops.deepmd._model_files.kinds import kind_of
 
 
 def from_backend(stored: Model, backend: str | None) -> Model:
     """The model that gives the energies which these stored values give in `backend`."""
-    a, statistics = stored.architecture, stored.statistics
+    a = stored.architecture
+    statistics = kind_of(DESCRIPTORS, a.descriptor).stored.from_backend(stored, backend)
     zeroed = a.pinned_types
-    if backend in _LIKE_TENSORFLOW:
-        statistics = without_excluded_slots(a, statistics)
-    elif zeroed:  # The others take the types that a short atom_ener leaves out as pinned.
-        zeroed += tuple(range(len(a.atom_ener), a.ntypes))
-    bias = statistics.bias + bias_shift(replace(stored, statistics=statistics), zeroed)
-    return replace(stored, statistics=statistics._replace(bias=bias))
+    if zeroed and backend not in LIKE_TENSORFLOW:
+        # The others take the types that a short atom_ener leaves out as pinned.
+        zeroed += tuple(range(len(a.fitting.atom_ener), a.ntypes))
+    bias = stored.bias + _bias_shift(replace(stored, statistics=statistics), zeroed)
+    return replace(stored, statistics=statistics | {"bias": bias})
 
 
 def to_backend(model: Model) -> tuple[Model, str]:
     """The inverse of `from_backend`: values to store, which suit every back end if any do."""
-    bias = model.statistics.bias - bias_shift(model, model.architecture.pinned_types)
-    statistics = model.statistics._replace(bias=bias)
-    if _empty_slots_count(model):
-        return replace(model, statistics=statistics), "PyTorch"
-    return replace(model, statistics=statistics._replace(davg=_compressible_davg(model))), "jaxops"
+    a = model.architecture
+    statistics, backend, _ = kind_of(DESCRIPTORS, a.descriptor).stored.to_backend(model)
+    bias = model.bias - _bias_shift(model, a.pinned_types)
+    return replace(model, statistics=statistics | {"bias": bias}), backend
 
 
-def exclusion_warning(model: Model) -> str | None:
-    """Which back end would read `exclude_types` as another model, if one would."""
-    if _empty_slots_count(model):
-        return (
-            "This model will give wrong energies if converted to .pb: it applies exclude_types as "
-            "deepmd-kit's PyTorch back end does. Convert it to .pth instead."
+def backend_warning(model: Model) -> str | None:
+    """Which back end would read the descriptor as another, if one would."""
+    return kind_of(DESCRIPTORS, model.architecture.descriptor).stored.to_backend(model)[2]
+
+
+def _bias_shift(model: Model, zeroed_types: Sequence[int]) -> np.ndarray:
+    """How much larger the bias (T,) is here than under deepmd-kit's rule, for equal energies."""
+    a, shift = model.architecture, np.zeros(model.architecture.ntypes)
+    if not zeroed_types:
+        return shift
+    wide = replace(a, dtype="float64") if a.can_use_float64 else a
+    zeroed = np.array(zeroed_types, np.int32)
+
+    @jax.jit
+    def difference(operands: Operands) -> jax.Array:
+        zeros = jnp.zeros((len(zeroed), 1, a.descriptor.width), wide.dtype)
+        theirs = a.fitting(operands.params, zeros, zeroed)[:, 0]
+        return isolated_outputs(wide, operands).at[zeroed].add(-theirs)
+
+    statistics = replace(model, architecture=wide).compact_statistics()
+    with jax.enable_x64(a.can_use_float64):
+        return shift + np.asarray(
+            difference(Operands(as_dtype(model.params, wide.dtype), statistics))
         )
-    if (_compressible_davg(model)[model.architecture.excluded_slots] > _NEGLIGIBLE).any():
-        return (
-            "This model will give wrong energies if converted to .pth: it applies exclude_types as "
-            "deepmd-kit's TensorFlow back end does. Convert it to .pb instead."
-        )
-    return None
-
-
-def _empty_slots_count(model: Model) -> bool:
-    return bool(np.asarray(model.statistics.davg)[model.architecture.excluded_slots].any())
-
-
-def _compressible_davg(model: Model) -> np.ndarray:
-    """`dp compress` starts a type's table at floor(-davg / dstd) of its first slot, even if that is
-    excluded. Any positive davg there gives -1, which usually covers the empty slots that count.
-    """
-    davg, dstd = np.array(model.statistics.davg), np.asarray(model.statistics.dstd)
-    depth = (davg / dstd)[..., 0].max(axis=1)
-    first = np.where(depth > 1, depth * dstd[:, 0, 0], _NEGLIGIBLE)
-    is_needed = model.architecture.excluded_slots[:, 0] & (depth > 0)
-    davg[is_needed, 0, 0] = first[is_needed]
-    return davg

@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,19 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._checksum import check_trailer, has_trailer, with_trailer
+from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.model import Model, Params, Statistics, trainable_mask
+from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.network import Layer
+from jaxops.deepmd._model.protocols import Params
 from jaxops.deepmd._model_files.conventions import from_backend
+from jaxops.deepmd._model_files.kinds import kind_named, kind_of
 from jaxops.deepmd._outputs import write_atomically
 
 FORMAT_KEY = "jaxops_checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +36,6 @@ class Checkpoint:
     second_moment: Params
     edges: np.ndarray | None  # Of the embedding table; None for the direct embedding.
     settings: dict[str, Any]  # Those that decide the weights, to tell a restart what changed.
-    searches: dict[str, Any] = field(default_factory=dict)  # Neighbour capacities, by batch shape.
     kept_steps: tuple[int, ...] = ()  # The numbered checkpoints that this run may delete.
 
 
@@ -86,7 +89,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         check_trailer(content)
         with h5py.File(io.BytesIO(content)) as file:
             _check_version(path, version := file.attrs.get(FORMAT_KEY))
-            checkpoint = _from_hdf5(file)
+            checkpoint = _from_hdf5(file, version)
         if version == 1:  # It applies exclude_types and atom_ener as a model file does.
             return replace(checkpoint, model=from_backend(checkpoint.model, "jaxops"))
         if not has_trailer(content):
@@ -125,11 +128,10 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
     model = checkpoint.model
     description = {
         "step": checkpoint.step,
-        "architecture": asdict(model.architecture),
+        "architecture": _described(model.architecture),
         "model_def_script": model.model_def_script,
         "min_nbor_dist": model.min_nbor_dist,
         "settings": checkpoint.settings,
-        "searches": checkpoint.searches,
         "kept_steps": checkpoint.kept_steps,
     }
     arrays = {
@@ -137,7 +139,7 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
         "params": model.params,
         "first_moment": checkpoint.first_moment,
         "second_moment": checkpoint.second_moment,
-        "statistics": model.statistics._asdict(),
+        "statistics": model.statistics,
         "edges": checkpoint.edges,
     }
     buffer = io.BytesIO()
@@ -148,19 +150,17 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
     return with_trailer(buffer.getvalue())
 
 
-def _from_hdf5(file: h5py.File) -> Checkpoint:
+def _from_hdf5(file: h5py.File, version: int) -> Checkpoint:
     description = json.loads(file["json"][()].tobytes())
-    fields = {name: _with_tuples(value) for name, value in description["architecture"].items()}
-    for net in ("embedding", "fitting"):
-        fields[net] = tuple(Layer(**layer) for layer in fields[net])
-    architecture = Architecture(**fields)
+    fields = description["architecture"]
+    architecture = _architecture(fields if version >= 3 else _with_parts(fields))
 
     def like_params(group: str) -> Params:
         return jax.tree.map_with_path(
-            lambda path, _: file[group][_dataset_name(path)][()], trainable_mask(architecture)
+            lambda path, _: file[group][_dataset_name(path)][()], architecture.trainable()
         )
 
-    statistics = Statistics(*(file["statistics"][name][()] for name in Statistics._fields))
+    statistics = {name: array[()] for name, array in file["statistics"].items()}
     script, distance = description["model_def_script"], description["min_nbor_dist"]
     return Checkpoint(
         step=description["step"],
@@ -169,10 +169,39 @@ def _from_hdf5(file: h5py.File) -> Checkpoint:
         second_moment=like_params("second_moment"),
         edges=file["edges"][()] if "edges" in file else None,
         settings=description["settings"],
-        searches=description["searches"],
         kept_steps=tuple(description["kept_steps"]),
     )
 
 
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+def _described(architecture: Architecture) -> dict[str, Any]:
+    fields = asdict(architecture)
+    fields["descriptor"]["type"] = kind_of(DESCRIPTORS, architecture.descriptor).names[0]
+    fields["fitting"]["type"] = kind_of(FITTINGS, architecture.fitting).names[0]
+    return fields
+
+
+def _architecture(fields: dict[str, Any]) -> Architecture:
+    def part(kinds: Any, where: str) -> Any:
+        settings = {name: _revived(value) for name, value in fields[where].items()}
+        return kind_named(kinds, settings.pop("type"), where).part(**settings)
+
+    descriptor, fitting = part(DESCRIPTORS, "descriptor"), part(FITTINGS, "fitting")
+    return Architecture(tuple(fields["type_map"]), descriptor, fitting, fields["dtype"])
+
+
+def _with_parts(flat: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 hold an se_a model as one flat record."""
+    rest = dict(flat)
+    fitting = {"ntypes": len(rest["sel"]), "layers": rest.pop("fitting")}
+    return {
+        "type_map": rest.pop("type_map"),
+        "dtype": rest.pop("dtype"),
+        "fitting": {"type": "ener", "atom_ener": rest.pop("atom_ener"), **fitting},
+        "descriptor": {"type": "se_e2_a", "layers": rest.pop("embedding"), **rest},
+    }
+
+
+def _revived(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Layer(**value)
+    return tuple(map(_revived, value)) if isinstance(value, list) else value

@@ -28,6 +28,8 @@ class Devices:
         ]
         self.mesh = Mesh(np.array(chosen), (AXIS,))
         self.count = len(chosen)
+        own = [i for i, device in enumerate(chosen) if device.process_index == jax.process_index()]
+        self.own = slice(own[0], own[-1] + 1)  # This process's, among all.
         self.writes_files = jax.process_index() == 0
 
     def __str__(self) -> str:
@@ -40,18 +42,20 @@ class Devices:
         return self._place(tree, PartitionSpec())
 
     def split(self, tree: Any) -> Any:
-        """Give each device its own row of each array."""
+        """Give each of this process's devices its own row of each array."""
         return self._place(tree, PartitionSpec(AXIS))
+
+    def repeated(self, tree: Any) -> Any:
+        """Each array as equal rows for `split`."""
+        rows = self.own.stop - self.own.start
+        return jax.tree.map(lambda x: np.broadcast_to(x, (rows, *np.shape(x))), tree)
 
     def _place(self, tree: Any, spec: PartitionSpec) -> Any:
         sharding = NamedSharding(self.mesh, spec)
         if sharding.is_fully_addressable:
             return jax.device_put(tree, sharding)
         # Across processes, device_put would compare every array among them at every step.
-        return jax.tree.map(
-            lambda array: jax.make_array_from_callback(array.shape, sharding, array.__getitem__),
-            jax.tree.map(np.asarray, tree),
-        )
+        return jax.make_array_from_process_local_data(sharding, jax.tree.map(np.asarray, tree))
 
 
 def connect_processes() -> None:

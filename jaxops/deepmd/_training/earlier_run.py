@@ -9,7 +9,7 @@ from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._outputs import write_text
 from jaxops.deepmd._training.checkpoint import checkpoint_file, numbered_checkpoints
-from jaxops.deepmd._training.curve import last_step
+from jaxops.deepmd._training.curve_reader import last_step
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """How training uses the fused embedding.
 
 Each step tabulates the nets from its own weights, between edges that are part of the run's state,
-and bounds the error of its forces. A step past the tolerance is not applied: the edges are refined
-and the step is redone. With no edges, the nets run on every neighbour.
+and estimates the error of its forces. A step past the tolerance is not applied: the edges are
+refined and the step is redone. With no edges, the nets run on every neighbour.
 """
 
 import logging
@@ -10,11 +10,12 @@ import logging
 import numpy as np
 
 from jaxops.deepmd._energy.partition import Partitioner
+from jaxops.deepmd._model.embedding.tabulated import TableError
 from jaxops.deepmd._model.model import Model
 
 _log = logging.getLogger(__name__)
 
-TOLERANCE = 1e-4  # eV/Å
+TRAINING_TOLERANCE = 1e-4  # eV/Å
 
 
 def first_edges(model: Model) -> np.ndarray | None:
@@ -27,11 +28,13 @@ def first_edges(model: Model) -> np.ndarray | None:
 
 
 def refined_edges(
-    model: Model, edges: np.ndarray, force_error: float, reach: float, step: int
+    model: Model, edges: np.ndarray, error: TableError, step: int
 ) -> np.ndarray | None:
     """Edges for a step that was refused. Every process finds the same ones."""
     partitioner = Partitioner(model)
-    refined = partitioner.refined(edges, force_error / TOLERANCE, reach)
+    refined = partitioner.refined(
+        edges, float(error.force) / TRAINING_TOLERANCE, float(error.largest_input)
+    )
     if refined is None:
         _log.warning("step %d: using the direct embedding: %s", step, partitioner.obstacle)
     else:

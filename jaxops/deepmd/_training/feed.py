@@ -1,20 +1,28 @@
-"""The batches of a run, each with the shape that it is padded to."""
+"""The batches of a run, read and searched in a thread of their own while the devices compute."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from jaxops.deepmd._data import BatchStream, Frames, TrainingData
-from jaxops.deepmd._data.survey import SystemSurvey
-from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._data.neighbor_list import NeighborSearch
+from jaxops.deepmd._data.survey import Survey
+from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._training.devices import Devices
+from jaxops.deepmd._training.padding import Share, own_share
 from jaxops.deepmd._training.shapes import Demand, Shape, choose_shapes
+
+_STEPS_AHEAD = 2
 
 
 class Work(NamedTuple):
-    """Some frames, and the shape to pad them to."""
+    """Some frames, the shape to pad them to, and this process's share of their pairs."""
 
     frames: Frames
     shape: Shape
+    share: Share
 
 
 class Feed:
@@ -23,46 +31,60 @@ class Feed:
     def __init__(
         self,
         data: TrainingData,
-        training_surveys: Sequence[SystemSurvey],
-        validation_surveys: Sequence[SystemSurvey],
-        model: Model,
-        devices: int,
+        training_surveys: Sequence[Survey],
+        validation_surveys: Sequence[Survey],
+        architecture: Architecture,
+        devices: Devices,
     ) -> None:
-        self._data = data
+        self._data, self._dtype, self._devices = data, architecture.dtype, devices
         training = _demands(data.training, training_surveys)
         # Validation goes in pieces no larger than a training batch, to need no more memory.
-        most_atoms = max(demand.frames * demand.natoms for demand in training.values())
+        most_atoms = max(demand.atoms for demand in training.values())
         validation = {
             name: dataclasses.replace(d, frames=min(d.frames, max(1, most_atoms // d.natoms)))
             for name, d in _demands(data.validation, validation_surveys).items()
         }
-        shapes, self.plans = choose_shapes(
-            [*training.values(), *validation.values()],
-            model.architecture,
-            devices,
-            model.needs_ordered_slots,
-        )
+        demands = [*training.values(), *validation.values()]
+        shapes = choose_shapes(demands, architecture, devices.count)
+        self.shapes = list(dict.fromkeys(shapes))
         self._training_shapes = dict(zip(training, shapes, strict=False))
         self._validation_shapes = dict(zip(validation, shapes[len(training) :], strict=True))
         self._piece_sizes = {name: demand.frames for name, demand in validation.items()}
-        self._latest: tuple[int, Work] | None = None
+        most_neighbors = max(shape.neighbors for shape in self.shapes)
+        self._search = NeighborSearch(architecture.rcut, least_capacity=most_neighbors)
+        self._reader = ThreadPoolExecutor(1, "jaxops-reader")
+        self._ahead: dict[int, Future[Work]] = {}
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
 
     def training(self, step: int) -> Work:
-        if self._latest is None or self._latest[0] != step:
-            frames = _draw(self._data.training, step)
-            self._latest = step, Work(frames, self._training_shapes[frames.source])
-        return self._latest[1]
+        """A fault in a later batch is raised only when its step is asked for."""
+        self._ahead = {
+            later: self._ahead.get(later) or self._reader.submit(self._read, later)
+            for later in range(step, step + 1 + _STEPS_AHEAD)
+        }
+        return self._ahead[step].result()
 
     def validation(self, position: int) -> tuple[Frames, Iterator[Work]]:
         """One validation batch, whole and in pieces."""
         assert self._data.validation is not None
-        frames = _draw(self._data.validation, position)
+        frames = self._reader.submit(_draw, self._data.validation, position).result()
         size, shape = self._piece_sizes[frames.source], self._validation_shapes[frames.source]
-        starts = range(0, len(frames), size)
-        return frames, (Work(frames[start : start + size], shape) for start in starts)
+        pieces = (frames[start : start + size] for start in range(0, len(frames), size))
+        return frames, (self._reader.submit(self._work, x, shape).result() for x in pieces)
+
+    def _read(self, step: int) -> Work:
+        frames = _draw(self._data.training, step)
+        return self._work(frames, self._training_shapes[frames.source])
+
+    def _work(self, frames: Frames, shape: Shape) -> Work:
+        with own_settings():
+            share = own_share(frames, shape, self._search, self._devices, self._dtype)
+        return Work(frames, shape, share)
 
 
-def _demands(stream: BatchStream | None, surveys: Sequence[SystemSurvey]) -> dict[str, Demand]:
+def _demands(stream: BatchStream | None, surveys: Sequence[Survey]) -> dict[str, Demand]:
     """The demand of each set that can be drawn, by the set's name."""
     if stream is None:
         return {}

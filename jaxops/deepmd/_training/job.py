@@ -11,14 +11,15 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._backups import Backup
+from jaxops.deepmd._compilation import announced_compilations
 from jaxops.deepmd._data import TrainingData, load_data
-from jaxops.deepmd._data.geometry import Survey
-from jaxops.deepmd._data.survey import combined, survey_each
+from jaxops.deepmd._data.survey import Survey, combined, survey_each
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model_files.containers import warn_if_converted_wrongly, write_model
 from jaxops.deepmd._training import earlier_run, origin
+from jaxops.deepmd._training.adoption import adopted_model, read_model_or_checkpoint
 from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.feed import Feed
@@ -44,12 +45,13 @@ def train(
     backup = Backup()
     with (
         claimed_outputs(config, output) if devices.writes_files else contextlib.nullcontext(),
-        jax.enable_x64(origin.precision(config.model) == "float64"),
+        jax.enable_x64(config.model.precision == "float64"),
+        announced_compilations(),
     ):
         config, start, feed = _prepare(config, devices, restart, init_model, exact)
         run, loop = config.training, Loop(config, start, feed, devices)
         del start  # The devices have their own copy.
-        with deferred_interrupts() as stop:
+        with contextlib.closing(feed), deferred_interrupts() as stop:
             set_aside = earlier_run.set_aside(config, restart, loop.trainer.step, backup)
             # Saving at once lets a run that is killed early restart, and not from another's file.
             with set_aside if devices.writes_files else contextlib.nullcontext():
@@ -78,10 +80,10 @@ def _prepare(
     resumed = model = None
     if restart:
         resumed = read_checkpoint(restart)
-        model = origin.adopted_model(config.model, resumed.model, restart, restart=True)
+        model = adopted_model(config.model, resumed.model, restart, restart=True)
     elif init_model:
-        stored = origin.read_model_or_checkpoint(init_model)
-        model = origin.adopted_model(config.model, stored, init_model, restart=False)
+        stored = read_model_or_checkpoint(init_model)
+        model = adopted_model(config.model, stored, init_model, restart=False)
 
     data = load_data(config, model.architecture.type_map if model else None)
     if epochs := config.training.numb_epoch:
@@ -93,25 +95,27 @@ def _prepare(
             f"{config.training.numb_steps}; raise that, or use `freeze` or --init-model"
         )
     if model is None:
-        check_model_fits(config.model, len(data.type_map), origin.precision(config.model), devices)
+        check_model_fits(config.model, len(data.type_map), config.model.precision, devices)
     systems = [*data.training.systems, *(data.validation.systems if data.validation else ())]
     surveys = survey_each(systems, config.model.descriptor.rcut, quiet=not devices.writes_files)
     count = len(data.training.systems)
     training, validation = surveys[:count], surveys[count:]
     model = model or origin.fresh_model(config, data, combined(training), devices.writes_files)
     start = origin.starting_point(config, data, combined(training), model, resumed, exact)
-    feed = Feed(data, training, validation, model, devices.count)
+    feed = Feed(data, training, validation, model.architecture, devices)
 
-    model.architecture.warn_if_truncated(combined(surveys).max_neighbors)
+    model.architecture.warn_if_truncated(combined(surveys).neighbors)
     _warn_about_absent_types(model.architecture, combined(training))
     _warn_about_labels(config, data)
-    warn_if_converted_wrongly(model.architecture)
+    warn_if_converted_wrongly(model)
     _describe(data, model.architecture, start.step, devices)
     schedule = (config.training.disp_training, config.training.disp_freq, config.training.save_freq)
     agreed = [start.step, start.settings, schedule, start.edges is None]
     # These differ if only some processes find the stat_file.
-    agreed += [(np.unique(array.round(4)) + 0.0).tolist() for array in model.statistics]
-    check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.plans)]))
+    agreed += [
+        (np.unique(array.round(4)) + 0.0).tolist() for array in jax.tree.leaves(model.statistics)
+    ]
+    check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.shapes)]))
     return config, start, feed
 
 
@@ -142,5 +146,5 @@ def _describe(data: TrainingData, architecture: Architecture, step: int, devices
             frames = sum(system.nframes for system in stream.systems)
             systems = f"{len(stream.systems)} system{'s' * (len(stream.systems) > 1)}"
             _log.info("%s data: %d frames in %s", role, frames, systems)
-    slots = ", ".join(map("{} {}".format, architecture.type_map, architecture.sel))
+    slots = ", ".join(map("{} {}".format, architecture.type_map, architecture.descriptor.sel))
     _log.info("sel: %s; %s on %s, from step %d", slots, architecture.dtype, devices, step)

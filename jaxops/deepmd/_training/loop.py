@@ -24,7 +24,7 @@ class Loop:
     def __init__(
         self, config: TrainingInput, start: Checkpoint, feed: Feed, devices: Devices
     ) -> None:
-        self.trainer = Trainer(config, start, feed.plans, devices)
+        self.trainer = Trainer(config, start, devices, feed.shapes)
         self._config, self._feed = config, feed
         self._writes = devices.writes_files
         self._kept_steps = start.kept_steps

@@ -16,17 +16,17 @@ _PER_FRAME = ("energy", "virial")
 def squared_errors(
     predicted: Mapping[str, jax.Array],
     labels: Mapping[str, jax.Array],
-    atype: jax.Array,
+    natoms: jax.Array,
     relative_f: float | None,
 ) -> jax.Array:
     """Sums of squares in two rows, with a column for each of `TERMS`.
 
-    Energy and virial are divided by the atom count in the first row, which is for the loss, and
-    by its square in the second, which is for the curve.
+    Forces and atomic energies have a row for each atom of the batch, and `natoms` one for each
+    frame. Energy and virial are divided by it in the first row, which is for the loss, and by its
+    square in the second, which is for the curve.
     """
     dtype = next(iter(predicted.values())).dtype
-    real = atype >= 0
-    inverse = 1 / jnp.maximum(real.sum(axis=1), 1).astype(dtype)
+    inverse = 1 / natoms
     errors = {label: predicted[label] - labels[label] for label in predicted}
     if relative_f and "force" in errors:
         errors["force"] /= jnp.linalg.norm(labels["force"], axis=-1, keepdims=True) + relative_f
@@ -38,7 +38,7 @@ def squared_errors(
         squares = errors[needed[0]] ** 2
         if "atom_pref" in needed:
             squares *= labels["atom_pref"][..., None]
-        squares = squares.reshape(len(atype), -1).sum(axis=1)
+        squares = squares.reshape(len(squares), -1).sum(axis=1)
         scale = inverse if term in _PER_FRAME else 1
         columns.append(jnp.stack([(squares * scale).sum(), (squares * scale**2).sum()]))
     return jnp.stack(columns, axis=1)

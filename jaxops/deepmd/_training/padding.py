@@ -1,52 +1,71 @@
-"""Frames, padded to a static shape and dealt to the devices."""
+"""A batch's pairs and labels, padded to a static shape."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._energy.layout import Layout, make_layout
+from jaxops.deepmd._data.geometry import Geometry
+from jaxops.deepmd._data.neighbor_list import NeighborSearch, pad
+from jaxops.deepmd._energy.pair_sources import GivenPairs, Rows
+from jaxops.deepmd._energy.tiles import Tiles, sort_into_tiles
+from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.shapes import Shape
 
 
-class Batch(NamedTuple):
-    """Every array has a row for each device. Missing and padded labels are 0, but weights 1."""
+class Share(NamedTuple):
+    """The centres of this process's devices. Every array has a row for each of them."""
 
-    coord: Any
-    atype: Any
-    box: Any
-    layout: Layout
+    tiles: Tiles
+    pairs: GivenPairs
+
+
+class Targets(NamedTuple):
+    """What all devices know of a batch. Missing and padded labels are 0, but weights 1."""
+
+    frame: Any  # (atoms,) int32
+    natoms: Any  # (frames,)
     labels: dict[str, Any]  # Energies are without the bias, as the model predicts them.
 
 
-def pad_frames(
+def own_share(
+    frames: Frames, shape: Shape, search: NeighborSearch, devices: Devices, dtype: str
+) -> Share:
+    """Divide the atoms among all devices, and find the neighbours of those in this process."""
+    geometry, tiling = Geometry([frames], search.cutoff), shape.tiling
+    everyone = replace(tiling, chunks=tiling.chunks * devices.count)
+    tiles = everyone.fill(*sort_into_tiles(geometry.atype, tiling.size))
+    centres, types = (x.reshape(devices.count, -1, *x.shape[1:])[devices.own] for x in tiles)
+    found = search(geometry, centres.ravel(), shape.atoms)
+    index, kinds, xyz = found.rows(centres.size, shape.neighbors)
+    shape_of_rows = len(centres), -1, shape.neighbors
+    xyz = xyz.astype(dtype).reshape(3, *shape_of_rows).swapaxes(0, 1)
+    rows = Rows(index.reshape(shape_of_rows), kinds.reshape(shape_of_rows), xyz)
+    return Share(Tiles(centres, types), GivenPairs(rows))
+
+
+def targets(
     frames: Frames, shape: Shape, labels: frozenset[str], bias: np.ndarray, dtype: str
-) -> Batch:
-    def dealt(values: Any, inner: tuple[int, ...], fill: Any = 0, kind: str = dtype) -> np.ndarray:
-        padded = np.full((shape.frames * shape.groups, *inner), fill, kind)
-        if values is not None:
-            padded[tuple(map(slice, values.shape))] = values
-        by_group = padded.reshape(shape.frames, shape.groups, *inner).swapaxes(0, 1)
-        return np.repeat(by_group, shape.sharers, axis=0)
+) -> Targets:
+    def padded(values: Any, size: int, inner: tuple[int, ...] = (), fill: int = 0) -> np.ndarray:
+        rows = np.zeros((0, *inner)) if values is None else values.reshape(-1, *inner)
+        return pad(rows.astype(dtype), size, fill)
 
     # Subtracted in float64, because float32 could not hold an energy to a meV beside its bias.
-    atom_bias = np.where(frames.atype >= 0, bias[frames.atype], 0)
-    natoms = shape.natoms
-    targets: dict[str, tuple[Any, ...]] = {
-        "energy": (_less(frames.energy, atom_bias.sum(axis=1)), ()),
-        "force": (frames.force, (natoms, 3)),
-        "virial": (frames.virial, (3, 3)),
-        "atom_energy": (_less(frames.atom_energy, atom_bias), (natoms,)),
-        "atom_pref": (frames.atom_pref, (natoms,), 1),
+    real = frames.atype >= 0
+    atom_bias = np.where(real, bias[frames.atype], 0)
+    known: dict[str, tuple[Any, ...]] = {
+        "energy": (_less(frames.energy, atom_bias.sum(axis=1)), shape.frames),
+        "force": (frames.force, shape.atoms, (3,)),
+        "virial": (frames.virial, shape.frames, (3, 3)),
+        "atom_energy": (_less(frames.atom_energy, atom_bias), shape.atoms),
+        "atom_pref": (frames.atom_pref, shape.atoms, (), 1),
     }
-    atype = dealt(frames.atype, (natoms,), -1, "int32")
-    layouts = [make_layout(own, shape.capacities, shape.sharers) for own in atype[:: shape.sharers]]
-    return Batch(
-        coord=dealt(frames.coord, (natoms, 3)),
-        atype=atype,
-        box=None if frames.box is None else dealt(frames.box, (3, 3), frames.box[0]),
-        layout=tuple(np.concatenate(blocks)[:, None] for blocks in zip(*layouts, strict=True)),
-        labels={label: dealt(*targets[label]) for label in labels},
+    return Targets(
+        pad(np.repeat(np.arange(len(frames), dtype=np.int32), frames.natoms), shape.atoms),
+        padded(real.sum(axis=1), shape.frames, fill=1),
+        {label: padded(*known[label]) for label in labels},
     )
 
 

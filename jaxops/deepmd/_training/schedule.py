@@ -8,7 +8,7 @@ import numpy as np
 from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import TERMS, LearningRateInput, LossInput
-from jaxops.deepmd._input.values import MAX_INTEGER
+from jaxops.deepmd._parsing.values import MAX_INTEGER
 
 
 def steps_of_epochs(epochs: float, stream: BatchStream) -> int:

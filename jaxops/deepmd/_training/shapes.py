@@ -1,17 +1,23 @@
 """The few static shapes into which all batches are padded, so that compilations are bounded."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from jaxops._neighbors.plan import Plan, plan_search
-from jaxops.deepmd._data.survey import SystemSurvey, combined
+from jaxops.deepmd._data.survey import Survey
+from jaxops.deepmd._energy.chunks import atoms_in_memory
+from jaxops.deepmd._energy.tiles import Tiling, cheapest_tiling
 from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.network import count_weights
 
 MAX_SHAPES = 8
+# A batch shares the shape of one up to so many times as large. Padding costs more with large
+# fitting nets, and a compilation does not.
+_LEAST_RATIO, _LEAST_RATIO_OF_LARGE_NETS = 2.0, 1.3
+_LARGE_NET = 200_000
+# A gradient computes each of several chunks twice, so a usual batch should be a single one.
+_PAIRS_ON_CPU = 2**16
+_MEMORY_SHARE = 1 / 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,88 +26,59 @@ class Demand:
 
     frames: int
     natoms: int
-    survey: SystemSurvey
+    survey: Survey
 
     @property
-    def periodic(self) -> bool:
-        return self.survey.smallest_box is not None
+    def atoms(self) -> int:
+        return self.frames * self.natoms
 
 
 @dataclass(frozen=True)
 class Shape:
-    """One device's part of a padded batch.
-
-    The frames are dealt to `groups` of devices. The `sharers` in one group hold the same frames
-    and divide their atoms, so that even a batch of one frame occupies every device.
-    """
+    """A padded batch. Its atoms are numbered through all frames, and the devices divide them."""
 
     frames: int
-    natoms: int
-    periodic: bool
-    capacities: tuple[int, ...]  # Centre atoms of each type.
-    groups: int
-    sharers: int
+    atoms: int
+    neighbors: int
+    tiling: Tiling  # Of one device.
 
 
 def choose_shapes(
-    demands: Sequence[Demand], architecture: Architecture, devices: int, ordered: bool
-) -> tuple[list[Shape], dict[Shape, Plan]]:
-    """A shape for each demand, at most `MAX_SHAPES` in all, and a first search plan for each."""
+    demands: Sequence[Demand], architecture: Architecture, devices: int
+) -> list[Shape]:
+    """A shape for each demand, of at most `MAX_SHAPES`. Only a single one can have fixed types."""
     shape_of: dict[Demand, Shape] = {}
-    members: dict[Shape, list[Demand]] = defaultdict(list)
-    for similar in _classes(demands):
-        shape = _covering_shape(similar, devices)
-        members[shape] += similar
+    is_large = count_weights(architecture.fitting.layers) > _LARGE_NET
+    classes = _classes(demands, _LEAST_RATIO_OF_LARGE_NETS if is_large else _LEAST_RATIO)
+    for similar in classes:
+        shape = _covering_shape(similar, architecture, devices, may_fix_types=len(classes) == 1)
         shape_of.update(dict.fromkeys(similar, shape))
-    plans = {
-        shape: plan_search(
-            shape.natoms,
-            np.array([d.survey.smallest_box for d in similar]) if shape.periodic else None,
-            rcut=architecture.rcut,
-            sel=architecture.sel,
-            ordered=ordered,
-            counts=combined(demand.survey for demand in similar).max_neighbors,
-        )
-        for shape, similar in members.items()
-    }
-    return [shape_of[demand] for demand in demands], plans
+    return [shape_of[demand] for demand in demands]
 
 
-def _classes(demands: Sequence[Demand]) -> list[list[Demand]]:
+def _classes(demands: Sequence[Demand], ratio: float) -> list[list[Demand]]:
     """Demands of similar size, in the finest classes of which there are few enough."""
-    ratio = 1.0
     while True:
-        classes = defaultdict(list)
-        for demand in demands:
-            classes[_class_key(demand, ratio)].append(demand)
+        classes: list[list[Demand]] = []
+        for demand in sorted(demands, key=lambda demand: -demand.atoms):
+            if not classes or demand.atoms * ratio < classes[-1][0].atoms:
+                classes.append([])
+            classes[-1].append(demand)
         if len(classes) <= MAX_SHAPES:
-            return list(classes.values())
+            return classes
         ratio *= 1.1
 
 
-def _class_key(demand: Demand, ratio: float) -> Hashable:
-    if ratio == 1:  # No padding at all.
-        return demand.periodic, demand.frames, demand.natoms, demand.survey.extremes.max_type_counts
-    sizes = (demand.natoms, demand.frames * demand.natoms)
-    return demand.periodic, *(math.floor(math.log(size, ratio)) for size in sizes)
-
-
-def _covering_shape(demands: Sequence[Demand], devices: int) -> Shape:
-    frames = max(demand.frames for demand in demands)
-    groups = math.gcd(frames, devices)
-    sharers = devices // groups
-    centres = np.max(
-        [
-            math.ceil(d.frames / groups) * np.array(d.survey.extremes.max_type_counts)
-            for d in demands
-        ],
-        axis=0,
-    )
+def _covering_shape(
+    demands: Sequence[Demand], architecture: Architecture, devices: int, may_fix_types: bool
+) -> Shape:
+    neighbors = 4 * math.ceil(max(1, *(demand.survey.neighbors.total for demand in demands)) / 4)
+    in_memory = atoms_in_memory(architecture, neighbors, _MEMORY_SHARE)
+    chunk = in_memory or max(1, _PAIRS_ON_CPU // neighbors)
+    batches = [(d.atoms, tuple(d.frames * n for n in d.survey.max_type_counts)) for d in demands]
     return Shape(
-        frames=frames // groups,
-        natoms=max(demand.natoms for demand in demands),
-        periodic=demands[0].periodic,
-        capacities=tuple(math.ceil(count / sharers) for count in centres),
-        groups=groups,
-        sharers=sharers,
+        frames=max(demand.frames for demand in demands),
+        atoms=max(demand.atoms for demand in demands),
+        neighbors=neighbors,
+        tiling=cheapest_tiling(architecture, batches, neighbors, chunk, devices, may_fix_types),
     )

@@ -53,16 +53,7 @@ def cached_sample(
 
 def _entries(a: Architecture) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
     """The names and shapes of the arrays for the descriptor, and of those for the energy."""
-    # deepmd-kit hashes these keys as JSON, in this order.
-    descriptor = {
-        "type": "se_a",
-        "ntypes": a.ntypes,
-        "rcut": round(a.rcut, 2),
-        "rcut_smth": round(a.rcut_smth, 2),
-        "nsel": sum(a.sel),
-        "sel": a.sel,
-        "mixed_types": False,
-    }
+    descriptor = a.descriptor.sample_key()
     digest = hashlib.sha1(json.dumps(descriptor).encode(), usedforsecurity=False).hexdigest()
     branch = " ".join(a.type_map)
     return (
@@ -92,7 +83,7 @@ def _read(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.nda
 
 
 def _check_pinned(path: Path, architecture: Architecture, bias: np.ndarray | None) -> None:
-    for kind, energy in enumerate(architecture.atom_ener):
+    for kind, energy in enumerate(architecture.fitting.atom_ener):
         if bias is not None and energy is not None and not math.isclose(bias[kind, 0], energy):
             raise InputError(
                 f"training.stat_file, {path}, has an energy bias of {bias[kind, 0]} for "

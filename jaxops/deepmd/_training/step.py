@@ -10,17 +10,21 @@ import optax
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxops._neighbors.plan import Plan
 from jaxops.deepmd._data import LABELS
-from jaxops.deepmd._energy.predict import Prediction, predict
-from jaxops.deepmd._energy.table import make_table
+from jaxops.deepmd._energy.partition import tabulate
+from jaxops.deepmd._energy.predict import predict
 from jaxops.deepmd._input import OptimizerInput
+from jaxops.deepmd._jit import outermost_jit
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.model import Params, Statistics, trainable_mask
+from jaxops.deepmd._model.atom_energies import Operands
+from jaxops.deepmd._model.embedding.tabulated import TableError
+from jaxops.deepmd._model.protocols import Params, Statistics
 from jaxops.deepmd._training.devices import AXIS
-from jaxops.deepmd._training.embedding import TOLERANCE
+from jaxops.deepmd._training.embedding import TRAINING_TOLERANCE
 from jaxops.deepmd._training.loss import squared_errors
-from jaxops.deepmd._training.padding import Batch
+from jaxops.deepmd._training.padding import Share, Targets
+from jaxops.deepmd._training.shapes import Shape
+from jaxops.primitives.environment.lookup import sum_by_index
 
 # A step with this number is never due, so it only reports.
 DRY_RUN = -1
@@ -33,21 +37,20 @@ class Program:
     architecture: Architecture
     optimizer: OptimizerInput
     relative_f: float | None
-    plan: Plan
+    shape: Shape
     mesh: Mesh
-    sharers: int
     with_gradient: bool = True
 
 
 class State(NamedTuple):
     """What training changes. Adam's count is the number of steps applied."""
 
-    params: Params
+    params: Params  # Stacked, unless the tiles' types are fixed.
     adam: optax.ScaleByAdamState
 
 
 class Control(NamedTuple):
-    """The host's scalars for one step, with a row for each device."""
+    """The host's scalars for one step."""
 
     step: Any
     rate: Any
@@ -61,23 +64,19 @@ class Report(NamedTuple):
     applied: Any
     loss: Any
     sums: Any
-    valid: Any
-    needed: Any  # For `Plan.grown`.
-    force_error: Any  # This and the next are those of `TableError`.
-    reach: Any
+    table_error: TableError
     signal: Any
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@functools.partial(outermost_jit, static_argnums=0, donate_argnums=1)
 def train_step(
     program: Program,
     state: State,
     statistics: Statistics,
     edges: jax.Array | None,
-    batch: Batch,
-    control: Control,
+    batch: tuple[Share, Targets, Control],
 ) -> tuple[State, Report]:
-    """Apply one Adam step, unless it is faulty or out of turn.
+    """Apply one Adam step, unless it is faulty or out of turn. `batch` has a row for each device.
 
     The host need not wait for a report before it issues the next step: after one that is
     refused, those behind it are out of turn and change nothing either.
@@ -85,11 +84,11 @@ def train_step(
     step = functools.partial(_device_step, program)
     if program.mesh.size > 1:
         whole, split = PartitionSpec(), PartitionSpec(AXIS)
-        specs = (whole, whole, whole, split, split)
+        specs = (whole, whole, whole, split)
         step = jax.shard_map(  # type: ignore[assignment]
             step, mesh=program.mesh, in_specs=specs, out_specs=whole, check_vma=False
         )
-    return step(state, statistics, edges, batch, control)
+    return step(state, statistics, edges, batch)
 
 
 def _device_step(
@@ -97,56 +96,50 @@ def _device_step(
     state: State,
     statistics: Statistics,
     edges: jax.Array | None,
-    batch: Batch,
-    control: Control,
+    batch: tuple[Share, Targets, Control],
 ) -> tuple[State, Report]:
-    batch, control = jax.tree.map(lambda rows: rows[0], (batch, control))
-    architecture, devices = program.architecture, program.mesh.size
+    share, targets, control = jax.tree.map(lambda rows: rows[0], batch)
+    a, shape, is_shared = program.architecture, program.shape, program.mesh.size > 1
 
-    def own_part(params: Params) -> tuple[dict[str, jax.Array], Prediction]:
+    def own_part(params: Params) -> tuple[dict[str, jax.Array], TableError]:
         params = jax.tree.map(
             lambda array, trained: array if trained else lax.stop_gradient(array),
             params,
-            trainable_mask(architecture),
+            a.trainable(stacked=shape.tiling.fixed_types is None),
         )
-        inputs = (batch.coord, batch.atype, batch.box, batch.layout)
-        table = None
-        if edges is not None:
-            table = make_table(architecture.embedding, params["embedding"], edges)
-        result = predict(architecture, params, statistics, *inputs, table, plan=program.plan)
-        return {label: getattr(result, label) for label in LABELS if label in batch.labels}, result
+        table = None if edges is None else tabulate(a, params, edges)
+        model = Operands(params, statistics, table)
+        result = predict(a, model, *share, tiling=shape.tiling, natoms=shape.atoms)
+        predicted = {
+            "energy": sum_by_index(result.atom_energy, targets.frame, rows=shape.frames),
+            "force": result.force,
+            "virial": sum_by_index(result.virial, targets.frame, rows=shape.frames),
+            "atom_energy": result.atom_energy,
+        }
+        return {x: predicted[x] for x in LABELS if x in targets.labels}, result.table_error
 
-    def group_loss(predicted: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        sums = squared_errors(predicted, batch.labels, batch.atype, program.relative_f)
+    def weighted_loss(predicted: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        sums = squared_errors(predicted, targets.labels, targets.natoms, program.relative_f)
         return (control.weights * sums[0]).sum(), sums
 
-    # The chain rule is split by hand around the sum over the devices that share frames.
-    predicted, pull_back, result = jax.vjp(own_part, state.params, has_aux=True)
-    if program.sharers > 1:
-        starts = range(0, devices, program.sharers)
-        groups = [list(range(start, start + program.sharers)) for start in starts]
-        predicted = lax.psum(predicted, AXIS, axis_index_groups=groups)
-    slopes, sums = jax.grad(group_loss, has_aux=True)(predicted)
+    # The chain rule is split by hand around the sum over the devices.
+    predicted, pull_back, error = jax.vjp(own_part, state.params, has_aux=True)
+    signal = control.signal
+    if is_shared:
+        predicted, (error, signal) = lax.psum(predicted, AXIS), lax.pmax((error, signal), AXIS)
+    (loss, sums), slopes = jax.value_and_grad(weighted_loss, has_aux=True)(predicted)
     gradient = pull_back(slopes)[0] if program.with_gradient else None
-
-    found = result.diagnostics
-    error, _, reach = result.table_error or jnp.zeros(3, architecture.dtype)
-    search = ~found.valid.all(), ~found.complete.all(), found.needed.max(0)
-    worst = (*search, error, reach, control.signal)
-    if devices > 1:
-        gradient, sums = lax.psum((gradient, sums / program.sharers), AXIS)
-        worst = lax.pmax(worst, AXIS)
-    invalid, incomplete, needed, error, reach, signal = worst
-    loss = (control.weights * sums[0]).sum()
+    if is_shared:
+        gradient = lax.psum(gradient, AXIS)
 
     # A gradient that is not finite shows in the next loss, and no state is saved before that.
-    sound = jnp.isfinite(loss) & ~invalid & ~incomplete & (error <= TOLERANCE)
+    sound = jnp.isfinite(loss) & (error.force <= TRAINING_TOLERANCE)
     applied = sound & (control.step == state.adam.count)
     if gradient is not None:
         # Not `where`, for which XLA copies the moments instead of updating them in place.
         update = functools.partial(_adam_step, program.optimizer, gradient, control.rate)
         state = lax.cond(applied, update, lambda same: same, state)
-    return state, Report(applied, loss, sums, ~invalid, needed, error, reach, signal)
+    return state, Report(applied, loss, sums, error, signal)
 
 
 def _adam_step(settings: OptimizerInput, gradient: Params, rate: jax.Array, state: State) -> State:

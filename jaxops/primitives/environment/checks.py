@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._neighbors import lattice
-from jaxops._neighbors.slots import MAX_SLOTS
+from jaxops._neighbors.checks import BadGeometry, check_coordinates, checked_lattice
+from jaxops._neighbors.lattice import max_wraps
+from jaxops._neighbors.search import MAX_NEIGHBORS
 from jaxops._static import concrete, static_number
 
 _MAX_INDEX = 2**31 - 1
@@ -58,9 +59,10 @@ def selection(op: str, sel: Any) -> tuple[int, ...]:
         raise TypeError(
             f"{op}: sel must be a sequence of static integers, one for each type, got {sel!r}"
         ) from None
-    if not 0 < sum(sizes) <= MAX_SLOTS or min(sizes) < 0:
+    if not 0 < sum(sizes) <= MAX_NEIGHBORS or min(sizes) < 0:
         raise ValueError(
-            f"{op}: sel must have no negative entry and a sum from 1 to {MAX_SLOTS}, got {sizes}"
+            f"{op}: sel must have no negative entry and a sum from 1 to {MAX_NEIGHBORS}, "
+            f"got {sizes}"
         )
     return sizes
 
@@ -90,32 +92,24 @@ def index_range(op: str, name: str, value: Any, count: Any) -> None:
 
 def geometry(op: str, coord: Any, atype: Any, box: Any, rcut: float, dtype: Any) -> None:
     """Check what is concrete of the boxes and coordinates, as they will be in ``dtype``."""
-    types, boxes = concrete(atype), concrete(box)
-    with np.errstate(all="ignore"):
-        if types is not None:  # Or else any atom may be virtual, and its coordinates ignored.
-            real = types[..., None] >= 0
-            entries(op, "coord", coord, lambda x: real & ~np.isfinite(x.astype(dtype)), "finite")
-        if boxes is None:
-            return
-        entries(op, "box", boxes, lambda x: ~np.isfinite(x.astype(dtype)), "finite")
-        boxes = boxes.astype(dtype)
-        for frame in np.flatnonzero(~lattice.is_regular(np, boxes))[:1]:
-            raise ValueError(
-                f"{op}: box[{frame}] is singular: {boxes[frame].tolist()}. "
-                "Pass box=None for open boundaries."
-            )
-        dual, spacing = lattice.reduce_boxes_on_host(boxes.astype(np.float64))
-        images = lattice.images_per_axis(np, spacing, rcut).prod(axis=1)
-    for frame in np.flatnonzero(~(images <= lattice.MAX_IMAGES))[:1]:
-        raise ValueError(
-            f"{op}: box[{frame}] is too small for rcut={rcut}: it is {spacing[frame].min():.3g} "
-            f"thick and needs {images[frame]:.0f} images; the limit is {lattice.MAX_IMAGES}"
-        )
-    positions = concrete(coord)
-    if positions is not None and types is not None:
-        cells = np.abs(np.where(real, positions, 0).astype(np.float64) @ dual.mT)
-        for frame, atom, axis in np.argwhere(cells > lattice.max_wraps(dtype))[:1]:
+    positions, types, boxes = concrete(coord), concrete(atype), concrete(box)
+    # With traced types any atom may be virtual, and its coordinates ignored.
+    real = None if positions is None or types is None else types >= 0
+    argument = "coord"
+    try:
+        with np.errstate(all="ignore"):
+            if positions is not None and real is not None:
+                check_coordinates(positions.astype(dtype), real)
+            if boxes is None:
+                return
+            argument = "box"
+            inverse = checked_lattice(boxes.astype(dtype), rcut).inverse
+    except BadGeometry as fault:
+        raise ValueError(f"{op}: in {argument}, frame {fault.frame}{fault}") from None
+    if positions is not None and real is not None:
+        cells = np.abs(np.where(real[..., None], positions, 0).astype(np.float64) @ inverse)
+        for frame, atom, axis in np.argwhere(cells > max_wraps(dtype))[:1]:
             raise ValueError(
                 f"{op}: coord[{frame}, {atom}] is {cells[frame, atom, axis]:.3g} cells from the "
-                f"origin; the limit in {np.dtype(dtype)} is {lattice.max_wraps(dtype):.3g}"
+                f"origin; the limit in {np.dtype(dtype)} is {max_wraps(dtype):.3g}"
             )

@@ -10,9 +10,9 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jaxops import define
-from jaxops._neighbors.frame import box_shift, coincident, separation, wrap
+from jaxops._neighbors.atoms import box_shift, separation, wrap
 from jaxops._neighbors.lattice import times
-from jaxops._neighbors.unplanned import nearest_neighbors
+from jaxops._neighbors.search import coincident, nearest_by_type
 from jaxops._operands import ArrayOperand, as_int32, unboxed
 from jaxops._static import concrete
 from jaxops.primitives.environment import checks, pairs
@@ -170,11 +170,12 @@ def _formula(
 ) -> _Results:
     if coord.shape[0] == 0:
         return _Results(*(jnp.zeros(x.shape, x.dtype) for x in _infer(coord, sel=sel)))
-    frame = wrap(coord, atype, box if periodic else None, rcut=rcut, ntypes=len(sel))
-    slots = nearest_neighbors(frame, rcut=rcut, sel=sel)
+    frame = wrap(coord, atype, box if periodic else None, cutoff=rcut, ntypes=len(sel))
+    slots = nearest_by_type(frame, atype, rcut, sel)
     centres = jnp.arange(coord.shape[0], dtype=np.int32)
-    rij = separation(frame, centres, slots)
-    twin = jnp.where(coincident(frame, centres, slots.index, rij), slots.index, -1).max(axis=1)
+    rij = jnp.stack(separation(jnp, frame.atoms, centres, slots), axis=-1)
+    rij = jnp.where(slots.index[..., None] >= 0, rij, 0)
+    twin = jnp.where(coincident(frame, centres, slots), slots.index, -1).max(axis=1)
     usable = jnp.isfinite(davg) & jnp.isfinite(dstd) & (dstd != 0)
     valid = frame.valid & (twin < 0).all() & usable.all()
 

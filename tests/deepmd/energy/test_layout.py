@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from jaxops.deepmd._energy.layout import count_types, make_layout, round_up
 
 

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
-
 from jaxops.primitives.environment.fused_embedding import fused_embedding
+
 from tests.primitives.record import Record
 
 EDGES, SEL = np.array([-1.0, -0.25, 0.5, 2.0]), (2, 3)

@@ -3,18 +3,39 @@
 import json
 import re
 import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input.document import MAX_DIGITS, is_comment, lookalike_hint
-from jaxops.deepmd._input.keys import SECTIONS, Keys
-from jaxops.deepmd._input.values import Expected, as_number, boolean, closest
+from jaxops.deepmd._parsing.document import MAX_DIGITS, is_comment, lookalike_hint
+from jaxops.deepmd._parsing.values import Converter, Expected, as_number, boolean, closest
 
 
-def checked_entries(section: Any, keys: Keys, required: tuple[str, ...] = ()) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Keys:
+    """The keys of one section."""
+
+    path: str
+    supported: Mapping[str, Converter]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # Keys that cannot change the trained model, whatever their value.
+    without_effect: tuple[str, ...] = ()
+    # Features that are missing here, each with the value that switches it off, as null does.
+    unsupported: Mapping[str, Any] = field(default_factory=dict)
+
+    def names(self) -> list[str]:
+        """Every spelling that the section knows."""
+        return [*self.supported, *self.aliases, *self.without_effect, *self.unsupported]
+
+
+def checked_entries(
+    section: Any, keys: Keys, required: tuple[str, ...] = (), *, sections: Sequence[Keys]
+) -> dict[str, Any]:
     """The converted values of the supported keys, under their main names.
 
-    A key that is absent from the section is absent from the result.
+    A key that is absent from the section is absent from the result. The message for an unknown
+    key says which of the `sections` it belongs in.
     """
     if not isinstance(section, dict | None):
         raise InputError(
@@ -37,7 +58,7 @@ def checked_entries(section: Any, keys: Keys, required: tuple[str, ...] = ()) ->
         elif key in keys.unsupported:
             _refuse_unless_off(keys, key, value)
         elif not (is_comment(key) or key in keys.without_effect):
-            raise InputError(f"unknown key {_path(keys, key)}{_advice(keys, str(key))}")
+            raise InputError(f"unknown key {_path(keys, key)}{_advice(keys, str(key), sections)}")
     entries.pop("type", None)
     for name in required:
         if entries.get(name) is None:
@@ -74,10 +95,10 @@ def _means(value: Any, off: Any) -> bool:
     return (value.lower() if isinstance(value, str) else value) == off
 
 
-def _advice(keys: Keys, key: str) -> str:
-    homes = [other.path or "the top level" for other in SECTIONS if key in other.names()]
+def _advice(keys: Keys, key: str, sections: Sequence[Keys]) -> str:
+    homes = [other.path or "the top level" for other in sections if key in other.names()]
     if homes:
-        return f"; it belongs in {' or '.join(homes)}"
+        return f"; it belongs in {' or '.join(dict.fromkeys(homes))}"
     # A misspelt "systems" hides that the input is of version 1.
     guess = closest(key, keys.names() + (["systems"] if keys.path == "training" else []))
     if guess:

@@ -1,0 +1,73 @@
+"""davg and dstd (T, K, 4): the environment matrix's mean and deviation by the centre's type."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.deepmd._model.protocols import Statistics
+
+if TYPE_CHECKING:
+    from jaxops.deepmd._descriptors.se_a.descriptor import SeA
+
+_SMALLEST_DEVIATION = 0.01
+
+
+def terms(columns: Sequence[jax.Array], slots: int) -> jax.Array:
+    """For R₀ and then the vector columns: the number of values, their sum and that of squares."""
+    radial, square, vector = (x.sum(-1) for x in (columns[0], columns[0] ** 2, sum(columns[1:])))
+    count = jnp.full_like(radial, slots)
+    # The squares of the three vector columns add up to R₀².
+    return jnp.moveaxis(
+        jnp.array([[count, radial, square], [3 * count, vector, square]]), (0, 1), (2, 3)
+    )
+
+
+def from_sums(descriptor: "SeA", sums: np.ndarray) -> Statistics:
+    counts = sums[..., 0]
+    mean, square = np.moveaxis(sums[..., 1:], -1, 0) / np.maximum(counts, 1)
+    dstd = np.sqrt(np.maximum(square - mean**2, _SMALLEST_DEVIATION**2))
+    dstd = np.where(counts > 0, dstd, 1 / descriptor.rcut)[:, [0, 1, 1, 1]]
+    davg = np.zeros_like(dstd)
+    if not descriptor.set_davg_zero:
+        davg[:, 0] = mean[:, 0]
+    davg, dstd = (np.repeat(x[:, None], sum(descriptor.sel), axis=1) for x in (davg, dstd))
+    return without_excluded_slots(descriptor, {"davg": davg, "dstd": dstd})
+
+
+def sample_key(descriptor: "SeA") -> dict[str, Any]:
+    return {
+        "type": "se_a",
+        "ntypes": descriptor.ntypes,
+        "rcut": round(descriptor.rcut, 2),
+        "rcut_smth": round(descriptor.rcut_smth, 2),
+        "nsel": sum(descriptor.sel),
+        "sel": descriptor.sel,
+        "mixed_types": False,
+    }
+
+
+def excluded_slots(descriptor: "SeA") -> np.ndarray:
+    """Which slots (T, K) of each centre type belong to an excluded pair."""
+    return np.repeat(descriptor.excluded, descriptor.sel, axis=1)
+
+
+def without_excluded_slots(descriptor: "SeA", statistics: Statistics) -> Statistics:
+    """Zero davg for excluded pairs, whose empty slots otherwise count as any empty slot does."""
+    excluded = excluded_slots(descriptor)[..., None]
+    return statistics | {"davg": np.where(excluded, 0.0, statistics["davg"])}
+
+
+def by_pair_of_types(descriptor: "SeA", statistics: Statistics) -> Statistics:
+    """As (4, centre type, neighbour type, place). A last axis along which nothing varies is cut."""
+    sel = np.array(descriptor.sel)[:, None]
+    first = np.array([0, *itertools.accumulate(descriptor.sel)])[:-1, None]
+    slot = np.clip(first + np.minimum(np.arange(sel.max()), sel - 1), 0, sel.sum() - 1)
+    both = np.stack([np.moveaxis(statistics[name][:, slot], -1, 0) for name in ("davg", "dstd")])
+    for cut in (both[..., :1], both[..., :1, :1]):
+        if (both == cut).all():
+            both = cut
+    return {"davg": both[0], "inverse_dstd": 1 / both[1]}

@@ -1,0 +1,72 @@
+"""The energy fitting's nets, ``params["fitting"][type][layer][name]``."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.deepmd._model.initial_weights import new_nets
+from jaxops.deepmd._model.net_keys import layers_by_key
+from jaxops.deepmd._model.network import Layer, apply_net, select_nets, stack_nets, trainable_flags
+from jaxops.deepmd._model.protocols import Params
+
+_STACKED = "stacked_fitting"
+
+
+@dataclass(frozen=True)
+class EnergyFitting:
+    ntypes: int
+    layers: tuple[Layer, ...]
+    atom_ener: tuple[float | None, ...] = ()  # May be shorter than the type map.
+
+    def new_weights(self, seed: int) -> Params:
+        return {"fitting": new_nets(self.layers, self.ntypes, (seed, 1), 0.1)}
+
+    def trainable(self) -> Params:
+        return {"fitting": [trainable_flags(self.layers) for _ in range(self.ntypes)]}
+
+    def by_input_key(self) -> dict[str, Any]:
+        settings = layers_by_key(self.layers)
+        settings["neuron"].pop()  # An input does not list the output layer.
+        return settings | {"atom_ener": self.atom_ener_of_all}
+
+    @property
+    def atom_ener_of_all(self) -> list[float | None]:
+        return [*self.atom_ener, *[None] * (self.ntypes - len(self.atom_ener))]
+
+    def stacked(self, params: Params, xp: Any) -> Params:
+        others = {key: value for key, value in params.items() if key != "fitting"}
+        return others | {_STACKED: stack_nets(params["fitting"], xp)}
+
+    def unstacked(self, params: Params) -> Params:
+        if _STACKED not in params:
+            return params
+        others = {key: value for key, value in params.items() if key != _STACKED}
+        return others | {"fitting": [select_nets(params[_STACKED], t) for t in range(self.ntypes)]}
+
+    def __call__(self, params: Params, features: jax.Array, centre_type: Any) -> jax.Array:
+        if _STACKED in params:
+            nets = select_nets(params[_STACKED], centre_type)
+            return apply_net(self.layers, nets, features)[..., 0]
+        # With the types fixed, no weights are copied, and each net runs once on all its tiles.
+        runs = [(kind, len(list(run))) for kind, run in itertools.groupby(centre_type.tolist())]
+        ends = list(itertools.accumulate(length for _, length in runs))
+        energies = [
+            apply_net(self.layers, params["fitting"][kind], rows.reshape(-1, rows.shape[-1]))
+            for (kind, _), rows in zip(runs, jnp.split(features, ends[:-1]), strict=True)
+        ]
+        return jnp.concatenate(energies).reshape(features.shape[:2])
+
+    def steepness(self, params: Params) -> jax.Array:
+        """The product of the hidden layers' largest weights."""
+        nets = [params[_STACKED]] if _STACKED in params else params["fitting"]
+        start = jnp.ones((), nets[0][0]["w"].dtype)
+        largest = [
+            functools.reduce(jnp.maximum, (jnp.abs(net[i]["w"]).max() for net in nets), start)
+            for i in range(len(self.layers) - 1)
+        ]
+        return math.prod(largest, start=start)

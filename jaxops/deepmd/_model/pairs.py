@@ -1,0 +1,72 @@
+"""What a model sees of the atoms: the vectors to each centre's neighbours, and their types."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+class Pairs(NamedTuple):
+    """B tiles of Z centre atoms, with a row of K slots each. A tile's centres have one type.
+
+    The slots are in any order, and hold only pairs within the cutoff.
+    """
+
+    xyz: Any  # (3, B, Z, K), from the centre to the neighbour.
+    neighbor_type: Any  # (B, Z, K) int32, -1 in an empty slot
+    centre_type: Any  # (B,) int32. A NumPy array is fixed at compile time.
+
+    def count_by_type(self, ntypes: int) -> jax.Array:
+        """Each centre's neighbours of each type, (B, Z, T)."""
+        types = np.arange(ntypes, dtype=np.int32)[:, None]
+        return (self.neighbor_type[:, :, None] == types).sum(axis=-1, dtype=np.int32)
+
+    def squared_distance(self) -> jax.Array:
+        x, y, z = jnp.unstack(lax.stop_gradient(self.xyz))
+        return x * x + y * y + z * z
+
+
+class NeighborCounts(NamedTuple):
+    """The most neighbours that any one centre has, of each type and in all."""
+
+    by_type: tuple[int, ...]
+    total: int
+
+    @classmethod
+    def none(cls, ntypes: int) -> "NeighborCounts":
+        return cls((0,) * ntypes, 0)
+
+    @classmethod
+    def of(cls, counts: np.ndarray) -> "NeighborCounts":
+        """From the T counts by type followed by the total."""
+        *by_type, total = np.asarray(counts).tolist()
+        return cls(tuple(by_type), total)
+
+    def __or__(self, other: "NeighborCounts") -> "NeighborCounts":
+        return NeighborCounts(tuple(map(max, self.by_type, other.by_type)), max(self[1], other[1]))
+
+
+def rank_in_group(group: jax.Array, *keys: jax.Array) -> jax.Array:
+    """Each entry's place among those of its group along the last axis, ordered by `keys`.
+
+    >>> rank_in_group(jnp.array([1, 0, 1, 1]), jnp.array([5.0, 9.0, 2.0, 7.0])).tolist()
+    [1, 0, 0, 2]
+    """
+    axis = group.ndim - 1
+    place = lax.broadcasted_iota(np.int32, group.shape, axis)
+    ordered, *_, origin = lax.sort((group, *keys, place), num_keys=2 + len(keys))
+    first = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1, axis), place, 0), axis)
+    return lax.sort((origin, place - first), num_keys=1)[1]
+
+
+def auto_sel(most_neighbors: Sequence[int], ratio: float = 1.1) -> tuple[int, ...]:
+    """The ``sel`` that "auto" gives for these largest neighbour counts.
+
+    >>> auto_sel((38, 72, 0))
+    (44, 80, 4)
+    """
+    # A type that is nobody's neighbour keeps one block, so that the model can still see it.
+    return tuple(max(4, -(-int(count * ratio) // 4) * 4) for count in most_neighbors)

@@ -1,0 +1,1 @@
+"""JSON and YAML documents, and their sections checked against tables of keys."""
