@@ -7,9 +7,10 @@ import itertools
 
 import numpy as np
 
-from jaxops.deepmd._model.architecture import Architecture, embedding_layers, fitting_layers
-from jaxops.deepmd._model.initial_weights import new_model
-from jaxops.deepmd._model.model import Statistics
+from jaxops.deepmd._descriptors.se_a.inputs import SeAInput
+from jaxops.deepmd._fittings.energy.inputs import EnergyFittingInput
+from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.model import Model, new_params
 
 FORMULAS = {
     "tanh": np.tanh,
@@ -32,23 +33,28 @@ def random_model(
     activation="tanh",
     resnet_dt=True,
     seed=0,
+    type_map=None,
+    atom_ener=(),
+    dtype="float64",
     **settings,
 ):
+    """An untrained model. The `settings` are keys of an input's descriptor."""
+    ntypes, net = len(sel), {"activation_function": activation, "resnet_dt": resnet_dt}
+    settings = {"rcut": 3.5, "rcut_smth": 1.0, "axis_neuron": 2, **net, **settings}
+    descriptor = SeAInput(sel, neuron=neuron, **settings).build(ntypes)
     architecture = Architecture(
-        **{"type_map": ("C", "H", "O")[: len(sel)], "rcut": 3.5, "rcut_smth": 1.0, **settings},
-        sel=sel,
-        embedding=embedding_layers(neuron, activation, resnet_dt),
-        axis_neuron=2,
-        fitting=fitting_layers(2 * neuron[-1], fitting, activation, resnet_dt),
+        ("C", "H", "O")[:ntypes] if type_map is None else type_map,
+        descriptor,
+        EnergyFittingInput(fitting, atom_ener=atom_ener, **net).build(ntypes, descriptor.width),
+        dtype,
     )
     rng = np.random.default_rng(seed)
-    davg, dstd = np.zeros((2, len(sel), sum(sel), 4))
-    davg[..., 0] = rng.uniform(0.02, 0.08, (len(sel), 1))
-    dstd[..., 0], dstd[..., 1:] = rng.uniform(0.1, 0.2, (len(sel), 1)), 0.08
-    statistics = Statistics(davg, dstd, rng.uniform(-500, -10, len(sel)))
-    return new_model(
-        architecture, statistics, descriptor_seed=seed, fitting_seed=seed, min_nbor_dist=0.8
-    )
+    davg, dstd = np.zeros((2, ntypes, sum(sel), 4))
+    davg[..., 0] = rng.uniform(0.02, 0.08, (ntypes, 1))
+    dstd[..., 0], dstd[..., 1:] = rng.uniform(0.1, 0.2, (ntypes, 1)), 0.08
+    davg[np.repeat(descriptor.excluded, sel, axis=1)] = 0
+    statistics = {"davg": davg, "dstd": dstd, "bias": rng.uniform(-500, -10, ntypes)}
+    return Model(architecture, new_params(architecture, seed, seed), statistics, {}, 0.8)
 
 
 def random_frame(natoms=12, ntypes=3, seed=0):
@@ -72,12 +78,13 @@ def atom_energies_by_hand(model, coord, box, atype, reach=2, backend=None):
 
     With a `backend`, the model's values are taken as that back end of deepmd-kit takes a file's.
     """
-    a, (davg, dstd, bias) = model.architecture, model.statistics
+    a, fitting = model.architecture.descriptor, model.architecture.fitting
+    davg, dstd, bias = (model.statistics[name] for name in ("davg", "dstd", "bias"))
     cells = np.array(list(itertools.product(range(-reach, reach + 1), repeat=3)))
     shifts = np.zeros((1, 3)) if box is None else cells @ box
 
     def output(kind, vectors_by_type):
-        contracted, first = np.zeros((a.embedding[-1].n_out, 4), complex), 0
+        contracted, first = np.zeros((a.layers[-1].n_out, 4), complex), 0
         for other, (size, vectors) in enumerate(zip(a.sel, vectors_by_type, strict=True)):
             slots, first = slice(first, first + size), first + size
             raw = _rows(a, vectors, size)
@@ -86,20 +93,21 @@ def atom_energies_by_hand(model, coord, box, atype, reach=2, backend=None):
                 rows[raw.any(axis=1) if backend == "PyTorch" else ...] = 0
             index = other if a.type_one_side else kind + len(a.sel) * other
             net = [{k: v[index] for k, v in w.items()} for w in model.params["embedding"]]
-            contracted += net_by_hand(a.embedding, net, rows[:, :1]).T @ rows / sum(a.sel)
+            contracted += net_by_hand(a.layers, net, rows[:, :1]).T @ rows / sum(a.sel)
         return fitted(kind, (contracted @ contracted[: a.axis_neuron].T).ravel())
 
     def fitted(kind, descriptor):
-        return net_by_hand(a.fitting, model.params["fitting"][kind], descriptor)[0]
+        return net_by_hand(fitting.layers, model.params["fitting"][kind], descriptor)[0]
 
-    unlisted = 0.0 if backend == "PyTorch" and any(e is not None for e in a.atom_ener) else None
+    any_pinned = any(energy is not None for energy in fitting.atom_ener)
+    unlisted = 0.0 if backend == "PyTorch" and any_pinned else None
     energies = []
     for centre, kind in zip(coord, atype, strict=True):
         near = [coord[atype == other][:, None] + shifts - centre for other in range(len(a.sel))]
         energy = output(kind, [vectors.reshape(-1, 3) for vectors in near]) + bias[kind]
-        if dict(enumerate(a.atom_ener)).get(kind, unlisted) is not None:
+        if dict(enumerate(fitting.atom_ener)).get(kind, unlisted) is not None:
             isolated = output(kind, np.zeros((len(a.sel), 0, 3)))
-            energy -= fitted(kind, np.zeros(a.fitting[0].n_in)) if backend else isolated
+            energy -= fitted(kind, np.zeros(fitting.layers[0].n_in)) if backend else isolated
         energies.append(energy)
     return np.array(energies)
 
