@@ -1,93 +1,72 @@
-"""Print the speed and memory of se_a on water, beside deepmd-kit's TensorFlow back end."""
+"""Print the speed and memory of se_a on water and an alloy, beside deepmd-kit with TensorFlow."""
 
-import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import jax
+import numpy as np
 from absl import app, flags
 
-from benchmarks import timing
+from benchmarks import timing, water_like
+from benchmarks.deepmd_jobs import ROOT, Library, compare, read_config
 
-ROOT = Path(__file__).resolve().parent.parent
 PEER = flags.DEFINE_string("peer", None, "The Python of an environment with deepmd-kit.")
 DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared/deepmd"), "The reference data.")
-TABLES = flags.DEFINE_list("tables", "peer,scale", "Which tables to print.")
-REPEATS = flags.DEFINE_integer("repeats", 3, "Alternating runs of each training.", lower_bound=1)
+TABLES = flags.DEFINE_list("tables", "water,alloy,scale,large", "Which tables to print.")
+REPEATS = flags.DEFINE_integer("repeats", 2, "Alternating runs of each training.", lower_bound=1)
 
-THREADS = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
-
-
-def run(folder, library, *arguments):
-    python = PEER.value if library == "deepmd-kit" else sys.executable
-    environment = {
-        **os.environ,
-        **dict.fromkeys(THREADS, str(os.cpu_count())),
-        "PYTHONPATH": str(ROOT),
-    }
-    # -P keeps this folder, whose deepmd.py would hide the peer's package, off the path.
-    command = [python, "-P", *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    return done.stdout
+OURS = Library("jaxops")
 
 
-def measure(folder, task, library, *arguments):
-    output = run(folder, library, ROOT / "benchmarks/deepmd_worker.py", task, library, *arguments)
-    return json.loads(output.splitlines()[-1])
+def trainings(folder, config, peer_steps, our_steps):
+    """The runs of the peer, and ours."""
+    peer = Library("tf", PEER.value)
+    runs = [
+        (peer.train(folder, config, peer_steps), OURS.train(folder, config, our_steps))
+        for _ in range(REPEATS.value)
+    ]
+    return list(zip(*runs, strict=True))
 
 
-def train(parent, data, library, precision):
-    config = json.loads((data / "configs/water_3000.json").read_text())
-    config["training"]["numb_steps"] = 40 if library == "deepmd-kit" else 150
-    for net in ("descriptor", "fitting_net"):
-        config["model"][net]["precision"] = precision
-    for section in (config["training"][key] for key in ("training_data", "validation_data")):
-        section["systems"] = [str(data / "configs" / system) for system in section["systems"]]
-    folder = Path(tempfile.mkdtemp(dir=parent))
-    (folder / "input.json").write_text(json.dumps(config))
-    return {**measure(folder, "training", library, "input.json", time.time()), "folder": folder}
-
-
-def compare(name, unit, scale, key, peer_runs, our_runs):
-    """A shared machine only ever adds time, so the best runs are compared. The worst are shown."""
-    peer, ours = (sorted(run[key] * scale for run in runs) for runs in (peer_runs, our_runs))
-
-    def cell(values):
-        ends = dict.fromkeys(f"{v:.{0 if v >= 100 else 1}f}" for v in (values[0], values[-1]))
-        return f"{'–'.join(ends)} {unit}"
-
-    timing.print_row(name, cell(peer), cell(ours), f"{peer[0] / ours[0]:.1f}×")
-
-
-def peer_table(folder, data):
-    model, water = data / "models/water_full.dp", data / "water/data_3"
-    timing.print_header("", "deepmd-kit", "jaxops", "ratio")
-    trainings = {}
-    for precision in ("float64", "float32"):
-        runs = [
-            [train(folder, data, library, precision) for library in ("deepmd-kit", "jaxops")]
-            for _ in range(REPEATS.value)
-        ]
-        trainings[precision] = list(zip(*runs, strict=True))
-        compare(f"training step, {precision}", "ms", 1e3, "seconds", *trainings[precision])
+def water_table(folder, data):
+    peer, path = Library("tf", PEER.value), data / "configs/water_3000.json"
+    timing.print_header("water", "deepmd-kit", "jaxops", "ratio")
+    config = read_config(path)
+    theirs, ours = trainings(folder, config, 30, 100)
+    compare("training step", "seconds", theirs, ours)
+    compare(
+        "the same in float32", "seconds", *trainings(folder, read_config(path, "float32"), 30, 100)
+    )
+    compare("command to first step, nothing cached", "first", theirs, ours)
+    again = [OURS.train(folder, config, 100, cache=run["folder"]) for run in ours]
+    compare("the same on a second run", "first", theirs, again)
+    compare("peak memory in training", "mebibytes", theirs, ours)
     # Only a model that deepmd-kit trained itself compresses; its speed does not depend on weights.
-    folder, tool = trainings["float64"][0][0]["folder"], ("deepmd-kit", "-m", "deepmd", "--tf")
-    run(folder, *tool, "freeze", "-o", "plain.pb")
-    run(folder, *tool, "compress", "-i", "plain.pb", "-o", "small.pb")
+    _, compressed = peer.compress(theirs[0]["folder"])
     for repeats, calls in ((1, 30), (2, 8)):
-        ours = measure(folder, "inference", "jaxops", model, water, repeats, calls)
-        for name, file in (("compressed", "small.pb"), ("plain", "plain.pb")):
-            peer = measure(folder, "inference", "deepmd-kit", file, water, repeats, calls)
-            row = f"forces and virial, {192 * repeats**3} atoms, deepmd-kit {name}"
-            compare(row, "ms", 1e3, "seconds", [peer], [ours])
-    compare("command to first step", "s", 1, "start", *trainings["float64"])
-    compare("peak memory in training", "MiB", 1, "mebibytes", *trainings["float64"])
+        runs = [
+            [library.measure(folder, "inference", model, data / "water/data_3", repeats, calls)]
+            for library, model in ((peer, compressed), (OURS, data / "models/water_full.dp"))
+        ]
+        compare(f"forces of {192 * repeats**3:,} atoms, deepmd-kit compressed", "seconds", *runs)
+
+
+def alloy_table(folder, data):
+    peer = Library("tf", PEER.value)
+    timing.print_header("alloy", "deepmd-kit", "jaxops", "ratio")
+    for size, name, steps in (("small", "small", (200, 200)), ("full", "full-size", (40, 100))):
+        config = read_config(data / f"alloy/{size}.json")
+        theirs, ours = trainings(folder, config, *steps)
+        compare(f"{name} nets: training step", "seconds", theirs, ours)
+        timing.print_row(f"{name} nets: compilations of the step", "", str(ours[0]["compiled"]), "")
+        if size == "small":
+            compare(f"{name} nets: command to step 200, nothing cached", "last", theirs, ours)
+        models = peer.compress(theirs[0]["folder"])[1], ours[0]["folder"] / "model.dp"
+        runs = [
+            [library.measure(folder, "dynamics", model, 8, count)]
+            for library, model, count in zip((peer, OURS), models, (12, 40), strict=True)
+        ]
+        compare(f"{name} nets: ASE step, 2,048 atoms, deepmd-kit compressed", "seconds", *runs)
 
 
 def scale_table(folder, data):
@@ -96,11 +75,10 @@ def scale_table(folder, data):
     for repeats, calls, boundary in [
         (1, 30, "periodic"),
         (3, 5, "periodic"),
-        (8, 2, "periodic"),
-        (3, 5, "open"),
+        (8, 1, "periodic"),
         (3, 5, "vacuum"),
     ]:
-        result = measure(folder, "inference", "jaxops", model, water, repeats, calls, boundary)
+        result = OURS.measure(folder, "inference", model, water, repeats, calls, boundary)
         atoms = 192 * repeats**3
         each = result["seconds"] / atoms * 1e6
         first = first or each
@@ -108,18 +86,36 @@ def scale_table(folder, data):
         timing.print_row(f"{atoms:,}", boundary, *cells)
 
 
+def large_table(folder, _):
+    timing.print_header("training data", "command to first step", "peak MiB")
+    config = water_like.write_job(folder / "unused")
+    for name, systems, cells in (
+        ("10,000 systems of one frame of 24 atoms", 10_000, 2),
+        ("one frame of 10,125 atoms", 1, 15),
+    ):
+        for number in range(systems):
+            coord, box, atype = water_like.frame(cells, seed=number)
+            (system := folder / f"{cells}/{number}/set.000").mkdir(parents=True)
+            np.savetxt(system.parent / "type.raw", atype, fmt="%d")
+            for key, x in {"coord": coord, "box": box, "force": 0 * coord, "energy": 0.0}.items():
+                np.save(system / key, np.reshape(x, (1, -1)))
+        config["training"]["training_data"]["systems"] = str(folder / str(cells))
+        result = OURS.train(folder, config, 2)
+        timing.print_row(name, f"{result['first']:.0f} s", f"{result['mebibytes']:.0f}")
+
+
 def main(_):
     data = Path(DATA.value).resolve()
     if not (data / "configs/water_3000.json").is_file():
         raise app.UsageError(f"--data: {data} does not hold the reference data")
-    if "peer" in TABLES.value and not PEER.value:
-        raise app.UsageError("--peer is needed for the table beside deepmd-kit")
+    if {"water", "alloy"} & set(TABLES.value) and not PEER.value:
+        raise app.UsageError("--peer is needed for the tables beside deepmd-kit")
     print(timing.describe_machine(jax))
-    for name, table in (("peer", peer_table), ("scale", scale_table)):
-        if name in TABLES.value:
+    for table in (water_table, alloy_table, scale_table, large_table):
+        if table.__name__.removesuffix("_table") in TABLES.value:
             with tempfile.TemporaryDirectory() as folder:
                 print()
-                table(folder, data)
+                table(Path(folder), data)
 
 
 if __name__ == "__main__":

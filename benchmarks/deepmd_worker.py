@@ -25,14 +25,12 @@ def load_water(folder, repeats):
 
 
 def inference(library, model, folder, repeats, calls, boundary="periodic"):
-    if library == "deepmd-kit":
+    if library == "jaxops":
+        from jaxops.deepmd import DeepPot
+    else:
         from deepmd.infer import DeepPot
 
-        potential = DeepPot(model)
-    else:
-        from jaxops.deepmd import DeepPot
-
-        potential = DeepPot(model, exact=library == "jaxops-exact")
+    potential = DeepPot(model)
     warm_up, seconds = min(3, int(calls)), []
     for coord, cell, types in itertools.islice(
         load_water(folder, int(repeats)), warm_up + int(calls)
@@ -44,36 +42,79 @@ def inference(library, model, folder, repeats, calls, boundary="periodic"):
     return {"seconds": float(np.median(seconds[warm_up:]))}
 
 
-def training(library, config, launched):
-    """Run the library's own command, noting the time whenever a step has ended."""
-    ends = []
-    if library == "deepmd-kit":
-        from deepmd.main import main
-        from deepmd.tf.train import trainer
+def dynamics(library, model, cells, steps):
+    """Steps of 2 fs through ASE, on a random fcc alloy with a kinetic energy of 1000 K."""
+    from ase import build, units
+    from ase.md.verlet import VelocityVerlet
 
-        def run_sess(session, fetches, *args, run=trainer.run_sess, **kwargs):
-            result = run(session, fetches, *args, **kwargs)
-            first = fetches[0] if isinstance(fetches, list) else fetches
-            if getattr(first, "name", "").startswith(("train_step", "group_deps")):
-                ends.append(time.time())
+    if library == "jaxops":
+        from jaxops.deepmd.calculator import DP
+    else:
+        from deepmd.calculator import DP
+
+    atoms, random = build.bulk("Cu", a=3.85, cubic=True) * int(cells), np.random.default_rng(0)
+    atoms.symbols = random.choice(["Cu", "Ag", "Au", "Ni"], len(atoms))
+    deviation = np.sqrt(1000 * units.kB * atoms.get_masses())[:, None]
+    atoms.set_momenta(random.normal(0, deviation, (len(atoms), 3)))
+    atoms.calc = DP(model=model)
+    ends = [time.time() for _ in VelocityVerlet(atoms, 2 * units.fs).irun(int(steps))]
+    return {"seconds": step_time(ends)}
+
+
+def training(library, config, launched, *options):
+    """Run the library's own command, noting the time whenever a step has ended."""
+    ends, compilations = [], []
+
+    def note_after(owner, name, counts=lambda *_: True):
+        def noted(*args, original=getattr(owner, name), **kwargs):  # noqa: B008
+            result = original(*args, **kwargs)
+            ends.extend([time.time()] * counts(*args))
             return result
 
-        trainer.run_sess = run_sess
-        main(["--tf", "train", config])
-    else:
+        setattr(owner, name, noted)
+
+    def is_step(_, fetches, *rest):
+        first = fetches[0] if isinstance(fetches, list) else fetches
+        return getattr(first, "name", "").startswith(("train_step", "group_deps"))
+
+    def note_compilation(event, _, fun_name="", **details):
+        if event.endswith("backend_compile_duration") and "train_step" in fun_name:
+            compilations.append(fun_name)
+
+    if library == "jaxops":
+        import jax
+
         from jaxops._launcher import main
         from jaxops.deepmd._training.trainer import Trainer
 
-        def land(self, original=Trainer._land):
-            original(self)
-            ends.append(time.time())
+        note_after(Trainer, "_finish_step")
+        jax.monitoring.register_event_duration_secs_listener(note_compilation)
+        sys.argv[1:] = "train", config, *options
+        main()
+    else:
+        from deepmd.main import main
 
-        Trainer._land = land
-        main(["train", config, *(["--exact"] if library == "jaxops-exact" else [])])
-    return {"seconds": float(np.median(np.diff(ends)[6:])), "start": ends[0] - float(launched)}
+        if library == "tf":
+            from deepmd.tf.train import trainer
+
+            note_after(trainer, "run_sess", is_step)
+        else:
+            import torch
+
+            note_after(torch.optim.Adam, "step")
+        main([f"--{library}", "train", config, *options])
+    first, last = (end - float(launched) for end in (ends[0], ends[-1]))
+    return {"seconds": step_time(ends), "first": first, "last": last, "compiled": len(compilations)}
+
+
+def step_time(ends):
+    """The mean interval after the first six. Those that hold a compilation are left out."""
+    intervals = np.diff(ends)[min(6, len(ends) // 3) :]
+    return float(intervals[intervals < max(10 * np.median(intervals), 1)].mean())
 
 
 if __name__ == "__main__":
-    result = {"inference": inference, "training": training}[sys.argv[1]](*sys.argv[2:])
+    tasks = {"inference": inference, "dynamics": dynamics, "training": training}
+    result = tasks[sys.argv[1]](*sys.argv[2:])
     result["mebibytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps(result))
