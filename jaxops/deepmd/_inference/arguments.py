@@ -1,4 +1,4 @@
-"""The coordinates, cells and types that a user passes, as a batch of frames."""
+"""The coordinates, cells and types that a user passes, as a batch of frames or as pairs."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._inference.given_pairs import PairList
 from jaxops.deepmd._model.architecture import Architecture
 
 
@@ -24,6 +25,37 @@ def as_frames(
     return Frames(coord, atype, None if box is None else np.broadcast_to(box, (len(coord), 3, 3)))
 
 
+def as_pair_list(
+    architecture: Architecture, rij: Any, centre: Any, atom_types: Any, neighbor_types: Any
+) -> PairList:
+    """Check the shapes, the centres and the types. The geometry is left to the evaluator."""
+    rij, centre = _real_array("rij", rij), _as_array("centre", centre)
+    atoms = _as_array("atom_types", atom_types)
+    neighbors = _as_array("neighbor_types", neighbor_types)
+    if rij.shape != (0,) and rij.shape[1:] != (3,):
+        raise InputError(f"rij has shape {rij.shape}; it must be (pairs, 3)")
+    if atoms.ndim != 1:
+        raise InputError(f"atom_types has shape {atoms.shape}; it must be (atoms,)")
+    for name, array in [("centre", centre), ("neighbor_types", neighbors)]:
+        if array.shape != (len(rij),):
+            raise InputError(
+                f"{name} has shape {array.shape}; it must be ({len(rij)},), for the pairs of rij"
+            )
+    if centre.size and centre.dtype.kind not in "iu":
+        raise InputError(f"centre must hold integers, but has dtype {centre.dtype}")
+    if centre.size and (centre.min() < 0 or centre.max() >= len(atoms)):
+        pair = ((centre < 0) | (centre >= len(atoms))).argmax()
+        raise InputError(
+            f"centre: pair {pair} has centre {centre[pair]}, but atom_types has {len(atoms)} atoms"
+        )
+    return PairList(
+        rij.reshape(-1, 3),
+        centre.astype(np.int32, copy=False),
+        _known_types(architecture, atoms, "atom_types: atom"),
+        _known_types(architecture, neighbors, "neighbor_types: pair"),
+    )
+
+
 def _as_array(name: str, value: Any) -> np.ndarray:
     try:
         return np.asarray(value)
@@ -31,18 +63,23 @@ def _as_array(name: str, value: Any) -> np.ndarray:
         raise InputError(f"{name} is not a rectangular array: {error}") from error
 
 
-def _per_frame(name: str, value: Any, rows: int, hint: str) -> np.ndarray:
-    """An array (F, rows, 3), given flat or not and with or without the axis of frames."""
+def _real_array(name: str, value: Any) -> np.ndarray:
     array = _as_array(name, value)
     if array.dtype.kind not in "iuf":
         raise InputError(f"{name} must hold real numbers, but has dtype {array.dtype}")
+    return array.astype(np.float64, copy=False)
+
+
+def _per_frame(name: str, value: Any, rows: int, hint: str) -> np.ndarray:
+    """An array (F, rows, 3), given flat or not and with or without the axis of frames."""
+    array = _real_array(name, value)
     one_frame = [(rows, 3), (3 * rows,)]
     if array.shape not in one_frame and array.shape[1:] not in one_frame:
         raise InputError(
             f"{name} has shape {array.shape}; it must be (frames, {rows}, 3) or "
             f"(frames, {3 * rows}){hint}"
         )
-    return array.astype(np.float64, copy=False).reshape(-1, rows, 3)
+    return array.reshape(-1, rows, 3)
 
 
 def _type_indices(architecture: Architecture, atom_types: Any, mixed_type: bool) -> np.ndarray:
@@ -53,19 +90,30 @@ def _type_indices(architecture: Architecture, atom_types: Any, mixed_type: bool)
             f"atom_types has shape {np.shape(atom_types)}; it must be (atoms,), or (frames, atoms) "
             "with mixed_type=True, for at least one atom"
         )
-    names, ntypes = architecture.type_map, architecture.ntypes
-    if given.dtype.kind in "iuf":
-        indices, known = given, np.isin(given, np.arange(-1 if mixed_type else 0, ntypes))
+    return _known_types(
+        architecture, given if mixed_type else given[0], "atom_types: atom", mixed_type
+    ).reshape(given.shape)
+
+
+def _known_types(
+    architecture: Architecture, given: np.ndarray, entry: str, may_pad: bool = False
+) -> np.ndarray:
+    """Indices or names, for one frame or for several, as indices. `entry` begins an error."""
+    names, ntypes, least = architecture.type_map, architecture.ntypes, -int(may_pad)
+    if given.dtype.kind in "iu":
+        indices, known = given, (given >= least) & (given < ntypes)
+    elif given.dtype.kind == "f":
+        indices, known = given, np.isin(given, np.arange(least, ntypes))
     else:
         indices = np.full(given.shape, -1)
         for index, name in enumerate(names):
             indices[given.astype(str) == name] = index
         known = indices >= 0
     if not known.all():
-        frame, atom = np.argwhere(~known)[0]
+        *frame, place = np.argwhere(~known)[0]
         raise InputError(
-            f"atom_types: atom {atom}{f' of frame {frame}' if mixed_type else ''} has type "
-            f"{given.item(frame, atom)!r}, but the model's types are 0 to {ntypes - 1}"
+            f"{entry} {place}{f' of frame {frame[0]}' if frame else ''} has type "
+            f"{given.item(*frame, place)!r}, but the model's types are 0 to {ntypes - 1}"
             + (f", named {list(names)}" if names else "")
         )
     return indices.astype(np.int32)

@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference.arguments import as_frames
+from jaxops.deepmd._inference.arguments import as_frames, as_pair_list
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy_function
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
+from jaxops.deepmd._inference.given_pairs import PairEvaluator
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.protocols import Params
 from jaxops.deepmd._model_files.containers import from_bytes, read_model, to_bytes
@@ -52,6 +53,7 @@ class DeepPot:
         self._model, self._exact = model, exact
         self._evaluator = Evaluator(model, exact=exact)
         self._batcher = Batcher(model.architecture)
+        self._pair_evaluator = PairEvaluator(self._evaluator)
 
     def _with_exact(self, exact: bool) -> "DeepPot":
         if exact == self._exact:
@@ -118,6 +120,40 @@ class DeepPot:
         virials = virials.reshape(*virials.shape[:2], 9)
         totals = energies.sum(axis=1, keepdims=True), force, virials.sum(axis=1)
         return (*totals, energies[..., None], virials) if atomic else totals
+
+    def eval_pairs(
+        self, rij: ArrayLike, centre: ArrayLike, atom_types: ArrayLike, neighbor_types: ArrayLike
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Evaluate N atoms from the P pairs of a full neighbour list, as an MD engine has it.
+
+        The pairs may come in any order, and lie beyond the cutoff. It is fastest if they are
+        sorted by centre and all within it. N and P may drift from call to call: a call compiles
+        only if it outgrows the capacity that earlier ones left, for atoms or for neighbours.
+
+        Args:
+            rij: (P, 3), each neighbour's position minus its centre's.
+            centre: (P,) indices into ``atom_types``.
+            atom_types: (N,) indices into the model's type map, or names from it.
+            neighbor_types: (P,) likewise, for each pair's neighbour.
+
+        Returns:
+            Atomic energies (N,) and their sum's gradient in ``rij`` (P, 3), as float64 NumPy
+            arrays. A pair adds its gradient to the force on its centre and subtracts it from that
+            on its neighbour. The virial is ``-gradient.T @ rij``.
+
+        Raises:
+            InputError: For a wrong shape, an unknown type or centre, or a vector that is zero or
+                not finite.
+
+        Warns:
+            UserWarning: If an atom has more neighbours than ``sel``, with the value needed.
+        """
+        architecture = self._model.architecture
+        with own_settings():
+            pairs = as_pair_list(architecture, rij, centre, atom_types, neighbor_types)
+            energies, gradient, counts = self._pair_evaluator(pairs)
+        architecture.warn_if_truncated(counts, stacklevel=2)
+        return energies, gradient
 
     def energy_function(
         self, coords: ArrayLike, cell: ArrayLike | None, atom_types: ArrayLike

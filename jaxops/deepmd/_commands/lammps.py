@@ -1,0 +1,43 @@
+"""``jaxops-dp lammps``: write the file that LAMMPS loads, and print the lines that use it."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from jaxops.deepmd._backups import Backup
+from jaxops.deepmd._commands.messages import log, show_results
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._lammps.script import DEVIATION_LINES, element_names, pair_lines
+from jaxops.deepmd._lammps.stored import to_pickle
+from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._outputs import check_distinct, check_writable, write_atomically
+
+
+def run(options: Namespace) -> int:
+    paths, output = options.models, options.output
+    for path in paths:
+        check_distinct({"--model": path, "--output": output})
+    _check_output(output)
+    models = [read_model(path) for path in paths]
+    names = [element_names(model.architecture) for model in models]
+    for path, own in zip(paths, names, strict=True):
+        if own != names[0]:
+            raise InputError(
+                f"the models need the same types, but {paths[0]} has {names[0]} and {path} {own}"
+            )
+    lines = pair_lines(str(output), models[0].architecture) + DEVIATION_LINES * (len(models) > 1)
+    Backup().keep(output)
+    write_atomically(output, to_pickle(models, options.exact))
+    log.info(
+        "wrote %s. Use it with `units metal` and these lines, in which pair_coeff names the "
+        "element of each LAMMPS type, in LAMMPS's order:",
+        output,
+    )
+    show_results(*lines)
+    return 0
+
+
+def _check_output(path: Path) -> None:
+    check_writable(path)
+    # LAMMPS gives the first two to PyTorch, and takes EXISTS for a keyword.
+    if path.suffix in (".pt", ".pth", ".dp", ".yaml", ".yml") or str(path) == "EXISTS":
+        raise InputError(f"--output is {path}, but the file is a pickle; end its name in .pkl")

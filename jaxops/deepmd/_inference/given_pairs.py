@@ -1,0 +1,148 @@
+"""Inference on the pairs of someone else's neighbour list."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._neighbors.bits import take
+from jaxops._neighbors.search import MAX_NEIGHBORS
+from jaxops.deepmd._data.geometry import COINCIDENT
+from jaxops.deepmd._data.neighbor_list import atom_capacity, pad
+from jaxops.deepmd._energy.pair_sources import Rows
+from jaxops.deepmd._energy.tiles import sort_into_tiles
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._inference.batches import tile_size
+from jaxops.deepmd._inference.evaluator import Evaluator
+from jaxops.deepmd._model.pairs import NeighborCounts
+
+_ATOM_HEADROOM = 1.15
+
+
+class PairList(NamedTuple):
+    """P pairs of N centres, with types as a model's indices."""
+
+    rij: np.ndarray  # (P, 3) float64, from the centre to the neighbour
+    centre: np.ndarray  # (P,)
+    atom_types: np.ndarray  # (N,) int32
+    neighbor_types: np.ndarray  # (P,) int32
+
+
+class PairResults(NamedTuple):
+    energies: np.ndarray  # (N,)
+    gradient: np.ndarray  # (P, 3)
+    counts: NeighborCounts
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _GroupedPairs:
+    """Pairs that follow one another by centre. The compiled loop cuts its rows out of them."""
+
+    rij: Any
+    neighbor_type: Any
+    first: Any  # Each centre's first pair,
+    count: Any  # and how many it has.
+    capacity: int = field(metadata={"static": True})
+
+    def rows(self, chunk: Any, centres: jax.Array) -> tuple[Rows, jax.Array]:
+        first, count = take(self.first, centres), take(self.count, centres) * (centres >= 0)
+
+        def cut(array: jax.Array) -> jax.Array:
+            return jax.vmap(lambda at: lax.dynamic_slice_in_dim(array, at, self.capacity))(first)
+
+        filled = np.arange(self.capacity, dtype=np.int32) < count[:, None]
+        types = jnp.where(filled, cut(self.neighbor_type), -1)
+        # Nothing is added to the neighbours, so they need no indices.
+        rows = Rows(jnp.minimum(types, 0), types, jnp.moveaxis(cut(self.rij), -1, 0))
+        return lax.optimization_barrier(rows), count.max()
+
+
+class PairEvaluator:
+    """Its sizes change only when the atoms outgrow them, so that drifting ones compile nothing."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.architecture = evaluator, evaluator.model.architecture
+        self._tile, self._size = 1, 0
+
+    def __call__(self, pairs: PairList) -> PairResults:
+        """The types and the centres must be in range. Bad geometry is an `InputError`."""
+        used = _used_pairs(pairs, self.architecture.rcut)
+        if used is None:
+            return self._on_grouped(pairs)
+        rij, centre, types = (
+            x.take(used, axis=0) for x in (pairs.rij, pairs.centre, pairs.neighbor_types)
+        )
+        results = self._on_grouped(PairList(rij, centre, pairs.atom_types, types))
+        place = np.full(len(pairs.rij), len(used))
+        place[used] = np.arange(len(used))
+        return results._replace(gradient=pad(results.gradient, len(used) + 1).take(place, axis=0))
+
+    def _on_grouped(self, pairs: PairList) -> PairResults:
+        a, evaluator, natoms = self.architecture, self.evaluator, len(pairs.atom_types)
+        if not natoms:
+            return PairResults(np.zeros(0), np.zeros((0, 3)), NeighborCounts.none(a.ntypes))
+        bounds = np.searchsorted(pairs.centre, np.arange(natoms + 1, dtype=pairs.centre.dtype))
+        first, count = bounds[:-1].astype(np.int32), np.diff(bounds).astype(np.int32)
+        if count.max() > MAX_NEIGHBORS:
+            raise InputError(
+                f"centre {count.argmax()} has more than the limit of {MAX_NEIGHBORS} neighbours "
+                f"within {a.rcut:g} Å. Are the lengths in Å?"
+            )
+        evaluator.allow_for(int(count.max()))
+        centres, types = self._tiles(pairs.atom_types)
+        size, capacity = self._size, evaluator.capacity
+        source = _GroupedPairs(
+            pad(pairs.rij.astype(a.dtype, copy=False), size * capacity),
+            pad(pairs.neighbor_types, size * capacity),
+            pad(first, size),
+            pad(count, size),
+            capacity,
+        )
+        result = evaluator.on_tiles(centres, types, lambda: source, size, "pair_gradient")
+
+        row, (filled,) = np.empty(natoms, np.intp), np.nonzero(centres.ravel() >= 0)
+        row[centres.ravel()[filled]] = filled
+        slot = np.repeat(row * capacity - first, count) + np.arange(len(pairs.rij))
+        gradient = result.pair_gradient.reshape(-1, 3).take(slot, axis=0)
+        energies = result.atom_energy[:natoms] + evaluator.model.bias[pairs.atom_types]
+        if not (np.isfinite(energies).all() and np.isfinite(gradient).all()):
+            raise InputError(f"the energy or its gradient overflows {a.dtype}")
+        counts = NeighborCounts.of(result.neighbor_counts)
+        return PairResults(energies, gradient.astype(np.float64, copy=False), counts)
+
+    def _tiles(self, atom_types: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        centres, types = sort_into_tiles(atom_types, self._tile)
+        if centres.size > self._size:
+            ntypes, neighbors = self.architecture.ntypes, self.evaluator.capacity
+            self._tile = tile_size(len(atom_types), ntypes, neighbors)
+            centres, types = sort_into_tiles(atom_types, self._tile)
+            self._size = max(self._size, atom_capacity(math.ceil(_ATOM_HEADROOM * centres.size)))
+        return centres, types
+
+
+def _used_pairs(pairs: PairList, cutoff: float) -> np.ndarray | None:
+    """Those within the cutoff, in order of their centres. None if that is the list as it is."""
+    rij, centre = pairs.rij, pairs.centre
+    if not len(rij):
+        return None
+    with np.errstate(over="ignore"):
+        square = np.square(rij) @ np.ones(3)
+    longest = square.max()
+    if not np.isfinite(longest) and not (finite := np.isfinite(rij).all(axis=1)).all():
+        pair = finite.argmin()
+        raise InputError(f"rij: pair {pair}, of centre {centre[pair]}, is {rij[pair].tolist()}")
+    if square[pair := square.argmin()] < COINCIDENT**2:
+        raise InputError(
+            f"rij: the atoms of pair {pair}, of centre {centre[pair]}, coincide (they are "
+            f"{math.sqrt(square[pair]):.1g} Å apart, and the limit is {COINCIDENT:g})"
+        )
+    is_grouped = (centre[1:] >= centre[:-1]).all()
+    if is_grouped and longest < cutoff**2:
+        return None
+    used = np.flatnonzero(square < cutoff**2)
+    return used if is_grouped else used[np.argsort(centre[used], kind="stable")]

@@ -1,0 +1,1 @@
+"""Models in LAMMPS, through its ML-IAP package."""

@@ -1,0 +1,37 @@
+"""The pickle that LAMMPS loads: one call of `load`, on a dictionary of built-in values.
+
+Every such file names this module and that function, so neither may ever move.
+"""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._lammps.pair_style import PairStyle
+from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._model_files.containers import from_bytes, to_bytes
+from jaxops.deepmd._settings import own_settings
+
+FORMAT_VERSION = 1
+
+
+def to_pickle(models: Sequence[Model], exact: bool) -> bytes:
+    """It holds the models themselves, so that it can be copied to another machine alone."""
+    state = {"format": FORMAT_VERSION, "models": list(map(to_bytes, models)), "exact": exact}
+
+    class Call:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return load, (state,)
+
+    return pickle.dumps(Call(), protocol=4)
+
+
+@own_settings()
+def load(state: dict[str, Any]) -> PairStyle:
+    if state["format"] > FORMAT_VERSION:
+        raise InputError(
+            f"this file for LAMMPS has format version {state['format']}, and this jaxops reads up "
+            f"to {FORMAT_VERSION}; upgrade jaxops, or write it again with `jaxops-dp lammps`"
+        )
+    return PairStyle([from_bytes(content) for content in state["models"]], state["exact"])
