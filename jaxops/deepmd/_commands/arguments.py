@@ -24,10 +24,14 @@ def make_parser() -> ArgumentParser:
         ("test", "accuracy", _test, "compare a model with labelled data"),
         ("freeze", "freeze", _freeze, "turn a checkpoint into a model"),
         ("neighbor-stat", "neighbor_stat", _neighbor_stat, "report the sel that data needs"),
+        ("lammps", "lammps", _lammps, "write the file that runs a model in LAMMPS"),
         ("plot", "plot", _plot, "draw a learning curve"),
     ):
         command = commands.add_parser(
-            name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            allow_abbrev=False,
         )
         command.set_defaults(module=module)
         add_arguments(command)
@@ -153,6 +157,22 @@ def _neighbor_stat(parser: ArgumentParser) -> None:
         nargs="+",
         help="the types, in the model's order (default: those of the data)",
     )
+
+
+def _lammps(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-m",
+        "--model",
+        "--models",
+        dest="models",
+        metavar="MODEL",
+        nargs="+",
+        type=Path,
+        default=[Path("model.dp")],
+        help="the model, and any others for its deviation (default: model.dp)",
+    )
+    _add_output(parser, "model.pkl")
+    _add_exact(parser)
 
 
 def _plot(parser: ArgumentParser) -> None:
