@@ -160,6 +160,7 @@ def compile_instead(jitted):
 
 
 def report_deepmd():
+    from jaxops.deepmd._data import neighbor_list
     from jaxops.deepmd._energy.programs import Programs
     from jaxops.deepmd._training.step import train_step
 
@@ -167,8 +168,8 @@ def report_deepmd():
         timing.print_row(name, found.kernels, found.passes, mebibytes(found.temporary_bytes))
 
     def jit(self, function, *static, real=Programs.jit):
-        jitted = real(self, function, *static)
-        return compile_instead(jitted) if function.__name__ == "predict" else jitted
+        outermost = real(self, function, *static)
+        return compile_instead(outermost.jitted) if function.__name__ == "predict" else outermost
 
     timing.print_header("DeePMD, float64", "kernels", "longest loop", "temporary MiB")
     with (
@@ -176,22 +177,31 @@ def report_deepmd():
         contextlib.chdir(folder),
         # JAX takes three quarters of a card's memory.
         mock.patch("jaxops.deepmd._energy.chunks.device_memory", lambda: MEMORY * 3 // 4),
+        # JAX's default back end is the CPU, whose settings must not apply.
+        mock.patch("jaxops.deepmd._jit._CPU_OPTIONS", None),
     ):
         Path("input.json").write_text(json.dumps(water_like.write_job(Path("data"))))
         step = cost_inside(
             lambda: jaxops_dp(["train", "input.json"]),
             "jaxops.deepmd._training.trainer.train_step",
-            compile_instead(train_step),
+            compile_instead(train_step.jitted),
         )
         report("training step, 192 atoms", step)
         jaxops_dp(["freeze"])  # The run saved its initial weights.
         for cells in (4, 32):
             coord, box, atype = water_like.frame(cells)
-            forces = cost_inside(
-                lambda frame=(coord[None], box[None], atype): DeepPot("model.dp").eval(*frame),
-                "jaxops.deepmd._energy.programs.Programs.jit",
-                jit,
-            )
+
+            def evaluate(frame=(coord[None], box[None], atype)):
+                DeepPot("model.dp").eval(*frame)
+
+            with mock.patch.dict(neighbor_list._CENTRES_AT_ONCE, clear=True):
+                search = cost_inside(
+                    evaluate,
+                    "jaxops.deepmd._data.neighbor_list.neighbor_search",
+                    compile_instead(neighbor_list.neighbor_search),
+                )
+            report(f"neighbour list, {len(atype):,} atoms", search)
+            forces = cost_inside(evaluate, "jaxops.deepmd._energy.programs.Programs.jit", jit)
             report(f"forces, {len(atype):,} atoms", forces)
 
 

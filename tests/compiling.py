@@ -21,12 +21,12 @@ def quick_compilation():
 
 @contextlib.contextmanager
 def compilations():
-    """A list that gains an entry whenever XLA compiles."""
+    """A list that gains a name, such as "jit(predict)", whenever XLA compiles."""
     events = []
 
     def listen(event, seconds, **details):
         if event.endswith("backend_compile_duration"):
-            events.append(event)
+            events.append(details["fun_name"])
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

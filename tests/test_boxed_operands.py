@@ -33,7 +33,8 @@ def box(request):
     return pytest.importorskip("flax.nnx", exc_type=ImportError).Param
 
 
-PUBLIC = [record for record in RECORDS if record.name != "fused_embedding"]
+PRIVATE = {"polynomial_moments", "batched_matmul"}
+PUBLIC = [record for record in RECORDS if record.name not in PRIVATE]
 
 
 @pytest.mark.parametrize("record", PUBLIC, ids=lambda record: record.name)

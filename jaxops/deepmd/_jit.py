@@ -10,12 +10,16 @@ import jax
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
-def outermost_jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+class outermost_jit:
     """The back end is looked up at the first call, so that an import starts none."""
 
-    @functools.cache
-    def jitted() -> Callable[..., Any]:
-        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-        return jax.jit(function, compiler_options=options, **settings)
+    def __init__(self, function: Callable[..., Any], **settings: Any) -> None:
+        self._function, self._settings = function, settings
 
-    return functools.wraps(function)(lambda *args, **kwargs: jitted()(*args, **kwargs))
+    @functools.cached_property
+    def jitted(self) -> Any:
+        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+        return jax.jit(self._function, compiler_options=options, **self._settings)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.jitted(*args, **kwargs)

@@ -4,6 +4,7 @@ It takes complex input, so a step along the imaginary axis gives derivatives to 
 """
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,6 +56,14 @@ def random_model(
     davg[np.repeat(descriptor.excluded, sel, axis=1)] = 0
     statistics = {"davg": davg, "dstd": dstd, "bias": rng.uniform(-500, -10, ntypes)}
     return Model(architecture, new_params(architecture, seed, seed), statistics, {}, 0.8)
+
+
+def with_parts(model, descriptor=(), fitting=()):
+    """The same arrays under an architecture with these fields of its parts replaced."""
+    a = model.architecture
+    descriptor = replace(a.descriptor, **dict(descriptor))
+    fitting = replace(a.fitting, **dict(fitting))
+    return replace(model, architecture=replace(a, descriptor=descriptor, fitting=fitting))
 
 
 def random_frame(natoms=12, ntypes=3, seed=0):

@@ -13,6 +13,7 @@ from ase import Atoms
 from ase.calculators.calculator import PropertyNotImplementedError
 
 from jaxops.deepmd import InputError
+from jaxops.deepmd._data.neighbor_list import NeighborSearch
 from jaxops.deepmd._model_files.containers import write_model
 from jaxops.deepmd.calculator import DP
 from tests.checkout import ROOT
@@ -152,6 +153,43 @@ def test_moving_the_atoms_and_the_cell_compiles_nothing(atoms):
     with compilations() as compiled:
         jax.jit(lambda: 0)()
     assert compiled  # The counter does count.
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """A list that gains an entry for each search with a skin."""
+    skins, search = [], NeighborSearch.__call__
+
+    def counted(self, *arguments):
+        skins.extend([self.skin] if self.skin else [])
+        return search(self, *arguments)
+
+    monkeypatch.setattr(NeighborSearch, "__call__", counted)
+    return skins
+
+
+@pytest.mark.parametrize(("speed", "strain"), [(0.04, 0), (0, -0.012), (0.02, 0.01)])
+def test_the_neighbour_list_is_kept_for_small_moves_and_changes_no_result(
+    atoms, searches, speed, strain
+):
+    velocity = np.random.default_rng(0).uniform(-speed, speed, COORD.shape)
+    deform = np.eye(3) + strain * np.array([[1, 0.5, 0], [0, -0.5, 0], [0, 0.3, 0.5]])
+    for _ in range(20):
+        _, force, virial = atoms.calc.dp.eval(atoms.positions, atoms.cell.array, ATYPE)
+        assert_close(atoms.get_forces(), force[0], 1e-12)
+        assert_close(atoms.calc.results["virial"].ravel(), virial[0], 1e-12)
+        atoms.positions += velocity
+        atoms.set_cell(atoms.cell @ deform, scale_atoms=True)
+    assert 2 <= len(searches) <= 5
+
+
+def test_a_kept_list_follows_wrapped_atoms_and_swapped_types(model, atoms):
+    atoms.get_forces()
+    atoms.wrap()
+    assert not np.allclose(atoms.positions, COORD)
+    assert_close(atoms.get_forces(), by_hand(model, COORD, BOX, ATYPE, reach=1)[1])
+    atoms.numbers = np.roll(atoms.numbers, 1)
+    assert_close(atoms.get_forces(), by_hand(model, COORD, BOX, np.roll(ATYPE, 1), reach=1)[1])
 
 
 def test_the_example_conserves_energy(shared, capsys):

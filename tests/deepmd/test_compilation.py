@@ -17,6 +17,11 @@ from tests.deepmd.training_runs import command
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+@pytest.fixture(scope="module")
+def _shared_compilations():
+    """These tests start without a cache."""
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path))

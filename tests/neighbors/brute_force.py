@@ -31,6 +31,12 @@ def neighbours(coord, atype, box, rcut, sel):
     return index, rij, counts
 
 
+def all_neighbours(coord, atype, box, rcut, capacity):
+    """`neighbours` in one block for all types, with the true counts (N,)."""
+    index, rij, counts = neighbours(coord, np.minimum(atype, 0), box, rcut, [capacity])
+    return index, rij, counts[:, 0]
+
+
 def canonical_order(index, rij, sel):
     """Slots (..., K) sorted within each type by distance, then direction, so that ties compare."""
     rij = np.round(np.asarray(rij, float), 4)

@@ -15,6 +15,15 @@ def random_frame(box, seed=0, *, real=ATOMS, cells=3):
     return coord, rng.permutation(atype).astype(np.int32), np.array(box, float)
 
 
+def sheared_frame(seed):
+    """A random cell in a random basis, and the same frame in one that brute force can manage."""
+    rng = np.random.default_rng(seed)
+    box = rng.uniform(3, 9, (3, 1)) * (np.eye(3) + rng.uniform(-0.3, 0.3, (3, 3)))
+    frame = random_frame(box, seed, real=min(ATOMS, int(0.12 * abs(np.linalg.det(box))) + 1))
+    shear = np.tril(rng.integers(-9, 9, (3, 3)), -1) + np.eye(3)
+    return (*frame[:2], rng.permutation(shear @ shear.T) @ box), frame
+
+
 def _valid():
     """Each frame, and an equivalent one that brute force can manage (None for itself)."""
     coord, atype, box = plain = random_frame(TRICLINIC)
@@ -51,14 +60,23 @@ def _invalid():
     coord, atype, box = random_frame(TRICLINIC)
     nan, twice = _with(coord, (5, 1), np.nan), _with(coord, 9, coord[4])
     return {
-        "NaN coordinate": ((nan, atype, box), r"coord\[0, 5, 1\] is nan"),
-        "open, infinite": ((_with(coord, 2, np.inf), atype, None), r"coord\[0, 2, 0\] is inf"),
+        "NaN coordinate": ((nan, atype, box), r"in coord, frame 0, atom 5: .*, nan, .*finite"),
+        "open, infinite": (
+            (_with(coord, 2, np.inf), atype, None),
+            r"in coord, frame 0, atom 2: .*\[inf, .*finite",
+        ),
         "unknown type": ((coord, _with(atype, 7, 2), box), r"atype\[0, 7\] is 2"),
         "type below -1": ((coord, _with(atype, 7, -2), box), r"atype\[0, 7\] is -2"),
-        "zero box": ((coord, atype, 0 * box), r"box\[0\] is singular"),
-        "flat box": ((coord, atype, _with(box, 2, box[0] - box[1])), r"box\[0\] is singular"),
-        "NaN box": ((coord, atype, _with(box, (1, 2), np.nan)), r"box\[0, 1, 2\] is nan"),
-        "tiny box": ((coord, atype, box / 100), r"box\[0\] is too small.*limit is 32768"),
+        "zero box": ((coord, atype, 0 * box), "in box, frame 0: .* is singular"),
+        "flat box": (
+            (coord, atype, _with(box, 2, box[0] - box[1])),
+            "in box, frame 0: .* is singular",
+        ),
+        "NaN box": (
+            (coord, atype, _with(box, (1, 2), np.nan)),
+            r"in box, frame 0: .*, nan\].* finite",
+        ),
+        "tiny box": ((coord, atype, box / 100), "in box, frame 0: .* too thin.*limit of 32768"),
         "beyond rounding": ((_with(coord, 6, 1e17), atype, box), r"coord\[0, 6\] is .* cells"),
         "coincident": ((twice, atype, box), "atoms 4 and 9 of frame 0"),
         "open, coincident": ((twice, atype, None), "atoms 4 and 9 of frame 0"),

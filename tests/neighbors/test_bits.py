@@ -10,11 +10,12 @@ from jaxops._neighbors import bits
 def test_locate_finds_every_set_bit(columns):
     density = np.array([0, 0.01, 0.5, 1])[:, None, None]
     mask = np.random.default_rng(columns).random((4, columns, 32)) < density
-    row, column, place = np.nonzero(mask)
+    _, column, place = np.nonzero(mask)
     counts = mask.sum(axis=(1, 2))
-    rank = np.concatenate([np.arange(count) for count in counts])
+    rank = np.arange(counts.max(), dtype=np.int32)
 
-    found = jax.jit(lambda mask, *wanted: bits.locate(bits.pack(mask), *wanted))(mask, row, rank)
+    *places, total = jax.jit(lambda mask: bits.locate(bits.pack(mask), rank))(mask)
 
+    found = *(np.asarray(x)[rank < counts[:, None]] for x in places), total
     for actual, expected in zip(found, (column, place, counts), strict=True):
         np.testing.assert_array_equal(actual, expected)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from jaxops.primitives.matmul import batched_matmul
 from tests.primitives.record import FLOATS, Record
 
 DIVIDENDS, DIVISORS = [7.3, -7.3, 0.9, -11.6], [2.1, 3.2, -2.6, -4.4]
@@ -42,6 +43,16 @@ RECORDS = [
     Record("mod", jaxops.mod, remainder, DIVIDENDS, DIVISORS, dtypes=REAL),
     Record("elementwise_mod", jaxops.elementwise_mod, remainder, DIVIDENDS, DIVISORS),
     Record("floor_divide", jaxops.floor_divide, quotient, DIVIDENDS, DIVISORS, dtypes=REAL),
+    structured(
+        "batched_matmul",
+        batched_matmul,
+        lambda x, w: (x[..., None] * w[:, None]).sum(axis=2),
+        np.random.default_rng(0).normal(size=(2, 3, 4)),
+        np.random.default_rng(1).normal(size=(2, 4, 5)),
+        linear=[0, 1],
+        dtypes=["float32", "float64"],
+        order=2,
+    ),
     structured("has_data", jaxops.has_data, lambda x: jnp.array([x.size > 0]), np.ones((2, 3))),
     structured("is_empty", jaxops.is_empty, lambda x: jnp.array(x.size == 0), np.ones((2, 3))),
 ]

@@ -79,7 +79,8 @@ class Partitioner:
         """Edges that usually serve an untrained net, found without running it."""
         if not self.is_possible:
             return None
-        nearest = (self.model.min_nbor_dist or _USUAL_NEAREST) / _MARGIN
+        # Rounded, so that the last bit of a distance, which a compiler decides, moves no edge.
+        nearest = float(np.float32(self.model.min_nbor_dist or _USUAL_NEAREST)) / _MARGIN
         low, high = self.model.architecture.descriptor.input_range(self.model.statistics, nearest)
         # Empty slots sit exactly at the low end, where rounding must not push them out.
         return self._spread(low - 1e-3 * (1 + abs(low)), high, _PIECES[0])

@@ -11,7 +11,8 @@ import pytest
 from jaxops.deepmd import InputError
 from jaxops.deepmd._commands import parity
 from jaxops.deepmd._commands.plot import draw_curve
-from jaxops.deepmd._training.curve import Curve, read_curve
+from jaxops.deepmd._training.curve import Curve
+from jaxops.deepmd._training.curve_reader import read_curve
 from tests.checkout import ROOT
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (

@@ -66,7 +66,7 @@ def test_copies_weigh_the_energy_bias_of_a_training(tmp_path):
     }
     write_input(tmp_path, training=run, model__data_stat_nbatch=6)
     assert train(tmp_path) == 0
-    bias = np.ravel(read_model(tmp_path / "model.dp").statistics.bias)
+    bias = np.ravel(read_model(tmp_path / "model.dp").bias)
     assert bias[list(TYPES)].sum() == pytest.approx(-(9 * 4 + 8 + 12 + 16) / 12)
 
 

@@ -16,7 +16,7 @@ from jaxops.deepmd._model_files.containers import read_model, write_model
 from jaxops.deepmd._training import origin
 from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.embedding import first_edges
-from tests.deepmd.model_by_hand import atom_energies_by_hand, random_frame, random_model
+from tests.deepmd.model_by_hand import atom_energies_by_hand, random_frame, random_model, with_parts
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import flat, train, uninterrupted, weights, write_job
 
@@ -69,30 +69,30 @@ def test_a_spike_between_the_samples_is_not_missed(tmp_path):
     model, (coord, _, atype) = small_model(), FRAME
     first, second = model.params["embedding"]
     # Two opposed steps 1e-4 apart, placed on the input that atom 1 gives atom 0 at 0.9 Å.
-    davg, dstd = (x[atype[0], 12 * atype[1], 0] for x in model.statistics[:2])
+    davg, dstd = (model.statistics[x][atype[0], 12 * atype[1], 0] for x in ("davg", "dstd"))
     first["w"][:, 0, :2] = 1e4
     first["b"][:, :2] = -1e4 * (1 / 0.9 - davg) / dstd + np.array([0.5, -0.5])
     # Linear shortcuts would show the steps, so they cancel everywhere but in the spike.
     second["w"][:, 1] = -second["w"][:, 0]
-    layers = [dataclasses.replace(layer, shortcut=False) for layer in model.architecture.embedding]
-    architecture = dataclasses.replace(model.architecture, embedding=tuple(layers))
-    model = dataclasses.replace(model, architecture=architecture)
+    layers = [
+        dataclasses.replace(layer, shortcut=False) for layer in model.architecture.descriptor.layers
+    ]
+    model = with_parts(model, {"layers": tuple(layers)})
     pair = np.array([coord[0], coord[0] + [0.9, 0, 0]])
     assert_agree(*both_paths(model, tmp_path), (pair, None, atype[:2]))
 
 
 @pytest.mark.parametrize("factor", [1e6, 1e9])
-def test_the_bound_covers_a_fitting_unit_that_is_almost_a_step(tmp_path, monkeypatch, factor):
+def test_the_estimate_covers_a_fitting_unit_that_is_almost_a_step(tmp_path, monkeypatch, factor):
     model, (coord, box, atype) = small_model(), FRAME
     first, second, last = model.params["fitting"][atype[0]]
     first["w"][:, 0] *= factor
     for layer in (second, last):  # Keeps the forces of ordinary size.
         layer["w"][0] /= factor
     probe = dataclasses.replace(
-        model,
-        architecture=dataclasses.replace(model.architecture, fitting=(Layer(16, 1, "none"),)),
+        with_parts(model, fitting={"layers": (Layer(16, 1, "none"),)}),
         params={**model.params, "fitting": [[{"w": first["w"][:, :1], "b": 0}]] * 2},
-        statistics=model.statistics._replace(bias=np.zeros(2)),
+        statistics=model.statistics | {"bias": np.zeros(2)},
     )
     first["b"][0] = 0.6 - atom_energies_by_hand(probe, coord, box, atype)[0].real  # On the flank.
 
@@ -102,7 +102,7 @@ def test_the_bound_covers_a_fitting_unit_that_is_almost_a_step(tmp_path, monkeyp
 
     monkeypatch.setattr(Partitioner, "within", coarse)
     fused, direct = both_paths(model, tmp_path)
-    monkeypatch.setattr(table_keeper, "TOLERANCE", 1e-4)
+    monkeypatch.setattr(table_keeper, "INFERENCE_TOLERANCE", 1e-4)
     assert_close(fused.eval(*FRAME)[1], direct.eval(*FRAME)[1], 1e-4)
 
 
@@ -112,7 +112,7 @@ def test_kinked_activations_fall_back_and_say_so(tmp_path, caplog):
 
 
 def assert_no_table_is_tried(model, caplog, reason):
-    assert TableKeeper(model, exact=False).evaluate(lambda table: table) is None
+    assert TableKeeper(model, exact=False).trial(1).table is None
     assert first_edges(model) is None
     # A lower level would not reach a user who has not set logging up.
     warning = logging.WARNING, f"using the direct embedding: {reason}"

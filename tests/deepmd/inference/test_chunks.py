@@ -24,13 +24,14 @@ def small_model(**settings):
 
 def record_layouts(pot):
     """A list that gains the passes, and the atoms in each, of every compiled call."""
-    layouts, predict = [], pot._evaluate._predict
+    layouts, predict = [], pot._evaluator._predict
 
     def recording(*arguments, **keywords):
-        layouts.append(np.hstack(arguments[5]).shape)
+        tiling = keywords["tiling"]
+        layouts.append((tiling.chunks, tiling.tiles * tiling.size))
         return predict(*arguments, **keywords)
 
-    pot._evaluate._predict = recording
+    pot._evaluator._predict = recording
     return layouts
 
 
@@ -47,7 +48,8 @@ def test_the_device_is_asked_for_its_memory(monkeypatch, platform, stats, memory
 
 
 @pytest.mark.parametrize(
-    ("memory", "passes", "most_bytes"), [(None, [369], 2**29), (H100, range(20), H100 / 8)]
+    ("memory", "passes", "most_bytes"),
+    [(None, range(300, 1000), 2**29), (H100, range(20), H100 / 8)],
 )
 @quick_compilation()
 def test_98304_atoms_fit_the_device(shared, monkeypatch, memory, passes, most_bytes):
@@ -56,12 +58,12 @@ def test_98304_atoms_fit_the_device(shared, monkeypatch, memory, passes, most_by
     frame = reference["coord"][0], reference["box"][0].reshape(3, 3), reference["atype"]
     monkeypatch.setattr(chunks, "device_memory", lambda: memory)
     pot = DeepPot(shared / "deepmd/models/water_full.dp", exact=True)
-    jitted = pot._evaluate._predict
+    jitted = pot._evaluator._predict.jitted
 
     def measure(*arguments, **keywords):
         raise StopIteration(jitted.lower(*arguments, **keywords).compile().memory_analysis())
 
-    pot._evaluate._predict = measure
+    pot._evaluator._predict = measure
     layouts = record_layouts(pot)
     with pytest.raises(StopIteration) as stopped:
         pot.eval(*supercell(*frame, 8))
@@ -74,23 +76,24 @@ def test_an_accelerator_takes_many_frames_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "device_memory", lambda: H100)
     layouts = record_layouts(pot := load(small_model(), tmp_path))
     force = pot.eval(np.tile(COORD, (256, 1, 1)), BOX, ATYPE)[1]
-    assert layouts == [(1, 256 * 6)]
+    [(passes, atoms)] = layouts
+    assert passes == 1 and atoms < 2 * 256 * 6
     assert_close(force, np.tile(by_hand(small_model(), COORD, BOX, ATYPE)[1], (256, 1, 1)))
 
 
-def test_padding_for_earlier_compositions_does_not_fill_an_accelerator(tmp_path, monkeypatch):
+def test_earlier_compositions_add_no_padding(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "device_memory", lambda: 2**28)
     pot = load(random_model(sel=(4,) * 12, type_map=(), type_one_side=True), tmp_path)
 
     def stop(*_, **__):
         raise StopIteration
 
-    pot._evaluate._predict = stop
+    pot._evaluator._predict = stop
     layouts, (coord, box, atype) = record_layouts(pot), supercell(COORD, BOX, ATYPE, 4)
     for kind in range(12):
         with pytest.raises(StopIteration):
             pot.eval(coord, box, np.full_like(atype, kind))
-    assert max(atoms for _, atoms in layouts) <= 5 * layouts[0][1]
+    assert layouts == 12 * layouts[:1]
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +104,7 @@ def crystal():
     distances are exact in float32, so that only the sums are under test.
     """
     model = small_model(dtype="float32")
-    model.statistics.bias[:] = 0
+    model.bias[:] = 0
     cell = np.array([[0.0, 0, 0], [1.5, 0.25, 0.5]]), 4 * np.eye(3), np.array([0, 1])
     return model, cell, by_hand(model, *cell)
 

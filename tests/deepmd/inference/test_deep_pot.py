@@ -9,7 +9,13 @@ import pytest
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._model_files.containers import write_model
 from tests.compiling import compilations, quick_compilation
-from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
+from tests.deepmd.model_by_hand import (
+    atom_energies_by_hand,
+    by_hand,
+    net_by_hand,
+    random_frame,
+    random_model,
+)
 from tests.deepmd.potentials import assert_close, load, supercell
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -150,13 +156,34 @@ def test_too_small_a_sel_warns_and_keeps_the_nearest(model, tmp_path):
 
 
 @quick_compilation()
+def test_an_overflow_keeps_the_neighbours_that_deepmd_kit_keeps(shared, tmp_path):
+    """The nets are run by hand on its environment matrix."""
+    reference = np.load(shared / "deepmd/ops/overflow.npz")
+    model = random_model(sel=(3, 5), rcut=5.0, rcut_smth=0.5, type_one_side=True)
+    model.statistics.update({name: reference[name].reshape(2, 8, 4) for name in ("davg", "dstd")})
+    frames = (reference[key] for key in ("coord", "box", "type"))
+    with pytest.warns(UserWarning, match=r"sel = \[3, 5\] is too small"):
+        energies = load(model, tmp_path).eval(*frames, atomic=True, mixed_type=True)[3]
+    a, matrices, wanted = model.architecture, reference["descrpt"].reshape(-1, 8, 4), []
+    for matrix, kind in zip(matrices, reference["type"].flat, strict=True):
+        sums = 0
+        for other, rows in enumerate(np.split(matrix, [3])):
+            net = [{k: v[other] for k, v in w.items()} for w in model.params["embedding"]]
+            sums += net_by_hand(a.descriptor.layers, net, rows[:, :1]).T @ rows / 8
+        features = (sums @ sums[:2].T).ravel()
+        output = net_by_hand(a.fitting.layers, model.params["fitting"][kind], features)
+        wanted.append(output[0] + model.bias[kind])
+    assert_close(energies.ravel(), wanted)
+
+
+@quick_compilation()
 def test_exclusions_pinned_energies_and_statistics_that_vary_by_slot(tmp_path):
     model = random_model(
         type_one_side=True, exclude_types=((2, 0),), atom_ener=(None, 1.5), activation="silu"
     )
-    davg, dstd, _ = model.statistics
+    davg, dstd = model.statistics["davg"], model.statistics["dstd"]
     davg += np.random.default_rng(0).uniform(0, 0.05, davg.shape)
-    davg[model.architecture.excluded_slots] = 0
+    davg[0, -12:] = davg[2, :10] = 0  # The slots of the excluded pair.
     dstd *= np.random.default_rng(1).uniform(1, 2, dstd.shape)
     results = load(model, tmp_path).eval(COORD, None, ATYPE)
     assert_matches(results, by_hand(model, COORD, None, ATYPE))
@@ -222,7 +249,7 @@ def changed(array, index, value):
 )
 def test_bad_input_never_gives_a_number(pot, expected, change, message):
     good = {"coords": COORD, "cells": BOX, "atom_types": ATYPE}
-    pot.eval(**good)  # So that the compiled checks are under test, and not those of a first call.
+    pot.eval(**good)
     with pytest.raises(InputError, match=message):
         pot.eval(**good | change)
     assert_matches(pot.eval(**good), expected)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import BatchRule, ProbabilityBlock, keys, parse_input, read_input
 from jaxops.deepmd._input.reader import read_model_section
+from jaxops.deepmd._model.pairs import NeighborCounts
 from tests.checkout import ROOT
 
 MINIMAL = {
@@ -99,7 +100,10 @@ def test_aliases_and_ratios():
     }
     config = parse_input(edited(changes))
     assert config.model.descriptor.axis_neuron == 7
-    assert config.model.completed(("O", "H"), (38, 8)).descriptor.sel == (60, 12)
+    assert config.model.completed(("O", "H"), NeighborCounts((38, 8), 40)).descriptor.sel == (
+        60,
+        12,
+    )
     assert config.model.fitting.trainable == (False, True)
     assert config.model.fitting.atom_ener == (None, 2.0)
     assert (config.learning_rate.stop_lr, config.learning_rate.warmup_steps) == (0.125, 100)

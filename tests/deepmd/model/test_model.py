@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from scipy import stats
 
-from jaxops.deepmd._model.architecture import embedding_layers, fitting_layers
-from jaxops.deepmd._model.model import trainable_mask
+from jaxops.deepmd._descriptors.se_a.inputs import SeAInput
+from jaxops.deepmd._fittings.energy.inputs import EnergyFittingInput
 from jaxops.deepmd._model.network import ACTIVATIONS, apply_net
 from tests.deepmd.model_by_hand import FORMULAS, net_by_hand, random_model
 
@@ -23,10 +23,10 @@ def test_every_activation_has_the_right_value_and_slope(x64):
 
 
 def test_only_equal_and_doubled_widths_have_a_shortcut_and_a_time_step():
-    layers = embedding_layers([2, 2, 3, 6, 5], resnet_dt=True)
+    layers = SeAInput(neuron=(2, 2, 3, 6, 5), resnet_dt=True).build(1).layers
     assert [layer.shortcut for layer in layers] == [True, True, False, True, False]
     assert [layer.timestep for layer in layers] == [True, True, False, True, False]
-    *hidden, output = fitting_layers(8, [4, 4, 1], resnet_dt=False)
+    *hidden, output = EnergyFittingInput((4, 4, 1), resnet_dt=False).build(1, 8).layers
     assert [layer.shortcut for layer in hidden] == [False, True, False]
     assert not any(layer.timestep for layer in hidden)
     assert (output.shortcut, output.activation) == (False, "none")
@@ -34,7 +34,7 @@ def test_only_equal_and_doubled_widths_have_a_shortcut_and_a_time_step():
 
 def test_a_net_with_every_kind_of_layer(x64):
     rng = np.random.default_rng(0)
-    layers = embedding_layers([1, 2, 2, 3, 6], resnet_dt=True)
+    layers = SeAInput(neuron=(1, 2, 2, 3, 6), resnet_dt=True).build(1).layers
     weights = [{k: rng.normal(size=s) for k, s in layer.shapes.items()} for layer in layers]
     x = rng.normal(size=(5, 1))
     result = jax.jit(apply_net, static_argnums=0)(layers, weights, x)
@@ -71,7 +71,11 @@ def test_initial_weights_depend_on_the_seed_alone():
 
 def test_the_trainable_mask_matches_the_weights():
     model = random_model()
-    frozen = fitting_layers(8, (6, 6), trainable=[False, True, False])
-    mask = trainable_mask(replace(model.architecture, fitting=frozen))
+    frozen = EnergyFittingInput((6, 6), trainable=(False, True, False)).build(3, 8)
+    architecture = replace(model.architecture, fitting=frozen)
+    mask = architecture.trainable()
     assert jax.tree.structure(mask) == jax.tree.structure(model.params)
     assert [layer["w"] for layer in mask["fitting"][1]] == [False, True, False]
+    stacked = architecture.trainable(stacked=True)
+    assert jax.tree.structure(stacked) == jax.tree.structure(frozen.stacked(model.params, np))
+    assert [layer["w"] for layer in stacked["stacked_fitting"]] == [False, True, False]

@@ -1,7 +1,6 @@
 """A flipped bit in a file written here gives the same model, or an error that names the file."""
 
 import re
-from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -10,9 +9,9 @@ import yaml
 
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._model_files.containers import read_model, write_model
+from jaxops.deepmd._training.adoption import read_model_or_checkpoint
 from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint, save_checkpoint
-from jaxops.deepmd._training.origin import read_model_or_checkpoint
-from tests.deepmd.model_by_hand import random_model
+from tests.deepmd.model_by_hand import random_model, with_parts
 from tests.deepmd.potentials import edit
 from tests.deepmd.training_runs import flat
 
@@ -96,7 +95,7 @@ def test_a_model_edited_with_h5py_opens(model, tmp_path):
     with h5py.File(path, "r+") as file:  # In place, so that the file does not grow.
         (bias,) = [array for array in file.values() if array.shape == (1, 1)]
         bias[...] = -7.0
-    assert read_model(path).statistics.bias.tolist() == [-7.0]
+    assert read_model(path).bias.tolist() == [-7.0]
 
 
 def test_an_edited_yaml_model_opens_without_its_first_line(model, tmp_path):
@@ -107,4 +106,4 @@ def test_an_edited_yaml_model_opens_without_its_first_line(model, tmp_path):
         DeepPot(path)
     for text in (edited.split(b"\n", 1)[1], yaml.safe_dump(yaml.safe_load(edited)).encode()):
         path.write_bytes(text)
-        assert read_model(path).architecture == replace(model.architecture, rcut=3.25)
+        assert read_model(path).architecture == with_parts(model, {"rcut": 3.25}).architecture

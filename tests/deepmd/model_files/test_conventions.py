@@ -16,7 +16,13 @@ import pytest
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._model_files.containers import read_model, write_model
 from tests.compiling import quick_compilation
-from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
+from tests.deepmd.model_by_hand import (
+    atom_energies_by_hand,
+    by_hand,
+    random_frame,
+    random_model,
+    with_parts,
+)
 from tests.deepmd.potentials import assert_close, edit
 from tests.deepmd.training_runs import command, train, write_job
 
@@ -26,7 +32,6 @@ FRAME = random_frame(natoms=8, ntypes=2)
 # The model of `training_runs`.
 SIZES = {"sel": (8, 8), "neuron": (3,), "fitting": (4,), "type_one_side": True}
 SIZES |= {"type_map": ("O", "H"), "rcut": 3.0, "rcut_smth": 0.5}
-RULES = {"exclude_types": ((0, 1),), "atom_ener": (-3.0,)}
 CHANGES = {"model__descriptor__exclude_types": [[0, 1]], "model__fitting_net__atom_ener": [-3.0]}
 
 
@@ -43,7 +48,7 @@ def foreign_file(path, backend):
     edit(path, "backend", backend)
     edit(path, "model.descriptor.exclude_types", [[0, 1]])
     edit(path, "model.fitting.atom_ener", [-3.0])
-    return replace(plain, architecture=replace(plain.architecture, **RULES))
+    return with_parts(plain, {"exclude_types": ((0, 1),)}, {"atom_ener": (-3.0,)})
 
 
 def stored_values(path):
@@ -53,7 +58,7 @@ def stored_values(path):
         davg = file[model["descriptor"]["@variables"]["davg"]][()]
         bias = file[model["fitting"]["@variables"]["bias_atom_e"]][()].ravel()
     read = read_model(path)
-    return replace(read, statistics=read.statistics._replace(davg=davg, bias=bias))
+    return replace(read, statistics=read.statistics | {"davg": davg, "bias": bias})
 
 
 def assert_gives(pot, expected, tolerance=1e-9):
@@ -103,22 +108,22 @@ def test_a_model_made_here_means_the_same_in_every_back_end(tmp_path, backend):
 @pytest.mark.parametrize("scale", [1, 20])
 def test_the_first_slot_gives_dp_compress_a_table_that_covers_the_empty_slots(tmp_path, scale):
     model = random_model(**SIZES, exclude_types=((0, 1),))
-    model.statistics.davg[:] *= scale
+    model.statistics["davg"][:] *= scale
     if scale == 1:
         write_model(model, tmp_path / "model.dp")
     else:
         with pytest.warns(UserWarning, match=r"wrong energies if converted to \.pth"):
             write_model(model, tmp_path / "model.dp")
-    davg, dstd, _ = stored_values(tmp_path / "model.dp").statistics
-    empty = (-davg / dstd)[..., 0]
+    stored = stored_values(tmp_path / "model.dp").statistics
+    empty = (-stored["davg"] / stored["dstd"])[..., 0]
     assert (np.floor(empty[:, 0]) <= empty.min(axis=1)).all()
-    assert_close(read_model(tmp_path / "model.dp").statistics.davg, model.statistics.davg, 0)
+    assert_close(read_model(tmp_path / "model.dp").statistics["davg"], model.statistics["davg"], 0)
 
 
 def test_a_trained_isolated_atom_has_its_atom_ener_whatever_davg(x64, tmp_path):
     assert train(write_job(tmp_path, model__fitting_net__atom_ener=[-3.0, -1.0])) == 0
     values = stored_values(tmp_path / "model.dp")
-    assert values.statistics.davg[..., 0].all()
+    assert values.statistics["davg"][..., 0].all()
     pot, apart = DeepPot(tmp_path / "model.dp"), (np.diag([9.0, 0, 0])[:2], None, np.arange(2))
     assert_close(pot.eval(*apart, atomic=True)[3].ravel(), [-3.0, -1.0], 1e-6)
     assert_close(atom_energies_by_hand(values, *apart, backend="TensorFlow").real, [-3.0, -1.0])

@@ -35,9 +35,9 @@ def assert_same(one, other):
     assert one.architecture == other.architecture
     assert one.min_nbor_dist == other.min_nbor_dist
     # The bias of a type that atom_ener pins is converted on the way, and so rounded.
-    rounding = 1e-15 * one.architecture.is_pinned(1)
-    np.testing.assert_allclose(one.statistics.bias, other.statistics.bias, rtol=rounding)
-    arrays = ((m.params, m.statistics[:2]) for m in (one, other))
+    rounding = 1e-15 * (1 in one.architecture.pinned_types)
+    np.testing.assert_allclose(one.bias, other.bias, rtol=rounding)
+    arrays = ((m.params, m.statistics["davg"], m.statistics["dstd"]) for m in (one, other))
     jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, y, strict=True), *arrays)
 
 

@@ -66,7 +66,7 @@ def evaluate_there(folder, name, coord, box, atype):
 def assert_same_there(path, folder, frames):
     convert(folder, path, "model.pb")
     architecture = read_model(path).architecture
-    cutoffs = architecture.rcut, architecture.rcut_smth
+    cutoffs = architecture.rcut, architecture.descriptor.rcut_smth
     # deepmd-kit rounds the cutoffs to float32.
     is_exact = architecture.dtype == "float64" and all(float(np.float32(r)) == r for r in cutoffs)
     here = DeepPot(path, exact=True).eval(*frames, atomic=True)
@@ -115,6 +115,12 @@ def test_each_kind_of_model(tmp_path, name, settings):
     assert_same_there(tmp_path / name, tmp_path, random_frame())
 
 
+def test_too_small_a_sel_keeps_the_same_neighbours(tmp_path):
+    write_model(random_model(sel=(2, 3, 1)), tmp_path / "model.dp")
+    with pytest.warns(UserWarning, match=r"sel = \[2, 3, 1\] is too small"):
+        assert_same_there(tmp_path / "model.dp", tmp_path, random_frame(natoms=24))
+
+
 @pytest.mark.parametrize("one_side", [False, True])
 def test_a_model_trained_here_can_be_compressed_there(tmp_path, one_side):
     changes = {
@@ -141,7 +147,7 @@ def test_exclusions_and_pinned_energies_in_deepmd_kits_numpy_back_end(tmp_path, 
     write_model(model, path := tmp_path / "model.dp")
     if backend == "PyTorch":
         edit(path, "backend", backend)
-        edit(path, "model.descriptor.@variables.davg", random_model().statistics.davg)
+        edit(path, "model.descriptor.@variables.davg", random_model().statistics["davg"])
         edit(path, "model.fitting.atom_ener", [-1.5])
     energies = DeepPot(path, exact=True).eval(*random_frame(), atomic=True)[3]
     assert_close(evaluate_there(tmp_path, "model.dp", *random_frame())[3], energies)

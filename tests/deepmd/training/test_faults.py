@@ -286,9 +286,9 @@ def test_a_model_too_large_for_the_memory_limit_is_refused(tmp_path):
     write_job(tmp_path, **types, model__fitting_net__neuron=[16384, 16384])
     (status,), (message,) = finish(start_process(tmp_path, limit="-v 6000000"))
     assert status == 1, message
-    # Each type has 6 · 16384 + 16384² + 16384 weights in its fitting net, and 3 in its embedding.
+    # With n = 16384, a type has (6n + n) + (n² + 2n) + (n + 1) weights to fit, and 6 to embed.
     assert "error: out of memory: model.fitting_net.neuron [16384, 16384] and" in message
-    assert "805,650,441 weights for 3 types" in message
+    assert "805,797,909 weights for 3 types" in message
 
 
 def test_a_damaged_checkpoint_is_refused_and_never_misread(finished, capsys):

@@ -13,7 +13,7 @@ from jaxops.deepmd._data import LABELS, Frames, load_data
 from jaxops.deepmd._input import LearningRateInput, LossInput, read_input
 from jaxops.deepmd._model_files.containers import read_model, write_model
 from jaxops.deepmd._training.checkpoint import read_checkpoint
-from jaxops.deepmd._training.curve import read_curve
+from jaxops.deepmd._training.curve_reader import read_curve
 from jaxops.deepmd._training.loss import curve_errors, mean_factors, squared_errors, weighted_mean
 from jaxops.deepmd._training.schedule import learning_rate
 from jaxops.deepmd._training.statistics import sample_data, statistics_of
@@ -61,8 +61,9 @@ def test_statistics_equal_deepmd_kits(shared):
         config = read_input("resnet_dt.json")
         sample = sample_data(model.architecture, config, load_data(config).training)
     measured = statistics_of(model.architecture, sample)
-    for ours, theirs in zip(measured, model.statistics, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-12)
+    assert measured.keys() == model.statistics.keys()
+    for name, theirs in model.statistics.items():
+        np.testing.assert_allclose(measured[name], theirs, rtol=1e-10, atol=1e-12)
 
 
 def untrained_model(folder, **changes):
@@ -94,11 +95,11 @@ def test_statistics_in_a_small_sheared_cell_keep_the_nearest_neighbours(tmp_path
         u = (r - 0.5) / 2.5
         rows += [(1 - 10 * u**3 + 15 * u**4 - 6 * u**5) * np.hstack([1 / r, d[:8] / r**2])]
     matrix = np.concatenate([*rows, np.zeros((16, 4))])
-    np.testing.assert_allclose(statistics.davg[0, 3], [matrix[:, 0].mean(), 0, 0, 0])
+    np.testing.assert_allclose(statistics["davg"][0, 3], [matrix[:, 0].mean(), 0, 0, 0])
     np.testing.assert_allclose(
-        statistics.dstd[0, 3], [matrix[:, 0].std(), *[matrix[:, 1:].std()] * 3]
+        statistics["dstd"][0, 3], [matrix[:, 0].std(), *[matrix[:, 1:].std()] * 3]
     )
-    assert (statistics.davg[1] == 0).all() and (statistics.dstd[1] == 1 / 3).all()
+    assert (statistics["davg"][1] == 0).all() and (statistics["dstd"][1] == 1 / 3).all()
     assert (
         f"warning: sel = [8, 8] is too small for these atoms, which need sel = [{most}, 8]"
         in capsys.readouterr().err
@@ -113,8 +114,8 @@ def test_energy_bias_is_the_least_squares_fit(tmp_path, atom_ener, bias):
     model = untrained_model(
         tmp_path, model__fitting_net__atom_ener=atom_ener, model__descriptor__set_davg_zero=True
     )
-    np.testing.assert_allclose(model.statistics.bias, bias)
-    assert not model.statistics.davg.any()
+    np.testing.assert_allclose(model.bias, bias)
+    assert not model.statistics["davg"].any()
 
 
 def test_automatic_sel_and_type_map_come_from_the_data(tmp_path):
@@ -122,7 +123,7 @@ def test_automatic_sel_and_type_map_come_from_the_data(tmp_path):
     arrays = {"coord": [coord], "box": [20 * np.eye(3)], "energy": [0.0]}
     write_npy(tmp_path / "data", arrays, types=(1, 0, 0, 0, 0, 0), names=("F", "P"))
     model = untrained_model(tmp_path, model__type_map=None, model__descriptor__sel="auto")
-    assert (model.architecture.type_map, model.architecture.sel) == (("F", "P"), (8, 4))
+    assert (model.architecture.type_map, model.architecture.descriptor.sel) == (("F", "P"), (8, 4))
     assert model.min_nbor_dist == pytest.approx(1)
 
 
@@ -140,7 +141,10 @@ def test_curve_errors_equal_deepmd_kits_last_row(shared, x64):
             "virial": virial[rows].reshape(1, 3, 3),
         }
         frames = Frames(source["a_coord"][rows], source["a_atype"][None], **labels)
-        sums = jax.jit(squared_errors, static_argnums=3)(predicted, labels, frames.atype, None)
+        for arrays in (predicted, labels):  # A batch's atoms are numbered through its frames.
+            arrays["force"] = arrays["force"].reshape(-1, 3)
+        natoms = np.array([frames.natoms], float)
+        sums = jax.jit(squared_errors, static_argnums=3)(predicted, labels, natoms, None)
         factors = mean_factors(frames, LossInput())
         errors = curve_errors(np.asarray(sums), factors, np.array([0.804, 200.8, 0.82, 0, 0]))
         assert np.isnan(errors.pop("rmse_ae")) and np.isnan(errors.pop("rmse_pf"))
@@ -149,13 +153,13 @@ def test_curve_errors_equal_deepmd_kits_last_row(shared, x64):
 
 
 def test_relative_forces_and_padding_atoms(x64):
-    labels = {"energy": np.zeros(1), "force": np.array([[[3.0, 4, 0], [0, 0, 1], [0, 0, 0]]])}
+    labels = {"energy": np.zeros(1), "force": np.array([[3.0, 4, 0], [0, 0, 1], [0, 0, 0]])}
     predicted = {
         "energy": np.full(1, 4.0),
-        "force": np.array([[[3.0, 4, 3], [1, 0, 1], [0, 0, 0]]]),
+        "force": np.array([[3.0, 4, 3], [1, 0, 1], [0, 0, 0]]),
     }
-    labels["atom_pref"] = np.array([[8.0, 4, 1]])
-    sums = jax.jit(squared_errors, static_argnums=3)(predicted, labels, np.array([[0, 1, -1]]), 1.0)
+    labels["atom_pref"] = np.array([8.0, 4, 1])
+    sums = jax.jit(squared_errors, static_argnums=3)(predicted, labels, np.array([2.0]), 1.0)
     np.testing.assert_allclose(sums, [[8, 0.5, 0, 0, 3], [4, 0.5, 0, 0, 3]])
 
 

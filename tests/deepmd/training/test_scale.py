@@ -1,6 +1,5 @@
-"""Many devices, many processes, many systems, and steps that must be redone."""
+"""Many devices, many processes, many systems, and batches in chunks."""
 
-import logging
 import signal
 from dataclasses import replace
 
@@ -8,15 +7,18 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.deepmd._data import Frames
-from jaxops.deepmd._data.geometry import Survey
-from jaxops.deepmd._data.survey import SystemSurvey
+from jaxops.deepmd import DeepPot
+from jaxops.deepmd._data.survey import Survey
+from jaxops.deepmd._energy.tiles import sort_into_tiles
+from jaxops.deepmd._model.pairs import NeighborCounts
 from jaxops.deepmd._model_files.containers import read_model
 from jaxops.deepmd._training import shapes, trainer
 from jaxops.deepmd._training.checkpoint import read_checkpoint
-from jaxops.deepmd._training.curve import read_curve
-from jaxops.deepmd._training.padding import pad_frames
+from jaxops.deepmd._training.curve_reader import read_curve
+from tests.compiling import compilations
 from tests.deepmd.data_files import write_npy
+from tests.deepmd.model_by_hand import atom_energies_by_hand, random_model
+from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import (
     cluster_options,
     finish,
@@ -40,11 +42,12 @@ def assert_same_run(folder, tolerance):
 def test_four_devices_with_padding_give_the_weights_of_one(tmp_path, monkeypatch, capsys):
     covering = shapes._covering_shape
 
-    def roomier(demands, devices):
-        return replace(covering(demands, devices), frames=2, natoms=7, capacities=(1, 2))
+    def padded(*arguments, **keywords):
+        shape = covering(*arguments, **keywords)
+        tiling = replace(shape.tiling, tiles=shape.tiling.tiles + 1)
+        return shapes.Shape(shape.frames + 1, shape.atoms + 3, shape.neighbors + 4, tiling)
 
-    monkeypatch.setattr(shapes, "_covering_shape", roomier)
-    # The two frames of a batch go to two pairs of devices, and each pair divides its atoms.
+    monkeypatch.setattr(shapes, "_covering_shape", padded)
     assert train(write_job(tmp_path), devices=4) == 0
     assert "on 4 cpu devices" in capsys.readouterr().err
     assert_same_run(tmp_path, 1e-11)
@@ -84,36 +87,92 @@ def test_sigterm_during_start_up_ends_both_processes(tmp_path, monkeypatch):
     assert not (tmp_path / "first/model.ckpt").exists()
 
 
+def demand_of(atype, frames, ntypes):
+    counts = tuple(np.bincount(atype, minlength=ntypes).tolist())
+    return shapes.Demand(frames, len(atype), Survey(NeighborCounts((8,) * ntypes, 16), counts))
+
+
 @pytest.mark.parametrize("devices", [1, 4, 6])
 def test_any_500_systems_fit_eight_shapes_with_every_atom_placed_once(devices):
     random = np.random.default_rng(0)
-    batches, demands = [], []
-    for natoms in np.geomspace(2, 300, 500).astype(int):
-        atype = np.tile(random.integers(2, size=natoms), (-(-32 // natoms), 1))
-        box = 9 * np.eye(3) if random.random() < 0.8 else None
-        boxes = None if box is None else np.tile(box, (len(atype), 1, 1))
-        coord = random.normal(size=(*atype.shape, 3))
-        batches.append(Frames(coord, atype, boxes))
-        extremes = Survey((1, 1), tuple(np.bincount(atype[0], minlength=2)))
-        demands.append(shapes.Demand(*atype.shape, SystemSurvey(extremes, box)))
-    architecture = read_model(uninterrupted() / "model.dp").architecture
-    chosen, plans = shapes.choose_shapes(demands, architecture, devices, ordered=False)
-
-    signatures = set()
-    for frames, shape in zip(batches, chosen, strict=True):
-        batch = pad_frames(frames, shape, frozenset(), np.zeros(2), "float64")
-        signatures.add((plans[shape], *(array.shape for array in jax.tree.leaves(batch))))
-        for kind, block in enumerate(batch.layout):
-            device, _, _ = np.nonzero(block >= 0)
-            placed = batch.coord.reshape(devices, -1, 3)[device, block[block >= 0], 0]
-            assert sorted(placed) == sorted(frames.coord[frames.atype == kind, 0])
-    assert len(signatures) <= 8
+    systems = [random.integers(2, size=n) for n in np.geomspace(2, 30_000, 500).astype(int)]
+    demands = [demand_of(atype, -(-32 // len(atype)), 2) for atype in systems]
+    chosen = shapes.choose_shapes(demands, random_model(sel=(8, 8)).architecture, devices)
+    assert len(set(chosen)) <= 8
+    for types, demand, shape in zip(systems, demands, chosen, strict=True):
+        atype = np.tile(types, demand.frames)
+        assert demand.frames <= shape.frames and len(atype) <= shape.atoms
+        tiling = replace(shape.tiling, chunks=devices * shape.tiling.chunks)
+        tiles = tiling.fill(*sort_into_tiles(atype, tiling.size))
+        for kind in range(2):
+            own = tiles.centres[tiles.types == kind]
+            np.testing.assert_array_equal(np.sort(own[own >= 0]), np.flatnonzero(atype == kind))
 
 
-def test_500_systems_train_with_one_compilation_for_each_shape(tmp_path, monkeypatch, caplog):
+def test_twenty_single_element_systems_are_not_padded_by_the_number_of_types():
+    architecture = random_model(sel=(8,) * 20, type_map=(), type_one_side=True).architecture
+    demands = [demand_of(np.full(54, kind), 2, 20) for kind in range(20)]
+    [shape] = set(shapes.choose_shapes(demands, architecture, devices=1))
+    assert shape.atoms == 108 <= shape.tiling.centres < 1.1 * 108
+
+
+def assert_resumes_to_the_same_bits(folder):
+    whole = read_checkpoint(folder)
+    assert train(folder, "--restart", "model.ckpt-8") == 0
+    states = (
+        flat((each.model.params, each.first_moment, each.second_moment))
+        for each in (read_checkpoint(folder), whole)
+    )
+    np.testing.assert_array_equal(*states)
+
+
+def test_compositions_of_similar_size_compile_one_training_step_and_one_prediction(tmp_path):
+    systems = {"a": (0,) * 5, "b": (1,) * 6, "c": (0, 1, 1, 1), "d": (1, 0, 0, 1, 0, 0, 0)}
+    arrays = {name: labelled_arrays(3, 3, len(types)) for name, types in systems.items()}
+    for name, types in systems.items():
+        write_npy(tmp_path / "data" / name, arrays[name], types=types)
+    write_input(
+        tmp_path,
+        model__descriptor__rcut=2.875,  # No other test compiles this model.
+        training__training_data__systems="data",
+        training__validation_data__systems="data/c",
+    )
+    with compilations() as compiled:
+        assert train(tmp_path) == 0
+        pot = DeepPot(tmp_path / "model.dp")
+        energies = {
+            name: pot.eval(arrays[name]["coord"], arrays[name]["box"], types)[0].ravel()
+            for name, types in systems.items()
+        }
+    assert [compiled.count(f"jit({name})") for name in ("train_step", "predict")] == [1, 1]
+
+    model = read_model(tmp_path / "model.dp")
+    for name, types in systems.items():
+        frame = arrays[name]["coord"][0].reshape(-1, 3), 5 * np.eye(3), np.array(types)
+        assert_close(energies[name][0], atom_energies_by_hand(model, *frame).real.sum(), 1e-6)
+    error = np.sqrt(np.mean((energies["c"] - arrays["c"]["energy"]) ** 2)) / 4
+    assert read_curve(tmp_path / "lcurve.out")["rmse_e_val"][-1] == float(f"{error:.2e}")
+    assert_resumes_to_the_same_bits(tmp_path)
+
+
+def test_a_batch_in_chunks_has_the_gradient_of_a_whole_one(tmp_path, monkeypatch):
+    tilings, choose = [], shapes.cheapest_tiling
+    monkeypatch.setattr(shapes, "_PAIRS_ON_CPU", 32)
     monkeypatch.setattr(
-        shapes, "MAX_SHAPES", 2
-    )  # The same rule as for 8, at a quarter of the cost.
+        shapes, "cheapest_tiling", lambda *args: tilings.append(choose(*args)) or tilings[-1]
+    )
+    assert train(write_job(tmp_path)) == 0
+    assert tilings[0].chunks > 2
+    assert_same_run(tmp_path, 1e-11)
+    # Unlike the weights, Adam's mean of the gradients would show a wrong factor.
+    chunked, whole = (flat(read_checkpoint(x).first_moment) for x in (tmp_path, uninterrupted()))
+    assert_close(chunked, whole, 1e-11 * np.abs(whole).max())
+    assert_resumes_to_the_same_bits(tmp_path)
+
+
+def test_500_systems_train_with_one_compilation_for_each_shape(tmp_path, monkeypatch):
+    # The same rule as for 8, at a quarter of the cost.
+    monkeypatch.setattr(shapes, "MAX_SHAPES", 2)
     random = np.random.default_rng(0)
     for index in range(500):
         natoms = random.integers(2, 13)
@@ -129,9 +188,9 @@ def test_500_systems_train_with_one_compilation_for_each_shape(tmp_path, monkeyp
         training={"training_data": {"systems": "data"}, "numb_steps": 300, "disp_freq": 10},
         training__seed=1,
     )
-    with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
+    with compilations() as compiled:
         assert train(tmp_path) == 0
-    assert caplog.text.count("Finished XLA compilation of jit(train_step)") == 2
+    assert compiled.count("jit(train_step)") == 2
     errors = read_curve(tmp_path / "lcurve.out")["rmse_e_trn"]
     assert errors[-5:].mean() < errors[0] / 5
 
@@ -140,19 +199,6 @@ def test_the_program_without_gradient_changes_no_result(tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "_BORROWED_RUNS", 4)
     assert train(write_job(tmp_path)) == 0
     assert_same_run(tmp_path, 1e-11)
-
-
-def test_a_step_whose_search_was_too_small_is_redone(tmp_path, monkeypatch, capsys):
-    plan = shapes.plan_search
-    monkeypatch.setattr(shapes, "plan_search", lambda *a, **k: replace(plan(*a, **k), images=1))
-    assert train(write_job(tmp_path, training__disp_training=False)) == 0
-    assert "step 0: enlarging the neighbour search" in capsys.readouterr().err
-    np.testing.assert_array_equal(
-        weights(tmp_path / "model.dp"), weights(uninterrupted() / "model.dp")
-    )
-    write_input(tmp_path)
-    assert train(tmp_path, "--restart", "model.ckpt-8") == 0
-    assert "enlarging" not in capsys.readouterr().err
 
 
 def test_float32_fine_tuning_keeps_frozen_layers_and_resolves_energies(tmp_path):
@@ -167,7 +213,7 @@ def test_float32_fine_tuning_keeps_frozen_layers_and_resolves_energies(tmp_path)
     assert train(tmp_path, "--init-model", uninterrupted() / "model.dp") == 0
     tuned = read_model(tmp_path / "model.dp")
     assert flat(tuned.params).dtype == np.float32 and not jax.config.jax_enable_x64
-    np.testing.assert_array_equal(tuned.statistics.bias, source.statistics.bias)
+    np.testing.assert_array_equal(tuned.bias, source.bias)
     before, after = (
         [flat(p["embedding"]), *(flat([net[layer] for net in p["fitting"]]) for layer in (0, 1))]
         for p in (source.params, tuned.params)

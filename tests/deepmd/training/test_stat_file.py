@@ -68,7 +68,8 @@ def test_deepmd_kits_replaces_the_statistics_of_other_data(tmp_path, capsys, nam
     store(tmp_path / name, THEIRS)
     assert untrained(tmp_path, name, seed=1, training__stat_file_mode="read") == 0
     assert f"took the energy bias from {name}, and not from the data" in capsys.readouterr().err
-    davg, dstd, bias = read_model(tmp_path / "model.dp").statistics
+    statistics = read_model(tmp_path / "model.dp").statistics
+    davg, dstd, bias = (statistics[key] for key in ("davg", "dstd", "bias"))
     np.testing.assert_array_equal(bias, np.ravel(THEIRS[BIAS]))
     assert davg[1, 0, 0] == pytest.approx(88.23919174515841 / 1920)
     assert dstd[0, 0, 3] ** 2 == pytest.approx(76.40444362486357 / 3840 - (9.0557056 / 3840) ** 2)
@@ -82,7 +83,7 @@ def test_what_it_lacks_is_added_and_the_rest_stays(tmp_path, name):
     assert untrained(tmp_path, name) == 0
     for key, expected in (THEIRS | kept).items():
         np.testing.assert_allclose(stored(tmp_path / name, key), expected)
-    assert read_model(tmp_path / "model.dp").statistics.bias.tolist() == [1, 2]
+    assert read_model(tmp_path / "model.dp").bias.tolist() == [1, 2]
 
 
 def test_writing_it_or_reading_it_back_changes_no_weight(tmp_path):
