@@ -8,8 +8,9 @@ import numpy as np
 from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
 
+from jaxops._neighbors.checks import name_atoms
 from jaxops.deepmd._data.ase_files import NUMBERED_TYPES
-from jaxops.deepmd._data.frames import ALL_LABELS, name_atoms
+from jaxops.deepmd._data.frames import ALL_LABELS
 from jaxops.deepmd._data.raw_text import numbers
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import LabelKeys
