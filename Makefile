@@ -16,6 +16,10 @@ H100_VENV ?= .venv-h100
 H100 = "jax[cuda13-local]==0.12.1" "nvidia-cuda-nvcc==13.0.*" "nvidia-nvvm==13.0.*"
 RELEASES_VENV ?= .venv-releases
 
+# LAMMPS embeds its own Python and loads its own HDF5, which h5py must be built for.
+LAMMPS_VENV ?= .venv-lammps
+LAMMPS = python=3.12 "lammps=2025.07.22=cpu_py312*openmpi*" h5py pip
+
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
 # These repeat what the other tests cover, as whole programs, and take minutes.
@@ -24,15 +28,15 @@ END_TO_END = tests/test_notebooks.py tests/test_docs.py tests/test_examples.py \
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
 
 .PHONY: demo test test-end-to-end lint docs test-package test-paddle test-deepmd-kit test-device test-h100 \
-	test-jax-releases bench bench-activations bench-sequences bench-pinn bench-normalisations \
-	bench-deepmd clean
+	test-lammps test-jax-releases bench bench-activations bench-sequences bench-pinn bench-normalisations \
+	bench-deepmd bench-lammps clean
 
 demo: $(VENV)/.has-deepmd
 	$(RUN) examples/force_matching.py
 	$(RUN) examples/deepmd_demo.py $(if $(value DATA),--data "$$DATA")
 
 test: $(VENV)/.has-deepmd $(VENV)/.has-test
-	$(PYTEST) $(addprefix --ignore ,$(END_TO_END)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(END_TO_END) tests/lammps) $(ARGS)
 
 test-end-to-end: $(VENV)/.has-deepmd $(VENV)/.has-test
 	$(PYTEST) $(END_TO_END) $(ARGS)
@@ -54,6 +58,9 @@ test-paddle: $(PADDLE_VENV)/.has-paddle
 
 test-deepmd-kit: $(VENV)/.has-deepmd $(VENV)/.has-test $(DEEPMD_KIT_VENV)/.has-deepmd-kit
 	JAXOPS_DEEPMD_KIT="$(PEER)" $(RUN) -m pytest tests/deepmd/peer $(ARGS)
+
+test-lammps: $(LAMMPS_VENV)/.has-lammps
+	JAXOPS_REQUIRE_LAMMPS=1 $(LAMMPS_VENV)/bin/python -m pytest tests/lammps $(ARGS)
 
 # This one installs nothing, for machines without a network.
 test-device:
@@ -86,6 +93,9 @@ bench-sequences: $(VENV)/.has-test
 bench-deepmd: $(VENV)/.has-deepmd $(DEEPMD_KIT_VENV)/.has-deepmd-kit
 	$(RUN) -m benchmarks.deepmd --peer "$(PEER)" $(ARGS)
 
+bench-lammps: $(LAMMPS_VENV)/.has-lammps $(DEEPMD_KIT_VENV)/.has-pair-style
+	$(LAMMPS_VENV)/bin/python -m benchmarks.lammps --peer "$(PEER)" $(ARGS)
+
 clean:
 	rm -rf .venv .venv-* build dist site
 
@@ -113,4 +123,15 @@ $(RELEASES_VENV)/.has-tests: pyproject.toml | $(RELEASES_VENV)/pyvenv.cfg
 
 $(DEEPMD_KIT_VENV)/.has-deepmd-kit: | $(DEEPMD_KIT_VENV)/pyvenv.cfg
 	$(PEER) -m pip install --quiet $(DEEPMD_KIT)
+	touch $@
+
+$(DEEPMD_KIT_VENV)/.has-pair-style: $(DEEPMD_KIT_VENV)/.has-deepmd-kit
+	$(PEER) -m pip install --quiet $(DEEPMD_KIT) "deepmd-kit[lmp]"
+	touch $@
+
+$(LAMMPS_VENV)/bin/lmp:
+	micromamba create --quiet --yes --prefix "$(abspath $(LAMMPS_VENV))" --channel conda-forge $(LAMMPS)
+
+$(LAMMPS_VENV)/.has-lammps: pyproject.toml | $(LAMMPS_VENV)/bin/lmp
+	$(LAMMPS_VENV)/bin/python -m pip install --quiet "$(JAX)" pytest hypothesis --editable ".[deepmd]"
 	touch $@
