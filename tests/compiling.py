@@ -9,14 +9,17 @@ quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level":
 
 
 @contextlib.contextmanager
-def quick_compilation():
+def quick_compilation(quick=True):
     """Skip XLA's optimisation, which is most of the cost of a test on a few atoms."""
     before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", quick)
     try:
         yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
+
+
+full_compilation = partial(quick_compilation, False)
 
 
 @contextlib.contextmanager

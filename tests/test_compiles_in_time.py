@@ -16,6 +16,7 @@ import jaxops
 from benchmarks.catalog import CASES
 from jaxops.deepmd import DeepPot
 from tests.deepmd import training_runs
+from tests.deepmd.data_files import write_npy
 from tests.primitives.samplers.random_reference import truncated_quantile, uniforms
 
 # Each test takes a few seconds. Only a compiler that will never finish comes near this.
@@ -72,8 +73,13 @@ def test_float64_gaussian_draws_can_feed_an_activation(x64):
     assert stats.kstest(np.arctanh(draws), "norm").pvalue > 1e-3
 
 
-def test_deepmd_trains_and_predicts():
-    model = DeepPot(training_runs.uninterrupted() / "model.dp")
+@pytest.mark.parametrize("held_out", ["held out", "other"], ids=["fixed types", "traced types"])
+def test_deepmd_trains_and_predicts(tmp_path, held_out):
+    """With a cutoff of its own, since the other tests compile that job without optimisation."""
+    write_npy(tmp_path / "other", training_runs.labelled_arrays(2), types=(0, 0, 0, 0, 1))
+    changes = {"model__descriptor__rcut": 3.25, "training__validation_data__systems": held_out}
+    assert training_runs.train(training_runs.write_job(tmp_path, **changes)) == 0
+    model = DeepPot(tmp_path / "model.dp")
     frame = training_runs.labelled_arrays(1)
     force = model.eval(frame["coord"], frame["box"], training_runs.TYPES)[1]
     assert np.abs(force.sum(axis=1)).max() < 1e-10 * np.abs(force).max()

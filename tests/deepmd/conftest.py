@@ -1,22 +1,26 @@
-"""Compilation is most of what these tests cost, so all their processes share it."""
+"""Compilation is most of what these tests cost, so it is quick, and their processes share it.
+
+Those on real models or large frames ask for `full_compilation`, which the end-to-end tests have.
+"""
 
 import jax
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from jaxops.deepmd._compilation import cache_folder
+from tests.compiling import quick_compilation
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _shared_compilations():
-    """Use the run's cache on disk, as the commands do."""
     settings = {
         "jax_compilation_cache_dir": str(cache_folder()),
         "jax_persistent_cache_min_compile_time_secs": 0.1,
     }
     before = {name: jax.config.values[name] for name in settings}
     _configure(settings)
-    yield
+    with quick_compilation():
+        yield
     _configure(before)
 
 

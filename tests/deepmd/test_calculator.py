@@ -17,7 +17,7 @@ from jaxops.deepmd._data.neighbor_list import NeighborSearch
 from jaxops.deepmd._model_files.containers import write_model
 from jaxops.deepmd.calculator import DP
 from tests.checkout import ROOT
-from tests.compiling import compilations, quick_compilation
+from tests.compiling import compilations, full_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close
 
@@ -114,7 +114,6 @@ def test_a_type_dict_that_is_misplaced_or_contradicts_the_model(path):
         DP(path, type_dict={"O": 0})
 
 
-@quick_compilation()
 def test_open_boundaries_ignore_the_cell_and_have_no_stress(model, atoms):
     atoms.get_stress()
     atoms.pbc = False
@@ -192,6 +191,7 @@ def test_a_kept_list_follows_wrapped_atoms_and_swapped_types(model, atoms):
     assert_close(atoms.get_forces(), by_hand(model, COORD, BOX, np.roll(ATYPE, 1), reach=1)[1])
 
 
+@full_compilation()
 def test_the_example_conserves_energy(shared, capsys):
     """Verlet's error is of second order in the step, but only if the forces are the gradient."""
     main = runpy.run_path(str(EXAMPLE))["main"]

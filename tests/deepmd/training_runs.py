@@ -108,6 +108,7 @@ def start_process(folder, *arguments, devices=1, signal=0, at_step=0, limit=None
         PYTHONPATH=str(ROOT),
         JAX_PLATFORMS="cpu",
         JAX_NUM_CPU_DEVICES=str(devices),
+        JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # As in conftest.py, for the same bits.
     )
     words = [int(signal), at_step, "train", "input.json", *arguments]
     shell = ["sh", "-c", f'ulimit {limit} && exec "$@"', "sh"] if limit else []

@@ -14,7 +14,7 @@ from jaxops.deepmd._data.frames import ALL_LABELS
 from jaxops.deepmd._data.raw_text import numbers
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import LabelKeys
-from jaxops.deepmd._input.keys import MAX_RCUT
+from jaxops.deepmd._parsing.values import MAX_RCUT
 
 # Forces are the derivatives of the free energy, where smearing makes it differ from the energy.
 _DEFAULT_KEYS = {

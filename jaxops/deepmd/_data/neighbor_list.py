@@ -110,7 +110,8 @@ class NeighborSearch:
             nonlocal capacity
             found = result[1]
             if found.closest < COINCIDENT:
-                geometry.refuse_coincident(*found.pair.tolist(), float(found.closest))
+                atom, other = found.pair.tolist()
+                geometry.refuse_coincident(atom, other, float(found.closest))
             if found.listed > MAX_NEIGHBORS:
                 geometry.refuse_crowded(int(found.fullest))
             if is_short := found.listed > capacity:
@@ -207,5 +208,5 @@ def neighbor_search(
     shape, zero = (len(centres), capacity), np.int32(0)
     empty = Slots(jnp.full(shape, -1, np.int32), jnp.zeros((*shape, 3), np.int16))
     far = jnp.array(np.inf, atoms.position.dtype)
-    start = zero, empty, Extremes(zero, zero, zero, far, np.zeros(2, np.int32))
+    start: Any = zero, empty, Extremes(zero, zero, zero, far, np.zeros(2, np.int32))
     return lax.while_loop(unfinished, advance, start)[1:]

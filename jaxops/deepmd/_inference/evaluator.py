@@ -78,7 +78,7 @@ class Evaluator:
             return jax.device_get(self._predict(operands, tiles, source(), used, **static))
 
         with jax.enable_x64(a.can_use_float64):
-            trial = self._tables.trial(np.count_nonzero(centres >= 0))
+            trial = self._tables.trial(int(np.count_nonzero(centres >= 0)))
             return until_sufficient(
                 run,
                 lambda result: self.allow_for(result.neighbor_counts[-1]),

@@ -26,7 +26,8 @@ class Sample(NamedTuple):
 
 def sample_data(architecture: Architecture, config: TrainingInput, stream: BatchStream) -> Sample:
     """Measure ``data_stat_nbatch`` batches from each system."""
-    a, equations = architecture, []
+    a = architecture
+    equations: list[np.ndarray] = []
 
     def distinct_frames() -> Iterator[tuple[int, Frames]]:
         """Each with the number of times that it is drawn, since a small system repeats them."""

@@ -1,22 +1,32 @@
 """The fused embedding is never silently wrong. The direct path, tested elsewhere, is the judge."""
 
 import dataclasses
+import itertools
 import logging
 
 import jax
 import numpy as np
 import pytest
+from numpy.polynomial import polynomial
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._energy.partition import Partitioner
 from jaxops.deepmd._inference import table_keeper
 from jaxops.deepmd._inference.table_keeper import TableKeeper
+from jaxops.deepmd._model.embedding.table import make_table
 from jaxops.deepmd._model.network import Layer
 from jaxops.deepmd._model_files.containers import read_model, write_model
 from jaxops.deepmd._training import origin
 from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.embedding import first_edges
-from tests.deepmd.model_by_hand import atom_energies_by_hand, random_frame, random_model, with_parts
+from tests.compiling import full_compilation
+from tests.deepmd.model_by_hand import (
+    atom_energies_by_hand,
+    net_by_hand,
+    random_frame,
+    random_model,
+    with_parts,
+)
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import flat, train, uninterrupted, weights, write_job
 
@@ -52,6 +62,27 @@ def assert_agree(fused, direct, frame=FRAME):
 def with_pair(distance):
     coord, box, atype = FRAME
     return np.r_[[coord[1] + [distance, 0, 0]], coord[1:]], box, atype
+
+
+@pytest.mark.parametrize("activation", ["tanh", "gelu"])
+def test_no_accurate_piece_is_worse_than_its_estimate(x64, activation):
+    """Against the nets by hand, from tables that are useless to those exact to rounding."""
+    tabulate, x, errors = jax.jit(make_table, static_argnums=0), np.linspace(-1, 1, 41), []
+    for seed, factor, width in itertools.product(range(3), [1, 3, 10], [0.1, 0.3, 1, 3]):
+        model = sharpened(small_model(activation=activation, seed=seed), "embedding", factor)
+        layers, nets = model.architecture.descriptor.layers, model.params["embedding"]
+        table = jax.device_get(tabulate(layers, nets, width * np.arange(-4.0, 5)))
+        s = table.edges[:-1, None] + width * (x + 1) / 2
+        for index, coefficients in enumerate(np.moveaxis(table.coefficients, 2, 1)):
+            net = [{name: array[index] for name, array in layer.items()} for layer in nets]
+            exact = net_by_hand(layers, net, s[..., None] + 1e-30j).swapaxes(1, 2)
+            error = exact - polynomial.polyval(x + 2e-30j / width, coefficients)
+            for part, estimate in zip((error.real, error.imag / 1e-30), table[2:], strict=True):
+                errors.append(np.linalg.norm(part, axis=1).max(axis=1))
+                # A series that has hardly begun to converge tells only the size of its error.
+                slack = np.where(estimate < 1e-4, 1, 5)
+                assert (errors[-1] <= slack * estimate + 1e-12 * factor**2).all()
+    assert np.min(errors) < 1e-14 and np.max(errors) > 1e-2
 
 
 @pytest.mark.parametrize(("net", "factor"), [("embedding", 1), ("embedding", 3), ("fitting", 30)])
@@ -152,6 +183,7 @@ def water(shared):
     return read_model(shared / "deepmd/models/water_full.dp"), frame, reference
 
 
+@full_compilation()
 def test_water_matches_deepmd_kit(tmp_path, caplog, water):
     model, frame, reference = water
     fused, _ = both_paths(model, tmp_path)

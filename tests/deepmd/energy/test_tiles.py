@@ -19,7 +19,7 @@ def test_the_tiles_hold_each_real_atom_once_under_its_type(types, chunk_atoms, i
     counts = 2 * np.bincount([kind for kind in types if kind >= 0], minlength=3)
     batches = [(counts.sum(), tuple(counts))]
     tiling = cheapest_tiling(random_model().architecture, batches, 20, chunk_atoms)
-    assert tiling.tiles * tiling.size <= chunk_atoms
+    assert (counts.sum() if tiling.fixed_types else tiling.tiles * tiling.size) <= chunk_atoms
     atype = np.array(types if is_short else types + types[::-1])
     tiles = tiling.fill(*sort_into_tiles(atype, tiling.size))
     assert tiles.centres.shape == (tiling.chunks, tiling.tiles, tiling.size)

@@ -12,7 +12,6 @@ import jaxops
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._model_files.containers import write_model
 from jaxops.deepmd.calculator import DP
-from tests.compiling import quick_compilation
 from tests.deepmd.model_by_hand import by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close
 
@@ -55,7 +54,7 @@ def expected():
 
 @contextlib.contextmanager
 def under(*names):
-    with quick_compilation(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         for name in names:
             stack.enter_context(SETTINGS[name]())
         yield

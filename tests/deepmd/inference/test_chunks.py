@@ -10,7 +10,7 @@ import pytest
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._energy import chunks
 from jaxops.deepmd._model.architecture import Architecture
-from tests.compiling import quick_compilation
+from tests.compiling import full_compilation, quick_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close, load, supercell
 
@@ -51,7 +51,7 @@ def test_the_device_is_asked_for_its_memory(monkeypatch, platform, stats, memory
     ("memory", "passes", "most_bytes"),
     [(None, range(300, 1000), 2**29), (H100, range(20), H100 / 8)],
 )
-@quick_compilation()
+@full_compilation()
 def test_98304_atoms_fit_the_device(shared, monkeypatch, memory, passes, most_bytes):
     """XLA's own account of the program that `eval` would run, which is compiled but not run."""
     reference = np.load(shared / "deepmd/models/water_full_eval.npz")
@@ -60,6 +60,7 @@ def test_98304_atoms_fit_the_device(shared, monkeypatch, memory, passes, most_by
     pot = DeepPot(shared / "deepmd/models/water_full.dp", exact=True)
     jitted = pot._evaluator._predict.jitted
 
+    @quick_compilation()
     def measure(*arguments, **keywords):
         raise StopIteration(jitted.lower(*arguments, **keywords).compile().memory_analysis())
 
@@ -71,7 +72,6 @@ def test_98304_atoms_fit_the_device(shared, monkeypatch, memory, passes, most_by
     assert 0 < stopped.value.value.temp_size_in_bytes < most_bytes
 
 
-@quick_compilation()
 def test_an_accelerator_takes_many_frames_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "device_memory", lambda: H100)
     layouts = record_layouts(pot := load(small_model(), tmp_path))
@@ -113,6 +113,7 @@ def assert_no_drift(actual, expected):
     assert_close(actual, expected, 2e-6 * np.abs(expected).max())
 
 
+@full_compilation()
 def test_float32_gradients_do_not_drift_over_thousands_of_chunks(crystal, tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "device_memory", lambda: 2**23)
     model, cell, (energies, force, virial) = crystal
@@ -129,6 +130,7 @@ def test_float32_gradients_do_not_drift_over_thousands_of_chunks(crystal, tmp_pa
     assert_no_drift(by_weight["fitting"][0][-1]["w"][0, 0] / cells, slope)
 
 
+@full_compilation()
 def test_float32_totals_do_not_drift_without_float64(crystal, tmp_path, monkeypatch):
     """As on a TPU, and in training."""
     model, cell, (energies, _, virial) = crystal

@@ -9,7 +9,7 @@ from ase import Atoms
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._model_files.containers import write_model
 from jaxops.deepmd.calculator import DP
-from tests.compiling import compilations, quick_compilation
+from tests.compiling import compilations
 from tests.deepmd.model_by_hand import atom_energies_by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close, load
 
@@ -35,7 +35,6 @@ def live_programs():
 
 
 @pytest.mark.parametrize("use", [use_the_calculator, use_the_energy_function])
-@quick_compilation()
 def test_dropped_models_leave_no_programs(x64, tmp_path, use):
     live = []
     for width, rcut in [(3, 3.0625), (5, 3.125)]:
@@ -48,7 +47,6 @@ def test_dropped_models_leave_no_programs(x64, tmp_path, use):
     assert live[1] <= live[0]
 
 
-@quick_compilation()
 def test_like_models_compile_once(tmp_path):
     """One at a time, and as a committee whose first member goes and beside which others open."""
     models = [tiny_model(seed=seed) for seed in range(3)]

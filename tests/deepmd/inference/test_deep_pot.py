@@ -8,7 +8,7 @@ import pytest
 
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._model_files.containers import write_model
-from tests.compiling import compilations, quick_compilation
+from tests.compiling import compilations, full_compilation
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
     by_hand,
@@ -54,7 +54,7 @@ def test_deepmd_kits_models_give_its_results(shared, name, prefix):
     coord, box, atype = (reference.get(prefix + key) for key in ("coord", "box", "atype"))
     # deepmd-kit rounds its cutoffs to float32, which shows with rcut_smth = 5.8.
     tolerance = 1e-4 if name == "seed_smth58" else 1e-9
-    with contextlib.nullcontext() if name == "water_full" else quick_compilation():
+    with full_compilation() if name == "water_full" else contextlib.nullcontext():
         results = pot.eval(coord, box, atype, atomic=True)
     for key, result in zip(OUTPUTS, results, strict=True):
         assert_close(result, reference[prefix + key], tolerance)
@@ -104,7 +104,6 @@ def test_any_description_of_the_same_crystal(pot, expected, coord, box):
     assert_matches(pot.eval(coord, box, ATYPE), expected)
 
 
-@quick_compilation()
 def test_mixed_types_padding_and_a_remainder_of_frames(model, pot):
     coord = np.stack([random_frame(seed=seed)[0] for seed in range(3)])
     atype = np.stack([ATYPE, np.where(ATYPE == 1, -1, ATYPE), np.roll(ATYPE, 1)])
@@ -137,7 +136,6 @@ def test_other_sizes_and_compositions_share_a_compilation(model, pot):
     assert_close(energies, [atom_energies_by_hand(model, *frame).real.sum() for frame in frames])
 
 
-@quick_compilation()
 def test_too_small_a_sel_warns_and_keeps_the_nearest(model, tmp_path):
     """The cell is also far smaller than the cutoff, so two capacities grow in mid-run."""
     pot = load(model, tmp_path)
@@ -155,7 +153,6 @@ def test_too_small_a_sel_warns_and_keeps_the_nearest(model, tmp_path):
     assert_close(energy.item(), wanted)
 
 
-@quick_compilation()
 def test_an_overflow_keeps_the_neighbours_that_deepmd_kit_keeps(shared, tmp_path):
     """The nets are run by hand on its environment matrix."""
     reference = np.load(shared / "deepmd/ops/overflow.npz")
@@ -176,7 +173,6 @@ def test_an_overflow_keeps_the_neighbours_that_deepmd_kit_keeps(shared, tmp_path
     assert_close(energies.ravel(), wanted)
 
 
-@quick_compilation()
 def test_exclusions_pinned_energies_and_statistics_that_vary_by_slot(tmp_path):
     model = random_model(
         type_one_side=True, exclude_types=((2, 0),), atom_ener=(None, 1.5), activation="silu"
@@ -189,6 +185,7 @@ def test_exclusions_pinned_energies_and_statistics_that_vary_by_slot(tmp_path):
     assert_matches(results, by_hand(model, COORD, None, ATYPE))
 
 
+@full_compilation()
 def test_a_large_float32_frame_keeps_its_accuracy_far_from_the_origin(tmp_path):
     """1500 atoms take cell lists and several chunks. In float32 their total would round to 0.03."""
     model = random_model(dtype="float32")
@@ -200,7 +197,6 @@ def test_a_large_float32_frame_keeps_its_accuracy_far_from_the_origin(tmp_path):
     assert_close(virial[0] / 125, wanted_virial, 1e-5)
 
 
-@quick_compilation()
 def test_a_supercell_repeats_deepmd_kits_results(shared):
     reference = np.load(shared / "deepmd/models/one_side_eval.npz")
     frame = reference["coord"][0], reference["box"][0].reshape(3, 3), reference["atype"]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import InputError
-from tests.compiling import quick_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close, load, supercell
 
@@ -37,7 +36,6 @@ def derivatives(pot):
 
     compiled = jax.jit(jax.jacfwd(gradients, argnums=1, has_aux=True))
 
-    @quick_compilation()
     def evaluate(coord, box):
         hessian, (value, gradient) = compiled(pot.params, coord, box)
         return value, gradient, hessian
@@ -84,7 +82,6 @@ def test_an_unusable_geometry_is_nan_in_every_derivative(x64, derivatives, coord
     assert all(np.isnan(x).all() for x in jax.tree.leaves(derivatives(coord, box)))
 
 
-@quick_compilation()
 def test_chunks_and_cell_lists_under_vmap_in_float32_without_x64(tmp_path):
     model = random_model(
         sel=(40, 40), neuron=(3,), fitting=(4,), dtype="float32", type_one_side=True

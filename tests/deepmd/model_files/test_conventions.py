@@ -15,7 +15,6 @@ import pytest
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._model_files.containers import read_model, write_model
-from tests.compiling import quick_compilation
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
     by_hand,
@@ -33,12 +32,6 @@ FRAME = random_frame(natoms=8, ntypes=2)
 SIZES = {"sel": (8, 8), "neuron": (3,), "fitting": (4,), "type_one_side": True}
 SIZES |= {"type_map": ("O", "H"), "rcut": 3.0, "rcut_smth": 0.5}
 CHANGES = {"model__descriptor__exclude_types": [[0, 1]], "model__fitting_net__atom_ener": [-3.0]}
-
-
-@pytest.fixture(autouse=True)
-def _quickly():
-    with quick_compilation():
-        yield
 
 
 def foreign_file(path, backend):

@@ -53,8 +53,7 @@ def test_four_devices_with_padding_give_the_weights_of_one(tmp_path, monkeypatch
     assert_same_run(tmp_path, 1e-11)
 
 
-def two_processes(tmp_path, monkeypatch, **second):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # To compile sooner.
+def two_processes(tmp_path, **second):
     folders = [write_job(tmp_path / name) for name in ("first", "second")]
     cluster = cluster_options()
     return finish(
@@ -62,8 +61,8 @@ def two_processes(tmp_path, monkeypatch, **second):
     )
 
 
-def test_two_processes_give_the_weights_of_one_and_only_the_first_writes(tmp_path, monkeypatch):
-    statuses, messages = two_processes(tmp_path, monkeypatch)
+def test_two_processes_give_the_weights_of_one_and_only_the_first_writes(tmp_path):
+    statuses, messages = two_processes(tmp_path)
     assert statuses == [0, 0], messages
     assert "on 2 cpu devices in 2 processes" in messages[0] and "step 0/" not in messages[1]
     assert_same_run(tmp_path / "first", 1e-11)
@@ -72,16 +71,16 @@ def test_two_processes_give_the_weights_of_one_and_only_the_first_writes(tmp_pat
     ]
 
 
-def test_a_signal_to_one_process_stops_both_at_one_step(tmp_path, monkeypatch):
-    statuses, messages = two_processes(tmp_path, monkeypatch, signal=signal.SIGTERM, at_step=5)
+def test_a_signal_to_one_process_stops_both_at_one_step(tmp_path):
+    statuses, messages = two_processes(tmp_path, signal=signal.SIGTERM, at_step=5)
     assert statuses == [128 + signal.SIGTERM] * 2, messages
     assert read_checkpoint(tmp_path / "first/model.ckpt").step == 7
     assert train(tmp_path / "first", "--restart", "model.ckpt") == 0
     assert_same_run(tmp_path / "first", 1e-11)
 
 
-def test_sigterm_during_start_up_ends_both_processes(tmp_path, monkeypatch):
-    statuses, messages = two_processes(tmp_path, monkeypatch, signal=signal.SIGTERM, at_step=-1)
+def test_sigterm_during_start_up_ends_both_processes(tmp_path):
+    statuses, messages = two_processes(tmp_path, signal=signal.SIGTERM, at_step=-1)
     assert statuses == [1, -signal.SIGTERM], messages
     assert "error: lost contact with another process" in messages[0]
     assert not (tmp_path / "first/model.ckpt").exists()

@@ -18,7 +18,8 @@ _SMALLEST_DEVIATION = 0.01
 
 def terms(columns: Sequence[jax.Array], slots: int) -> jax.Array:
     """For R₀ and then the vector columns: the number of values, their sum and that of squares."""
-    radial, square, vector = (x.sum(-1) for x in (columns[0], columns[0] ** 2, sum(columns[1:])))
+    s, x, y, z = columns
+    radial, square, vector = (values.sum(-1) for values in (s, s**2, x + y + z))
     count = jnp.full_like(radial, slots)
     # The squares of the three vector columns add up to R₀².
     return jnp.moveaxis(
