@@ -10,6 +10,7 @@ nav:
   - deepmd.md
   - deepmd-input.md
   - deepmd-inference.md
+  - lammps.md
   - benchmarks.md
   - architecture.md
   - api.md

@@ -11,7 +11,7 @@ class Instance:
     """From the pointer that LAMMPS's ``python`` command passes for ``SELF``."""
 
     def __init__(self, pointer: Any) -> None:
-        from lammps import lammps
+        from lammps.core import lammps
 
         self._lammps = lammps(ptr=pointer)
         self.rank = self._lammps.extract_setting("world_rank")

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._lammps.pair_style import PairStyle
+from jaxops.deepmd._lammps.process import ending_job_on_error
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model_files.containers import from_bytes, to_bytes
 from jaxops.deepmd._settings import own_settings
@@ -27,6 +28,7 @@ def to_pickle(models: Sequence[Model], exact: bool) -> bytes:
     return pickle.dumps(Call(), protocol=4)
 
 
+@ending_job_on_error()
 @own_settings()
 def load(state: dict[str, Any]) -> PairStyle:
     if state["format"] > FORMAT_VERSION:
