@@ -8,12 +8,13 @@ from jaxops.deepmd._errors import InputError
 
 try:
     from jaxops.deepmd._inference.deep_pot import DeepPot
+    from jaxops.deepmd._inference.model_devi import calc_model_devi
     from jaxops.deepmd._train import TrainingResult, train
 except ModuleNotFoundError as error:
     error.add_note('jaxops.deepmd needs its extra: pip install ".[deepmd]"')
     raise
 
-__all__ = ["DeepPot", "InputError", "TrainingResult", "train"]
+__all__ = ["DeepPot", "InputError", "TrainingResult", "calc_model_devi", "train"]
 
 
 _publish(__name__)

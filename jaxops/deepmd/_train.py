@@ -37,6 +37,9 @@ def train(
     *,
     restart: Location | None = None,
     init_model: Location | None = None,
+    finetune: Location | None = None,
+    use_pretrain_script: bool = False,
+    model_branch: str | None = None,
     exact: bool = False,
     devices: int | None = None,
 ) -> TrainingResult:
@@ -49,7 +52,11 @@ def train(
         input: The path of a JSON or YAML input, or its content as a dict.
         output: The model file to write.
         restart: A checkpoint to go on from.
-        init_model: A model or checkpoint whose weights start a new run.
+        init_model: A model or checkpoint whose weights start a new run. The input may have a
+            larger ``sel``.
+        finetune: Likewise, and the energy bias is first fitted to the new data.
+        use_pretrain_script: Take ``descriptor`` and ``fitting_net`` from that model.
+        model_branch: "RANDOM" keeps only the descriptor of ``finetune``, under a new fitting net.
         exact: Run the embedding nets on every neighbour.
         devices: How many of JAX's devices to use; by default all.
 
@@ -62,9 +69,10 @@ def train(
     from jaxops.deepmd._training.curve_reader import read_curve
     from jaxops.deepmd._training.devices import Devices
     from jaxops.deepmd._training.run_files import named_paths
+    from jaxops.deepmd._training.source import Source
 
-    if restart and init_model:
-        raise InputError("train takes restart or init_model, but both were given")
+    resumed, initial, tuned = (Path(x) if x else None for x in (restart, init_model, finetune))
+    source = Source(resumed, initial, tuned, use_pretrain_script, model_branch)
     if devices is not None and not (isinstance(devices, int) and devices > 0):
         raise InputError(f"devices must be a whole number above 0, got {devices!r}")
     if isinstance(input, Mapping):
@@ -73,14 +81,7 @@ def train(
         config = read_input(input)
         check_distinct({"the input": Path(input), **named_paths(config, Path(output))})
     with own_settings():
-        stop_signal = job.train(
-            config,
-            Path(output),
-            Devices(devices),
-            restart=Path(restart) if restart else None,
-            init_model=Path(init_model) if init_model else None,
-            exact=exact,
-        )
+        stop_signal = job.train(config, Path(output), Devices(devices), source, exact=exact)
     if stop_signal:
         raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)
     file = Path(config.training.disp_file)

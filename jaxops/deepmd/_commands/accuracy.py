@@ -68,7 +68,7 @@ def system_locations(options: Namespace) -> list[str]:
     return locations
 
 
-def _label_keys(assignments: list[str]) -> LabelKeys:
+def label_keys(assignments: list[str]) -> LabelKeys:
     section = defaultdict(list)
     for label, _, key in (assignment.partition("=") for assignment in assignments):
         section[label].append(key)
@@ -92,7 +92,7 @@ def _test(options: Namespace, details: Details | None) -> None:
         system_locations(options),
         potential.get_type_map(),
         labels=ALL_LABELS,
-        label_keys=_label_keys(options.label_keys),
+        label_keys=label_keys(options.label_keys),
     )
     warn_about_unsupported_files(systems)
     _check_labels(systems, options)

@@ -1,14 +1,16 @@
 """The command line of ``jaxops-dp``. Options that deepmd-kit also has keep its spelling."""
 
+import contextlib
 import logging
 import math
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, _ArgumentGroup
 from collections.abc import Callable
 from pathlib import Path
 
 from jaxops import __version__
 
 _SYSTEM_HELP = "a system, a folder to search for systems, an HDF5 file, or a file that ASE reads"
+DEFAULT_MODEL = Path("model.dp")  # An option holds this very object unless it was given.
 _LOG_LEVELS = ("ERROR", "WARNING", "INFO", "DEBUG")
 
 
@@ -18,11 +20,19 @@ def make_parser() -> ArgumentParser:
         prog="jaxops-dp", description="Train and test DeePMD se_a potentials.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"jaxops {__version__}")
+    parser.add_argument(
+        "--jax",
+        action="store_true",
+        help="for DP-GEN: name checkpoints and frozen models as deepmd-kit's JAX back end does",
+    )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name, module, add_arguments, summary in (
         ("train", "train", _train, "train a model from a deepmd-kit input file"),
         ("test", "accuracy", _test, "compare a model with labelled data"),
         ("freeze", "freeze", _freeze, "turn a checkpoint into a model"),
+        ("compress", "compress", _compress, "copy a model, which needs no compression"),
+        ("model-devi", "model_devi", _model_devi, "find where several models disagree"),
+        ("change-bias", "change_bias", _change_bias, "refit a model's energy for each type"),
         ("neighbor-stat", "neighbor_stat", _neighbor_stat, "report the sel that data needs"),
         ("lammps", "lammps", _lammps, "write the file that runs a model in LAMMPS"),
         ("plot", "plot", _plot, "draw a learning curve"),
@@ -51,7 +61,23 @@ def _train(parser: ArgumentParser) -> None:
         "--init-frz-model",
         metavar="MODEL",
         type=Path,
-        help="start at step 0 with the weights and statistics of this model or checkpoint",
+        help="start at step 0 with the weights and statistics of this model or checkpoint; "
+        "the input may have a larger sel",
+    )
+    origin.add_argument(
+        "-t",
+        "--finetune",
+        metavar="MODEL",
+        type=Path,
+        help="as --init-model, and first fit the energy bias to the new data",
+    )
+    parser.add_argument(
+        "--use-pretrain-script",
+        action="store_true",
+        help="take descriptor and fitting_net from that model, except for what is trainable",
+    )
+    parser.add_argument(
+        "--model-branch", metavar="RANDOM", help="fine-tune the descriptor under a new fitting net"
     )
     _add_output(parser, "model.dp")
     _add_exact(parser)
@@ -88,19 +114,8 @@ def _test(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-m", "--model", type=Path, default="model.dp", help="the model (default: %(default)s)"
     )
-    data = parser.add_mutually_exclusive_group(required=True)
-    data.add_argument("-s", "--system", nargs="+", help=_SYSTEM_HELP)
-    data.add_argument(
-        "-f", "--datafile", metavar="FILE", type=Path, help="a file with a system on each line"
-    )
-    parser.add_argument(
-        "--label-keys",
-        metavar="LABEL=KEY",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="where ASE's files keep a label, as in energy=REF_energy force=REF_forces",
-    )
+    _add_data(parser.add_mutually_exclusive_group(required=True))
+    _add_label_keys(parser)
     parser.add_argument(
         "-n",
         "--numb-test",
@@ -144,7 +159,101 @@ def _freeze(parser: ArgumentParser) -> None:
         default="model.ckpt",
         help="a checkpoint, or the folder that holds model.ckpt (default: %(default)s)",
     )
-    _add_output(parser, "model.dp")
+    _add_output(parser, DEFAULT_MODEL)
+
+
+def _compress(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-i", "--input", dest="model", type=Path, help="the model (default: model.dp)"
+    )
+    _add_output(parser, None, "model_compressed.dp")
+    unused = parser.add_argument_group("accepted for deepmd-kit's scripts, without effect")
+    unused.add_argument("-s", "--step", type=float)
+    unused.add_argument("-e", "--extrapolate", type=int)
+    unused.add_argument("-f", "--frequency", type=int)
+    unused.add_argument("-c", "--checkpoint-folder")
+    unused.add_argument("-t", "--training-script")
+
+
+def _model_devi(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", "--models", nargs="+", type=Path, required=True, help="models with one type map"
+    )
+    parser.add_argument(
+        "-s", "--system", nargs="+", default=["."], help=f"{_SYSTEM_HELP} (default: .)"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        default="model_devi.out",
+        help="the file to append to (default: %(default)s)",
+    )
+    parser.add_argument(
+        "-f",
+        "--frequency",
+        metavar="N",
+        type=_integer_from(1),
+        default=1,
+        help="the steps between two frames, for the first column (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--real_error",
+        "--real-error",
+        action="store_true",
+        help="measure from the data's labels instead of the models' mean",
+    )
+    _add_label_keys(parser)
+    parser.add_argument("--atomic", action="store_true", help="add each atom's force deviation")
+    parser.add_argument(
+        "--relative",
+        metavar="LEVEL",
+        type=_finite,
+        help="divide an atom's force deviation by this plus the size of its force",
+    )
+    parser.add_argument(
+        "--relative_v",
+        "--relative-v",
+        metavar="LEVEL",
+        type=_finite,
+        help="divide the virial's deviation by this plus its norm per atom",
+    )
+    _add_exact(parser)
+    _add_cache(parser)
+
+
+def _change_bias(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", type=Path, help="a model or a checkpoint")
+    data = parser.add_mutually_exclusive_group(required=True)
+    _add_data(data)
+    data.add_argument(
+        "-b",
+        "--bias-value",
+        metavar="EV",
+        nargs="+",
+        type=_finite,
+        help="the new bias of each type, in the order of the type map",
+    )
+    _add_label_keys(parser)
+    parser.add_argument(
+        "-m",
+        "--mode",
+        type=_bias_mode,
+        default="change",
+        help="change fits the model's errors; set fits the labels alone (default: %(default)s)",
+    )
+    parser.add_argument(
+        "-n",
+        "--numb-batch",
+        metavar="N",
+        type=_integer_from(0),
+        default=0,
+        help="use the first N frames of each system (default: 0, which means all)",
+    )
+    _add_output(parser, None, "MODEL with _updated in its name")
+    _add_exact(parser)
+    _add_cache(parser)
 
 
 def _neighbor_stat(parser: ArgumentParser) -> None:
@@ -187,14 +296,32 @@ def _plot(parser: ArgumentParser) -> None:
     _add_output(parser, "lcurve.png")
 
 
-def _add_output(parser: ArgumentParser, default: str) -> None:
+def _add_data(group: _ArgumentGroup) -> None:
+    group.add_argument("-s", "--system", nargs="+", help=_SYSTEM_HELP)
+    group.add_argument(
+        "-f", "--datafile", metavar="FILE", type=Path, help="a file with a system on each line"
+    )
+
+
+def _add_label_keys(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--label-keys",
+        metavar="LABEL=KEY",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="where ASE's files keep a label, as in energy=REF_energy force=REF_forces",
+    )
+
+
+def _add_output(parser: ArgumentParser, default: Path | str | None, chosen_later: str = "") -> None:
     parser.add_argument(
         "-o",
         "--output",
         metavar="FILE",
         type=Path,
         default=default,
-        help="the file to write (default: %(default)s)",
+        help=f"the file to write (default: {default or chosen_later})",
     )
 
 
@@ -248,6 +375,19 @@ def _integer_from(least: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def _bias_mode(text: str) -> str:
+    if text not in ("change", "set"):
+        raise ArgumentTypeError(f"must be change or set, not {text}")
+    return text
+
+
+def _finite(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(float(text)):
+            return float(text)
+    raise ArgumentTypeError(f"must be a finite number, not {text}")
 
 
 def _cutoff(text: str) -> float:

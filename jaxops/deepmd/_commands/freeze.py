@@ -1,21 +1,28 @@
 """``jaxops-dp freeze``: turn a checkpoint into a model."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from jaxops.deepmd._backups import Backup
+from jaxops.deepmd._commands.arguments import DEFAULT_MODEL
+from jaxops.deepmd._commands.backend_names import found_checkpoint, frozen_name, model_suffixes
 from jaxops.deepmd._commands.messages import log
 from jaxops.deepmd._model_files.containers import check_model_path, write_model
 from jaxops.deepmd._outputs import check_distinct
 from jaxops.deepmd._training.checkpoint import checkpoint_file, read_checkpoint
 
 
+def paths(options: Namespace) -> tuple[Path, Path]:
+    source = checkpoint_file(found_checkpoint(options, options.checkpoint))
+    return source, frozen_name(options) if options.output is DEFAULT_MODEL else options.output
+
+
 def run(options: Namespace) -> int:
-    check_distinct(
-        {"--checkpoint": checkpoint_file(options.checkpoint), "--output": options.output}
-    )
-    checkpoint = read_checkpoint(options.checkpoint)
-    check_model_path(options.output)
-    Backup().keep(options.output)
-    write_model(checkpoint.model, options.output)
-    log.info("wrote %s from step %d", options.output, checkpoint.step)
+    source, output = paths(options)
+    check_distinct({"--checkpoint": source, "--output": output})
+    checkpoint = read_checkpoint(source)
+    check_model_path(output, model_suffixes(options))
+    Backup().keep(output)
+    write_model(checkpoint.model, output, model_suffixes(options))
+    log.info("wrote %s from step %d", output, checkpoint.step)
     return 0

@@ -6,12 +6,16 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxops.deepmd._commands import change_bias, compress, freeze
 from jaxops.deepmd._commands.accuracy import system_locations
+from jaxops.deepmd._commands.backend_names import POINTER, found_checkpoint, with_checkpoint_name
 from jaxops.deepmd._commands.details import detail_paths
 from jaxops.deepmd._data.folders import split_location
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import read_input
 from jaxops.deepmd._training.checkpoint import checkpoint_file
+
+_WITH_DEFAULT_PATHS = {"change_bias": change_bias, "compress": compress, "freeze": freeze}
 
 
 def check_log_path(options: Namespace) -> None:
@@ -29,21 +33,27 @@ def check_log_path(options: Namespace) -> None:
 def _files(options: Namespace) -> Iterator[tuple[str, Path]]:
     given = vars(options)
     for key, value in given.items():
-        if isinstance(value, Path) and key != "log_path":
-            yield f"the {key.replace('_', ' ')}", value
-            if key in ("checkpoint", "restart", "init_model"):
-                yield "the checkpoint", checkpoint_file(value)
+        for path in value if isinstance(value, list) else [value]:
+            if isinstance(path, Path) and key != "log_path":
+                yield f"the {key.replace('_', ' ')}", path
+                if key in ("checkpoint", "restart", "init_model", "finetune"):
+                    yield "the checkpoint", checkpoint_file(found_checkpoint(options, path))
+    if command := _WITH_DEFAULT_PATHS.get(options.module):
+        yield from zip(("the model", "the output"), command.paths(options), strict=True)
     if given.get("detail_file"):
         yield from (("a file of -d", path) for path in detail_paths(options.detail_file).values())
-    if "system" in given:
+    if given.get("system") or given.get("datafile"):
         yield from (("the data", split_location(name)[0]) for name in system_locations(options))
     if "input" in given:
-        yield from _training_files(options.input, options.log_path.resolve())
+        yield from _training_files(options)
 
 
-def _training_files(input_path: Path, log_path: Path) -> Iterator[tuple[str, Path]]:
+def _training_files(options: Namespace) -> Iterator[tuple[str, Path]]:
+    log_path = options.log_path.resolve()
+    if options.jax:
+        yield "the file of --jax", POINTER
     with warnings.catch_warnings(action="ignore"):  # Training reads it again, and warns then.
-        config = read_input(input_path)
+        config = with_checkpoint_name(options, read_input(options.input))
     run = config.training
     for key in ("save_ckpt", "disp_file", "stat_file"):
         if name := getattr(run, key, None):

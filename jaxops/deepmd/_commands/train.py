@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 
+from jaxops.deepmd._commands import backend_names
 from jaxops.deepmd._commands.messages import FAULTS, is_out_of_memory, log, report_fault
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import read_input
@@ -21,20 +22,25 @@ from jaxops.deepmd._training.interrupts import fatal_interrupts
 from jaxops.deepmd._training.job import train
 from jaxops.deepmd._training.locks import exclusive
 from jaxops.deepmd._training.run_files import named_paths
+from jaxops.deepmd._training.source import Source
 
 
 def run(options: Namespace) -> int:
-    config = read_input(options.input)
-    check_distinct({"the input": options.input, **named_paths(config, options.output)})
+    config = backend_names.with_checkpoint_name(options, read_input(options.input))
+    restart, init_model, finetune = (
+        path and backend_names.found_checkpoint(options, path)
+        for path in (options.restart, options.init_model, options.finetune)
+    )
+    source = Source(
+        restart, init_model, finetune, options.use_pretrain_script, options.model_branch
+    )
+    pointer = {"the file of --jax": backend_names.POINTER} if options.jax else {}
+    check_distinct({"the input": options.input, **named_paths(config, options.output), **pointer})
     with own_settings(), _cluster(options):
-        stop_signal = train(
-            config,
-            options.output,
-            Devices(options.devices),
-            restart=options.restart,
-            init_model=options.init_model,
-            exact=options.exact,
-        )
+        devices = Devices(options.devices)
+        stop_signal = train(config, options.output, devices, source, exact=options.exact)
+        if options.jax and devices.writes_files:
+            backend_names.write_pointer(config)
     return 128 + stop_signal if stop_signal else 0
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jaxops.deepmd._inference.table_keeper import TableKeeper
 from jaxops.deepmd._model.atom_energies import Operands
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.pairs import NeighborCounts
+from jaxops.deepmd._settings import own_settings
 
 # Rows of up to so many slots are cheap beside a second compilation for denser atoms.
 _LEAST_NEIGHBORS = 64
@@ -47,7 +49,8 @@ class Evaluator:
 
     def on_batch(self, batch: Batch, atom_virial: bool) -> Prediction:
         found = batch.neighbors
-        self.allow_for(found.extremes.within_cutoff)
+        if found.cutoff == self.model.architecture.rcut:  # A committee's list may reach further.
+            self.allow_for(found.extremes.within_cutoff)
         atoms, atype = found.padded()
 
         def source() -> ListedPairs:
@@ -101,8 +104,7 @@ def evaluate_frames(
     done = 0
     for batch in batcher(frames):
         shape = batch.frames.atype.shape
-        for number, evaluator in enumerate(evaluators):
-            result = evaluator.on_batch(batch, atom_virial)
+        for number, result in enumerate(_on_batch(evaluators, batch, atom_virial)):
             found = [x[: math.prod(shape)].reshape(*shape, *x.shape[1:]) for x in result[:3]]
             if not atom_virial:
                 found[2] = found[2].sum(axis=1, keepdims=True, dtype=np.float64)
@@ -120,3 +122,17 @@ def evaluate_frames(
         a.warn_if_truncated(counts, stacklevel=4)
         energies += np.where(frames.atype >= 0, evaluator.model.bias[frames.atype], 0)
     return outputs
+
+
+def _on_batch(evaluators: Sequence[Evaluator], batch: Batch, atom_virial: bool) -> list[Prediction]:
+    """On a CPU the models run side by side, since one alone leaves most cores idle."""
+    [device, *_] = batch.neighbors.slots.index.devices()
+    if len(set(evaluators)) < max(2, len(evaluators)) or device.platform != "cpu":
+        return [evaluator.on_batch(batch, atom_virial) for evaluator in evaluators]
+
+    def run(evaluator: Evaluator) -> Prediction:
+        with own_settings(), jax.default_device(device):  # Each thread has its own settings.
+            return evaluator.on_batch(batch, atom_virial)
+
+    with ThreadPoolExecutor(len(evaluators)) as threads:
+        return list(threads.map(run, evaluators))

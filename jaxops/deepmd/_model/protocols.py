@@ -88,6 +88,14 @@ class Descriptor(Part, Protocol):
     def compact(self, statistics: Statistics) -> Statistics:
         """Its statistics in the form that a call takes."""
 
+    def statistics_from(
+        self, smaller: "Descriptor", statistics: Statistics
+    ) -> tuple[Statistics, float, bool]:
+        """Those of a descriptor that differs only in a smaller ``sel``, extended to its own.
+
+        Also the factor by which that changes the features, and whether nothing else does.
+        """
+
 
 class Fitting(Part, Protocol):
     """From an atom's features to its energy. Its statistic "bias" (T,) is added on the host."""
@@ -107,6 +115,11 @@ class Fitting(Part, Protocol):
 
     def steepness(self, params: Params) -> jax.Array:
         """About how much its gradient moves with the features."""
+
+    def with_mapped_features(
+        self, params: Params, maps: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> Params:
+        """All the `params`, such that a type's net acts on ``features @ matrix + offset``."""
 
 
 class PartInput(Protocol):
@@ -134,6 +147,9 @@ class DescriptorInput(PartInput, Protocol):
 
     def with_sel(self, source: NeighborCounts | Descriptor) -> "DescriptorInput":
         """An automatic ``sel`` filled in, for the data's neighbours or from an existing model."""
+
+    def with_sel_from(self, earlier: Descriptor, counts: NeighborCounts) -> "DescriptorInput":
+        """An automatic ``sel`` from an existing model, grown where the data has outgrown it."""
 
     def build(self, ntypes: int) -> Descriptor: ...
 

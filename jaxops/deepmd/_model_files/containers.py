@@ -30,6 +30,9 @@ FORMAT_KEY = "jaxops_format"
 FORMAT_VERSION = 2
 
 _YAML = (".yaml", ".yml")
+MODEL_SUFFIXES = (".dp", *_YAML)
+# deepmd-kit's models of this name are folders. A file is a .dp model from ``jaxops-dp --jax``.
+BORROWED_SUFFIX = ".savedmodel"
 _BACKEND_FORMATS = (".pb", ".pth", ".pt", ".pte", ".pt2", ".hlo", ".jax", ".savedmodel", ".json")
 
 
@@ -37,7 +40,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     """The model in a .dp or .yaml file; `InputError` says what is wrong with any other file."""
     suffix = Path(path).suffix.lower()
     try:
-        if suffix in _BACKEND_FORMATS:
+        if suffix in _BACKEND_FORMATS and not (suffix == BORROWED_SUFFIX and Path(path).is_file()):
             raise InputError(
                 "this is not a .dp or .yaml model. If it is a model of one of deepmd-kit's back "
                 f"ends, convert it there with `dp convert-backend MODEL{suffix} MODEL.dp`"
@@ -59,9 +62,11 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     return model
 
 
-def write_model(model: Model, path: str | os.PathLike[str]) -> None:
+def write_model(
+    model: Model, path: str | os.PathLike[str], suffixes: tuple[str, ...] = MODEL_SUFFIXES
+) -> None:
     """Write a .dp or .yaml file atomically."""
-    check_model_path(path)
+    check_model_path(path, suffixes)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, model.statistics))):
         raise InputError(f"{path} is not written: the model holds NaN or infinity")
     warn_if_converted_wrongly(model)
@@ -90,9 +95,11 @@ def _with_header(model: Model) -> Tree:
     }
 
 
-def check_model_path(path: str | os.PathLike[str]) -> None:
+def check_model_path(
+    path: str | os.PathLike[str], suffixes: tuple[str, ...] = MODEL_SUFFIXES
+) -> None:
     """Refuse a name that deepmd-kit, which goes by the suffix, would not open."""
-    if Path(path).suffix not in (".dp", *_YAML):
+    if Path(path).suffix not in suffixes:
         raise InputError(f"{path}: the name of a model file must end in .dp, .yaml or .yml")
 
 

@@ -2,17 +2,25 @@
 
 import json
 import math
+import operator
 import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._input import ModelInput
+from jaxops.deepmd._input.reader import read_model_section
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model, as_dtype
 from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._model_files.kinds import kind_of
 from jaxops.deepmd._training.checkpoint import checkpoint_file, is_checkpoint, read_checkpoint
+from jaxops.deepmd._training.source import Source
+
+_OWN_KEYS = ("trainable", "seed", "rcond")
 
 
 def read_model_or_checkpoint(path: Path) -> Model:
@@ -20,17 +28,40 @@ def read_model_or_checkpoint(path: Path) -> Model:
     return read_checkpoint(path).model if is_checkpoint(path) else read_model(path)
 
 
-def adopted_model(section: ModelInput, model: Model, source: Path, restart: bool) -> Model:
-    """Unless it is a restart, the input may choose another precision and other trainable layers."""
+def with_stored_sections(section: ModelInput, model: Model) -> ModelInput:
+    """The model's descriptor and fitting, but for the input's say on how they are trained."""
+    a, given = model.architecture, section.as_json()
+    stored = {
+        "descriptor": kind_of(DESCRIPTORS, a.descriptor).stored.settings(model),
+        "fitting_net": kind_of(FITTINGS, a.fitting).stored.settings(model),
+    }
+    for name, settings in stored.items():
+        given[name] = settings | {key: given[name][key] for key in _OWN_KEYS if key in given[name]}
+    return read_model_section(given)
+
+
+def check_described(section: ModelInput, model: Model, path: Path, source: Source) -> None:
+    """Unless it is a restart, the input may choose a larger sel, the precision and what trains."""
     stored = model.architecture
     type_map = section.type_map or stored.type_map
-    _require_same([("type_map", type_map, stored.type_map)], source)
-    section = section.completed(type_map, stored.descriptor)
-    wanted = section.architecture()
-    ignored = () if restart else ("precision", "descriptor.trainable", "fitting_net.trainable")
+    _require_same([("type_map", type_map, stored.type_map)], path)
+    wanted = section.completed(type_map, stored.descriptor).architecture()
     ours, theirs = _by_input_key(wanted), _by_input_key(stored)
-    _require_same([(key, ours[key], theirs.get(key)) for key in ours if key not in ignored], source)
-    _warn_if_atom_ener_is_missed(model, source)
+    ignored = (
+        set() if source.restart else {"precision", "descriptor.trainable", "fitting_net.trainable"}
+    )
+    if not source.restart and all(map(operator.ge, wanted.descriptor.sel, stored.descriptor.sel)):
+        ignored.add("descriptor.sel")
+    if source.has_new_fitting:
+        ignored.update(key for key in ours if key.startswith("fitting_net."))
+    else:
+        _warn_if_atom_ener_is_missed(model, path)
+    _require_same([(key, ours[key], theirs.get(key)) for key in ours if key not in ignored], path)
+
+
+def adopted_model(section: ModelInput, model: Model) -> Model:
+    """The model as a completed section with the same ``sel`` describes it."""
+    wanted = section.architecture()
     params = as_dtype(model.params, wanted.dtype)
     return replace(model, architecture=wanted, params=params, model_def_script=section.as_json())
 
@@ -59,4 +90,6 @@ def _require_same(comparisons: list[tuple[str, Any, Any]], source: Path) -> None
             raise InputError(
                 f"the input describes another model than {source}: "
                 f"{key} is {json.dumps(ours)} in the input, but {json.dumps(theirs)} there"
+                + "; sel can only grow, with --init-model or --finetune"
+                * (key == "descriptor.sel")
             )

@@ -52,6 +52,11 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, keep: int) -> tuple[int,
     return kept
 
 
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Write the one file, outside a run."""
+    write_atomically(path, _as_hdf5(checkpoint), through_link=False)
+
+
 def numbered_checkpoints(path: Path) -> dict[Path, int]:
     """The copies of the checkpoint `path` on disk, with the steps that name them, in order."""
     found = []

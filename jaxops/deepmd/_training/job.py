@@ -5,6 +5,7 @@ import json
 import logging
 import shlex
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -17,9 +18,9 @@ from jaxops.deepmd._data.survey import Survey, combined, survey_each
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model_files.containers import warn_if_converted_wrongly, write_model
-from jaxops.deepmd._training import earlier_run, origin
-from jaxops.deepmd._training.adoption import adopted_model, read_model_or_checkpoint
+from jaxops.deepmd._training import adoption, earlier_run, finetuning, origin
 from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.feed import Feed
@@ -28,31 +29,29 @@ from jaxops.deepmd._training.loop import Loop
 from jaxops.deepmd._training.memory import check_model_fits
 from jaxops.deepmd._training.run_files import claimed_outputs
 from jaxops.deepmd._training.schedule import steps_of_epochs
+from jaxops.deepmd._training.source import Source
 
 _log = logging.getLogger(__name__)
 
 
 def train(
-    config: TrainingInput,
-    output: Path,
-    devices: Devices,
-    *,
-    restart: Path | None = None,
-    init_model: Path | None = None,
-    exact: bool = False,
+    config: TrainingInput, output: Path, devices: Devices, source: Source, *, exact: bool = False
 ) -> int:
     """Train, and write the model to `output`. Return the signal that stopped it early, or 0."""
     backup = Backup()
     with (
         claimed_outputs(config, output) if devices.writes_files else contextlib.nullcontext(),
-        jax.enable_x64(config.model.precision == "float64"),
         announced_compilations(),
+        contextlib.ExitStack() as precision,
     ):
-        config, start, feed = _prepare(config, devices, restart, init_model, exact)
+        config, model, resumed = _read_source(config, source)
+        precision.enter_context(jax.enable_x64(config.model.precision == "float64"))
+        config, start, feed = _prepare(config, devices, source, model, resumed, exact)
+        del model, resumed
         run, loop = config.training, Loop(config, start, feed, devices)
         del start  # The devices have their own copy.
         with contextlib.closing(feed), deferred_interrupts() as stop:
-            set_aside = earlier_run.set_aside(config, restart, loop.trainer.step, backup)
+            set_aside = earlier_run.set_aside(config, source.restart, loop.trainer.step, backup)
             # Saving at once lets a run that is killed early restart, and not from another's file.
             with set_aside if devices.writes_files else contextlib.nullcontext():
                 loop.save()
@@ -69,29 +68,38 @@ def train(
     return 0
 
 
+def _read_source(
+    config: TrainingInput, source: Source
+) -> tuple[TrainingInput, Model | None, Checkpoint | None]:
+    """The input, the model to start from and a restart's checkpoint, checked before any data."""
+    if (path := source.path) is None:
+        return config, None, None
+    resumed = read_checkpoint(path) if source.restart else None
+    model = resumed.model if resumed else adoption.read_model_or_checkpoint(path)
+    if source.finetune and config.model.type_map:
+        model = finetuning.with_type_map(model, config.model.type_map, path)
+    if source.use_pretrain_script:
+        config = replace(config, model=adoption.with_stored_sections(config.model, model))
+    adoption.check_described(config.model, model, path, source)
+    return config, model, resumed
+
+
 def _prepare(
     config: TrainingInput,
     devices: Devices,
-    restart: Path | None,
-    init_model: Path | None,
+    source: Source,
+    model: Model | None,
+    resumed: Checkpoint | None,
     exact: bool,
 ) -> tuple[TrainingInput, Checkpoint, Feed]:
     """The input with its number of steps, the state to start from, and the batches."""
-    resumed = model = None
-    if restart:
-        resumed = read_checkpoint(restart)
-        model = adopted_model(config.model, resumed.model, restart, restart=True)
-    elif init_model:
-        stored = read_model_or_checkpoint(init_model)
-        model = adopted_model(config.model, stored, init_model, restart=False)
-
     data = load_data(config, model.architecture.type_map if model else None)
     if epochs := config.training.numb_epoch:
         config = config.with_steps(steps_of_epochs(epochs, data.training))
         _log.info("numb_epoch %g is %d steps", epochs, config.training.numb_steps)
     if resumed and resumed.step > config.training.numb_steps:
         raise InputError(
-            f"{restart} is at step {resumed.step}, past the input's numb_steps of "
+            f"{source.restart} is at step {resumed.step}, past the input's numb_steps of "
             f"{config.training.numb_steps}; raise that, or use `freeze` or --init-model"
         )
     if model is None:
@@ -100,7 +108,10 @@ def _prepare(
     surveys = survey_each(systems, config.model.descriptor.rcut, quiet=not devices.writes_files)
     count = len(data.training.systems)
     training, validation = surveys[:count], surveys[count:]
-    model = model or origin.fresh_model(config, data, combined(training), devices.writes_files)
+    if model is None:
+        model = origin.fresh_model(config, data, combined(training), devices.writes_files)
+    else:
+        model = origin.inherited_model(config, data, combined(training), model, source, exact)
     start = origin.starting_point(config, data, combined(training), model, resumed, exact)
     feed = Feed(data, training, validation, model.architecture, devices)
 

@@ -13,10 +13,15 @@ from jaxops.deepmd._data import TrainingData
 from jaxops.deepmd._data.survey import Survey
 from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._model.model import Model, new_params
+from jaxops.deepmd._training import finetuning
+from jaxops.deepmd._training.adoption import adopted_model
+from jaxops.deepmd._training.bias import Mode
 from jaxops.deepmd._training.changes import decisive_settings, warn_of_changes
 from jaxops.deepmd._training.checkpoint import Checkpoint
 from jaxops.deepmd._training.devices import shared_random_seed
 from jaxops.deepmd._training.embedding import first_edges
+from jaxops.deepmd._training.larger_sel import with_larger_sel
+from jaxops.deepmd._training.source import Source
 from jaxops.deepmd._training.stat_file import cached_sample
 from jaxops.deepmd._training.statistics import sample_data, statistics_of
 
@@ -28,7 +33,6 @@ def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey, write
     section = config.model.completed(data.type_map, survey.neighbors)
     architecture = section.architecture()
     run = config.training
-    seed = shared_random_seed() if run.seed is None else run.seed
     measure = functools.partial(sample_data, architecture, config, data.training)
     if run.stat_file is None:
         sample = measure()
@@ -36,11 +40,42 @@ def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey, write
         sample = cached_sample(
             Path(run.stat_file), run.stat_file_mode, architecture, measure, writes
         )
-    seeds = (
-        seed if part.seed is None else part.seed for part in (section.descriptor, section.fitting)
-    )
-    params = new_params(architecture, *seeds)
+    params = new_params(architecture, *_seeds(config))
     return Model(architecture, params, statistics_of(architecture, sample), section.as_json())
+
+
+def inherited_model(
+    config: TrainingInput,
+    data: TrainingData,
+    survey: Survey,
+    model: Model,
+    source: Source,
+    exact: bool,
+) -> Model:
+    """An existing model, which has passed `check_described`, made ready for this run."""
+    earlier, section = model.architecture.descriptor, config.model
+    if not source.restart:
+        descriptor = section.descriptor.with_sel_from(earlier, survey.neighbors)
+        section = replace(section, type_map=model.architecture.type_map, descriptor=descriptor)
+    section = section.completed(model.architecture.type_map, earlier)
+    wanted = section.architecture()
+    if wanted.descriptor.sel != earlier.sel:
+        model = with_larger_sel(model, wanted.descriptor, data.training.systems)
+    if source.has_new_fitting:
+        model = replace(model, architecture=replace(model.architecture, dtype=wanted.dtype))
+        model = finetuning.with_new_fitting(model, wanted.fitting, _seeds(config)[1])
+    model = adopted_model(section, model)
+    if source.finetune:
+        mode: Mode = "set" if source.has_new_fitting else "change"
+        model = finetuning.with_fitted_bias(model, section, data.training, mode, exact)
+    return model
+
+
+def _seeds(config: TrainingInput) -> list[int]:
+    """For the descriptor's weights and for the fitting's."""
+    seed = shared_random_seed() if config.training.seed is None else config.training.seed
+    parts = config.model.descriptor, config.model.fitting
+    return [seed if part.seed is None else part.seed for part in parts]
 
 
 def starting_point(

@@ -39,7 +39,7 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
                     if (key := (frames.source, position)) not in known:
                         known[key] = frames[row : row + 1]
                     times[key] += 1
-                rows += _energy_equations(frames, a.ntypes)
+                rows += energy_equations(frames, a.ntypes)
             equations.extend([np.mean(rows, axis=0)] if rows and config.version == 1 else rows)
             yield from ((times[key], frame) for key, frame in known.items())
 
@@ -67,7 +67,7 @@ def _measure(architecture: Architecture, pairs: Pairs) -> jax.Array:
     return architecture.descriptor.measure(pairs)
 
 
-def _energy_equations(frames: Frames, ntypes: int) -> list[np.ndarray]:
+def energy_equations(frames: Frames, ntypes: int) -> list[np.ndarray]:
     """For each frame with an energy, the count of each type followed by that energy."""
     energies = frames.energy
     if energies is None and frames.atom_energy is not None:

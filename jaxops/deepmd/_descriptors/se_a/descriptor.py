@@ -26,7 +26,7 @@ from jaxops.deepmd._model.initial_weights import new_nets
 from jaxops.deepmd._model.net_keys import layers_by_key
 from jaxops.deepmd._model.network import Layer, stack_nets, trainable_flags
 from jaxops.deepmd._model.pairs import NeighborCounts, Pairs, rank_in_group
-from jaxops.deepmd._model.protocols import Params, Statistics
+from jaxops.deepmd._model.protocols import Descriptor, Params, Statistics
 from jaxops.primitives.environment.matrix import environment_columns, switch
 
 
@@ -135,6 +135,14 @@ class SeA:
 
     def compact(self, statistics: Statistics) -> Statistics:
         return environment_statistics.by_pair_of_types(self, statistics)
+
+    def statistics_from(
+        self, smaller: Descriptor, statistics: Statistics
+    ) -> tuple[Statistics, float, bool]:
+        extended, are_added_slots_zero = environment_statistics.extended(
+            self, smaller.sel, statistics
+        )
+        return extended, (sum(smaller.sel) / sum(self.sel)) ** 2, are_added_slots_zero
 
     def _features(self, sums: jax.Array) -> jax.Array:
         a = sums * (1 / sum(self.sel))

@@ -78,6 +78,13 @@ class SeAInput:
             return replace(self, sel=self.sel or auto_sel(source.by_type, self.sel_ratio))
         return replace(self, sel=self.sel or source.sel)
 
+    def with_sel_from(self, earlier: Descriptor, counts: NeighborCounts) -> "SeAInput":
+        choices = zip(
+            earlier.sel, counts.by_type, auto_sel(counts.by_type, self.sel_ratio), strict=True
+        )
+        grown = tuple(own if count <= own else max(own, auto) for own, count, auto in choices)
+        return replace(self, sel=self.sel or grown)
+
     def build(self, ntypes: int) -> SeA:
         trainable = [self.trainable] * len(self.neuron)
         return SeA(

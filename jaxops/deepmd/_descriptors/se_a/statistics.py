@@ -62,6 +62,17 @@ def without_excluded_slots(descriptor: "SeA", statistics: Statistics) -> Statist
     return statistics | {"davg": np.where(excluded, 0.0, statistics["davg"])}
 
 
+def extended(
+    descriptor: "SeA", earlier_sel: Sequence[int], statistics: Statistics
+) -> tuple[Statistics, bool]:
+    """With each type's last slot repeated, and whether the added slots hold zeros when empty."""
+    place = np.concatenate([np.arange(slots) for slots in descriptor.sel])
+    slots, end = (np.repeat(x, descriptor.sel) for x in (earlier_sel, np.cumsum(earlier_sel)))
+    source = np.maximum(end - slots + np.minimum(place, slots - 1), 0)
+    longer = {name: statistics[name][:, source] for name in ("davg", "dstd")}
+    return statistics | longer, not longer["davg"][:, place >= slots].any()
+
+
 def by_pair_of_types(descriptor: "SeA", statistics: Statistics) -> Statistics:
     """As (4, centre type, neighbour type, place). A last axis along which nothing varies is cut."""
     sel = np.array(descriptor.sel)[:, None]

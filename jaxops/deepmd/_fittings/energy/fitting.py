@@ -3,11 +3,13 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops.deepmd._model.initial_weights import new_nets
 from jaxops.deepmd._model.net_keys import layers_by_key
@@ -70,3 +72,14 @@ class EnergyFitting:
             for i in range(len(self.layers) - 1)
         ]
         return math.prod(largest, start=start)
+
+    def with_mapped_features(
+        self, params: Params, maps: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> Params:
+        """A shortcut in the first layer, which is rare, passes the features on unmapped."""
+        nets = []
+        for (first, *rest), (matrix, offset) in zip(params["fitting"], maps, strict=True):
+            w, b = first["w"], first["b"]
+            mapped = {"w": (matrix @ w).astype(w.dtype), "b": (b + offset @ w).astype(b.dtype)}
+            nets.append([first | mapped, *rest])
+        return params | {"fitting": nets}

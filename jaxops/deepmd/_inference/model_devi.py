@@ -1,0 +1,191 @@
+"""A committee of models, and how far they disagree on frames."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxops.deepmd._data.frames import Frames
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._inference import deviation
+from jaxops.deepmd._inference.arguments import as_frames
+from jaxops.deepmd._inference.batches import Batcher
+from jaxops.deepmd._inference.deep_pot import DeepPot
+from jaxops.deepmd._inference.evaluator import evaluate_frames
+from jaxops.deepmd._outputs import check_writable, write_text
+from jaxops.deepmd._settings import own_settings
+
+Member = DeepPot | str | os.PathLike[str]
+
+_HEAD_BYTES = 8192  # Enough for a system's path and the headings.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a row holds after its step."""
+
+    real_error: bool = False
+    atomic: bool = False
+    relative: float | None = None
+    relative_v: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, level in [("relative", self.relative), ("relative_v", self.relative_v)]:
+            if not (level is None or (isinstance(level, numbers.Real) and 0 <= level < math.inf)):
+                raise InputError(f"{name} must be a number that is not negative, got {level!r}")
+
+    def heading(self, title: str) -> str:
+        names = [*deviation.HEADINGS, deviation.ENERGY_HEADING]
+        names += [deviation.ATOMS_HEADING] * self.atomic
+        return f"# {' '.join(title.splitlines())}\n{deviation.heading_line(names)}"
+
+
+class Committee:
+    """Models of the same types, which share one neighbour search out to the largest cutoff."""
+
+    def __init__(self, models: Sequence[Member], *, exact: bool = False) -> None:
+        names = [
+            f"model {number}" if isinstance(model, DeepPot) else os.fspath(model)
+            for number, model in enumerate(models)
+        ]
+        members = [x if isinstance(x, DeepPot) else DeepPot(x, exact=exact) for x in models]
+        types = [each.get_type_map() or each.get_ntypes() for each in members]
+        for name, own in zip(names, types, strict=True):
+            if own != types[0]:
+                raise InputError(
+                    f"the models need one type map, but the types of {names[0]} are {types[0]} "
+                    f"and those of {name} are {own}"
+                )
+        self._evaluators = [each._evaluator for each in members]
+        widest = max(members, key=DeepPot.get_rcut)
+        self.architecture = widest._model.architecture
+        self._batcher: Batcher = widest._batcher
+
+    def rows(self, frames: Frames, columns: Columns) -> np.ndarray:
+        """A row for each frame. With `real_error`, a missing label gives NaN."""
+        results = evaluate_frames(self._evaluators, self._batcher, frames, atom_virial=False)
+        energies, forces, virials = (np.stack(each) for each in zip(*results, strict=True))
+        is_real, count = frames.atype >= 0, len(frames)
+        atoms = is_real.sum(axis=1)
+
+        def label(values: np.ndarray | None, divisor: Any, *shape: int) -> np.ndarray | None:
+            if not columns.real_error:
+                return None
+            if values is None:
+                return np.full((count, *shape), np.nan)
+            return values.reshape(count, *shape) / divisor
+
+        of_energy = deviation.spread(energies.sum(axis=2) / atoms, label(frames.energy, atoms))
+        with np.errstate(divide="ignore", invalid="ignore"):  # A level of 0 meets a force of 0.
+            of_virial = deviation.virial_deviation(
+                virials.reshape(len(results), count, 9) / atoms[:, None],
+                label(frames.virial, atoms[:, None], 9),
+                columns.relative_v,
+            )
+            of_force = deviation.force_deviation(
+                forces, label(frames.force, 1, frames.natoms, 3), columns.relative
+            )
+        summary = [deviation.virial_columns(of_virial), deviation.force_columns(of_force, is_real)]
+        by_atom = [np.where(is_real, of_force, 0)] if columns.atomic else []
+        return np.column_stack([*summary, of_energy, *by_atom])
+
+
+def check_appendable(path: Path) -> None:
+    """Rows are appended, as in deepmd-kit, which would spoil any other kind of file."""
+    check_writable(path)
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        if head and not (head.startswith(b"#") and b"max_devi_f" in head):
+            raise InputError(f"cannot append to {path}: it is not a file of model deviations")
+
+
+def as_lines(steps: Iterable[int], rows: np.ndarray) -> str:
+    return "".join(map(deviation.row_line, steps, rows.tolist()))
+
+
+def calc_model_devi(
+    coords: ArrayLike,
+    cells: ArrayLike | None,
+    atom_types: ArrayLike,
+    models: Sequence[Member],
+    fname: str | os.PathLike[str] | None = None,
+    frequency: int = 1,
+    mixed_type: bool = False,
+    fparam: None = None,
+    aparam: None = None,
+    real_data: Mapping[str, ArrayLike] | None = None,
+    atomic: bool = False,
+    relative: float | None = None,
+    relative_v: float | None = None,
+) -> np.ndarray:
+    """How far models disagree on F frames of N atoms, as in deepmd-kit's function of this name.
+
+    Args:
+        coords: As for `DeepPot.eval`.
+        cells: Likewise.
+        atom_types: Likewise.
+        models: `DeepPot` objects or paths, with one type map. A path is read at every call.
+        fname: A file to append the rows to.
+        frequency: The steps between two frames, for the first column.
+        mixed_type: ``atom_types`` is (F, N), and -1 marks a padding atom, which does not count.
+        fparam: Must be None; models with frame parameters are not supported.
+        aparam: Must be None; nor are those with atomic parameters.
+        real_data: Labels to take the place of the models' mean: "force" (F, N, 3), and "energy"
+            (F,) and "virial" (F, 9), both **per atom**. The columns of a missing one are NaN.
+        atomic: Add each atom's force deviation.
+        relative: Divide an atom's force deviation by this level plus the size of its force.
+        relative_v: Divide the virial's deviation by this level plus its norm per atom.
+
+    Returns:
+        An array (F, 8), or (F, 8 + N) if ``atomic``, with the columns step, max_devi_v,
+        min_devi_v, avg_devi_v, max_devi_f, min_devi_f, avg_devi_f and devi_e. Those of the virial
+        and the energy are in eV per atom, and those of the force in eV/Å.
+
+    Raises:
+        InputError: If the type maps differ, and for whatever `DeepPot.eval` refuses.
+    """
+    for name, value in [("fparam", fparam), ("aparam", aparam)]:
+        if value is not None:
+            raise InputError(f"{name} was given, but these models take none")
+    members = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else []
+    if not members or not all(isinstance(x, DeepPot | str | os.PathLike) for x in members):
+        raise InputError(f"models must be a list of DeepPot objects or paths, got {models!r}")
+    if not (isinstance(frequency, numbers.Integral) and frequency > 0):
+        raise InputError(f"frequency must be a whole number above 0, got {frequency!r}")
+    columns = Columns(real_data is not None, bool(atomic), relative, relative_v)
+    if fname:
+        check_appendable(Path(fname))
+    with own_settings():
+        committee = Committee(members)
+        frames = as_frames(committee.architecture, coords, cells, atom_types, mixed_type)
+        rows = committee.rows(
+            frames if real_data is None else _labelled(frames, real_data), columns
+        )
+    steps = range(0, len(rows) * frequency, frequency)
+    if fname:
+        write_text(Path(fname), columns.heading("") + as_lines(steps, rows), append=True)
+    return np.column_stack([steps, rows])
+
+
+def _labelled(frames: Frames, real_data: Mapping[str, ArrayLike]) -> Frames:
+    count, atoms = len(frames), (frames.atype >= 0).sum(axis=1, keepdims=True)
+    layouts = {"energy": (1, atoms), "force": (3 * frames.natoms, 1), "virial": (9, atoms)}
+    if not real_data or not real_data.keys() <= layouts.keys():
+        raise InputError(f"real_data has the keys {list(real_data)}; it takes {list(layouts)}")
+    labels: dict[str, Any] = {}
+    for name, given in real_data.items():
+        values, (size, factor) = np.asarray(given, np.float64), layouts[name]
+        if values.size != count * size:
+            raise InputError(
+                f"real_data[{name!r}] has shape {values.shape}, but each of the {count} frames "
+                f"needs {size} values"
+            )
+        labels[name] = values.reshape(count, size) * factor
+    return replace(frames, **labels)
