@@ -15,7 +15,6 @@ from absl import app, flags
 from benchmarks import timing
 from benchmarks.deepmd_jobs import ROOT, THREADS, Library, read_config
 from benchmarks.deepmd_worker import load_water
-from jaxops.deepmd._inference.batches import tile_size
 
 PEER = flags.DEFINE_string("peer", None, "The Python of an environment with deepmd-kit[lmp].")
 DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared/deepmd"), "The reference data.")
@@ -117,7 +116,7 @@ def print_projection(few, many, per_ghost, total=10**6):
     for nodes in (1, 4, 16, 64):
         atoms = total / (nodes * CORES_PER_NODE)
         ghosts = DENSITY * ((atoms / DENSITY) ** (1 / 3) + 2 * GHOST_DEPTH) ** 3 - atoms
-        padding = tile_size(int(atoms), 2, 0)  # Half a tile for each of two types.
+        padding = 128 if atoms > 1024 else 64  # Half a tile for each of two types.
         network = MESSAGES * LATENCY + ghosts * BYTES_PER_GHOST * CORES_PER_NODE / BYTES_PER_SECOND
         step = per_call + per_atom * (atoms + padding) + per_ghost * ghosts + network
         cells = f"{atoms:,.0f}", f"{ghosts:,.0f}", f"{step * 1e3:.0f}"

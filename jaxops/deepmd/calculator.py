@@ -1,5 +1,7 @@
 """An ASE calculator for DeePMD models."""
 
+import copy
+from jaxops.deepmd._model.protocols import parameter_names
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -27,6 +29,8 @@ class DP(Calculator):
     If any of ``atoms.pbc`` is set, all three directions are periodic, so a slab needs vacuum, and
     gets a warning if it has less than the cutoff. Moving the atoms or the cell compiles nothing
     anew, unless a capacity has to grow, and the neighbour list is kept while they move little.
+    A model with parameters takes ``atoms.info["fparam"]``, and "aparam" from there or from
+    ``atoms.arrays``.
 
     Args:
         model: The path of the model file.
@@ -47,6 +51,7 @@ class DP(Calculator):
     dp: DeepPot
     type_dict: dict[str, int]
     _batcher: Batcher | None = None
+    _parameters: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -103,7 +108,8 @@ class DP(Calculator):
         architecture = self.dp._model.architecture
         if self._batcher is None or self._batcher.architecture is not architecture:
             self._batcher = Batcher(architecture, _SKIN * architecture.rcut)
-        frames = as_frames(architecture, current.positions, cell, types)
+        self._parameters = self._parameters_of(current)
+        frames = as_frames(architecture, current.positions, cell, types, **self._parameters)
         energy, forces, virial, *shares = self.dp._eval_frames(frames, atomic, self._batcher)
         self.results = {
             "energy": float(energy[0, 0]),
@@ -119,6 +125,16 @@ class DP(Calculator):
                 self.results["stresses"] = _stress(shares[1], current)
         elif "stress" in properties or "stresses" in properties:
             raise PropertyNotImplementedError("stress needs a periodic cell; set atoms.pbc")
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """What has changed since the last calculation, the model's parameters included."""
+        now = self._parameters_of(atoms)
+        changed = [key for key in now if not np.array_equal(now[key], self._parameters.get(key))]
+        return [*super().check_state(atoms, tol), *changed]
+
+    def _parameters_of(self, atoms: Atoms) -> dict[str, Any]:
+        stored, fitting = {**atoms.info, **atoms.arrays}, self.dp._model.architecture.fitting
+        return {name: copy.deepcopy(stored.get(name)) for name in parameter_names(fitting)}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_batcher"}

@@ -1,5 +1,7 @@
 """``jaxops-dp test``: a model's errors on labelled data, in deepmd-kit's figures."""
 
+from jaxops.deepmd._model.protocols import parameter_names
+from jaxops.deepmd._energy.parameters import check_parameters
 import contextlib
 from argparse import Namespace
 from collections import defaultdict
@@ -88,14 +90,16 @@ def _test(options: Namespace, details: Details | None) -> None:
 
         parity = ParityPlot(options.plot)
     potential = DeepPot(options.model, exact=options.exact)
+    fitting = potential._model.architecture.fitting
     systems = find_systems(
         system_locations(options),
         potential.get_type_map(),
-        labels=ALL_LABELS,
+        labels={*ALL_LABELS, *parameter_names(fitting)},
         label_keys=label_keys(options.label_keys),
     )
     warn_about_unsupported_files(systems)
     _check_labels(systems, options)
+    check_parameters(fitting, systems)
     # deepmd-kit's generator, so that a seed picks the same frames.
     random = np.random.RandomState(None if options.rand_seed is None else options.rand_seed % 2**32)
     limit, pooled = options.numb_test or None, Errors()

@@ -17,7 +17,7 @@ _LOG_LEVELS = ("ERROR", "WARNING", "INFO", "DEBUG")
 def make_parser() -> ArgumentParser:
     # Without abbreviations, a new option cannot make an old command line ambiguous.
     parser = ArgumentParser(
-        prog="jaxops-dp", description="Train and test DeePMD se_a potentials.", allow_abbrev=False
+        prog="jaxops-dp", description="Train and test DeePMD potentials.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"jaxops {__version__}")
     parser.add_argument(
@@ -266,6 +266,9 @@ def _neighbor_stat(parser: ArgumentParser) -> None:
         nargs="+",
         help="the types, in the model's order (default: those of the data)",
     )
+    parser.add_argument(
+        "--mixed-type", action="store_true", help="count all types together, as DPA-1 does"
+    )
 
 
 def _lammps(parser: ArgumentParser) -> None:
@@ -280,6 +283,10 @@ def _lammps(parser: ArgumentParser) -> None:
         default=[Path("model.dp")],
         help="the model, and any others for its deviation (default: model.dp)",
     )
+    for name, whose in (("--fparam", "the frame's"), ("--aparam", "every atom's")):
+        parser.add_argument(
+            name, metavar="X", nargs="+", type=_finite, help=f"{whose} parameters, if the model has any"
+        )
     _add_output(parser, "model.pkl")
     _add_exact(parser)
 

@@ -4,12 +4,16 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from collections.abc import Iterator
+from jaxops.deepmd._input import ModelInput
+from jaxops.deepmd._model.protocols import parameter_names
+from jaxops.deepmd._energy.parameters import parameter_statistics
 import numpy as np
 
 from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._commands.accuracy import label_keys, system_locations
 from jaxops.deepmd._commands.messages import log, show_results
-from jaxops.deepmd._data import find_systems, system_groups
+from jaxops.deepmd._data import Frames, find_systems, system_groups
 from jaxops.deepmd._data.folders import split_location
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.model import Model
@@ -77,13 +81,19 @@ def _fitted(model: Model, options: Namespace, output: Path) -> Model:
     for location in locations:
         check_distinct({"the data": split_location(location)[0], "--output": output})
     keys = label_keys(options.label_keys)
-    systems = find_systems(
-        locations, a.type_map, ntypes=a.ntypes, labels=_ENERGIES, label_keys=keys
-    )
-    limit = options.numb_batch or None
-    frames = (part for system in system_groups(systems) for part in system.chunks(limit))
+    labels = {*_ENERGIES, *parameter_names(a.fitting)}
+    systems = find_systems(locations, a.type_map, ntypes=a.ntypes, labels=labels, label_keys=keys)
+
+    def frames() -> Iterator[Frames]:
+        for system in system_groups(systems):
+            yield from system.chunks(options.numb_batch or None)
+
+    if options.mode == "set":
+        least_std = model.model_def_script.get("data_stat_protect", ModelInput.data_stat_protect)
+        measured = parameter_statistics(a.fitting, frames(), least_std)
+        model = replace(model, statistics=model.statistics | measured)
     rcond = model.model_def_script.get("fitting_net", {}).get("rcond")
-    fit = fit_bias(model, frames, options.mode, rcond, exact=options.exact)
+    fit = fit_bias(model, frames(), options.mode, rcond, exact=options.exact)
     if not len(fit.counts):
         raise InputError(f"{locations[0]} has no energies to fit the bias to")
     for kind in np.flatnonzero(~fit.counts.any(axis=0)):

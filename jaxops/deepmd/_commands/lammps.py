@@ -3,6 +3,8 @@
 from argparse import Namespace
 from pathlib import Path
 
+from jaxops.deepmd._inference.arguments import as_parameters
+from jaxops.deepmd._inference.model_devi import check_alike
 from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._commands.messages import log, show_results
 from jaxops.deepmd._errors import InputError
@@ -18,15 +20,15 @@ def run(options: Namespace) -> int:
         check_distinct({"--model": path, "--output": output})
     _check_output(output)
     models = [read_model(path) for path in paths]
-    names = [element_names(model.architecture) for model in models]
-    for path, own in zip(paths, names, strict=True):
-        if own != names[0]:
-            raise InputError(
-                f"the models need the same types, but {paths[0]} has {names[0]} and {path} {own}"
-            )
+    check_alike(list(map(str, paths)), [model.architecture for model in models])
+    for model in models:
+        try:
+            as_parameters(model.architecture, options.fparam, options.aparam, 1, 1)
+        except InputError as error:
+            raise InputError(f"--{error}") from None
     lines = pair_lines(str(output), models[0].architecture) + DEVIATION_LINES * (len(models) > 1)
     Backup().keep(output)
-    write_atomically(output, to_pickle(models, options.exact))
+    write_atomically(output, to_pickle(models, options.exact, options.fparam, options.aparam))
     log.info(
         "wrote %s. Use it with `units metal` and these lines, in which pair_coeff names the "
         "element of each LAMMPS type, in LAMMPS's order:",

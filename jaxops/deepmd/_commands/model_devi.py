@@ -2,6 +2,8 @@
 
 from argparse import Namespace
 
+from jaxops.deepmd._model.protocols import parameter_names
+from jaxops.deepmd._energy.parameters import check_parameters
 from jaxops.deepmd._commands.accuracy import label_keys
 from jaxops.deepmd._commands.messages import log
 from jaxops.deepmd._data import System, find_systems, system_groups
@@ -20,13 +22,15 @@ def run(options: Namespace) -> int:
     committee = Committee(options.models, exact=options.exact)
     if len({path.resolve() for path in options.models}) == 1 and not options.real_error:
         log.warning("one model always agrees with itself; give several to -m")
+    fitting = committee.architecture.fitting
     systems = find_systems(
         options.system,
         committee.architecture.type_map,
         ntypes=committee.architecture.ntypes,
-        labels=_LABELS if options.real_error else (),
+        labels={*_LABELS * options.real_error, *parameter_names(fitting)},
         label_keys=label_keys(options.label_keys),
     )
+    check_parameters(fitting, systems)
     if options.real_error:
         _check_labels(systems)
     has_rows = options.output.is_file() and options.output.stat().st_size > 0

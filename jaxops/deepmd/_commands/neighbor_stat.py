@@ -15,11 +15,12 @@ def run(options: Namespace) -> int:
         raise InputError(f"--type-map is {options.type_map}, but its names must all differ")
     systems = find_systems(options.system, options.type_map, labels=())
     survey = combined(survey_each(systems, options.rcut))
-    closest = survey.min_distance
+    closest, counts = survey.min_distance, survey.neighbors
+    most = [counts.total] if options.mixed_type else list(counts.by_type)
     show_results(
         f"type_map: {list(systems[0].type_map)}",
         "min_nbor_dist: " + (f"{closest:f}" if math.isfinite(closest) else "beyond the cutoff"),
-        f"max_nbor_size: {list(survey.neighbors.by_type)}",
-        f'sel with the margin of "auto": {list(auto_sel(survey.neighbors.by_type))}',
+        f"max_nbor_size: {most}",
+        f'sel with the margin of "auto": {list(auto_sel(most))}',
     )
     return 0

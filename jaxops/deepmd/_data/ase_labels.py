@@ -1,5 +1,6 @@
 """From ASE's `Atoms` to the arrays of one frame, whatever keys its labels are under."""
 
+import math
 import re
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +11,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from jaxops._neighbors.checks import name_atoms
 from jaxops.deepmd._data.ase_files import NUMBERED_TYPES
-from jaxops.deepmd._data.frames import ALL_LABELS
+from jaxops.deepmd._data.frames import ALL_LABELS, PARAMETERS
 from jaxops.deepmd._data.raw_text import numbers
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import LabelKeys
@@ -23,7 +24,7 @@ _DEFAULT_KEYS = {
     "virial": ("virial", "virials"),
     "stress": ("stress",),
     "atom_energy": ("energies", "atom_ener"),
-    "atom_pref": ("atom_pref",),
+    **{name: (name,) for name in ("atom_pref", *PARAMETERS)},
 }
 _LOOKALIKES = {"energy": "energy", "force": "force", "virial": "virial|stress$"}
 _NOT_LABELS = ("numbers", "positions", NUMBERED_TYPES)
@@ -37,7 +38,8 @@ class LabelFinder:
         if not {"virial", "stress"}.isdisjoint(dict(label_keys)):
             keys |= {"virial": (), "stress": ()} | dict(label_keys)
         self._labels = [label for label in ALL_LABELS if label in labels]
-        wanted = {*self._labels, *["stress"] * ("virial" in labels)}
+        self._parameters = [name for name in PARAMETERS if name in labels]
+        wanted = {*self._labels, *self._parameters, *["stress"] * ("virial" in labels)}
         self._keys = {quantity: names for quantity, names in keys.items() if quantity in wanted}
         self.found_keys: dict[str, None] = {}  # In the order in which they were met.
         self.used_keys: dict[tuple[str, str], None] = {}  # Each with its quantity before it.
@@ -55,6 +57,13 @@ class LabelFinder:
             value = self._virial(stored, atoms) if is_virial else self._find(label, stored, atoms)
             if value is not None:
                 arrays[label] = value
+        for name in self._parameters:
+            if key := _first_present(self._keys[name], stored):
+                rows = (len(atoms),) if name == "aparam" else ()
+                values = _checked(key, stored[key], None, bool(rows) and key in atoms.arrays)
+                if not values.size or values.size % math.prod(rows):
+                    raise InputError(f"{key} has {values.size} values, for {len(atoms)} atoms")
+                arrays[name] = values.reshape(*rows, -1)
         return arrays
 
     def missing_labels(self) -> list[str]:
@@ -106,12 +115,12 @@ def _first_present(keys: tuple[str, ...], stored: dict[str, Any]) -> str | None:
 
 
 def _checked(
-    key: str, value: Any, shapes: list[tuple[int, ...]], per_atom: bool = False
+    key: str, value: Any, shapes: list[tuple[int, ...]] | None, per_atom: bool = False
 ) -> np.ndarray:
     array = np.asarray(numbers(value.split(), key) if isinstance(value, str) else value)
     if array.dtype.kind not in "fiu":
         raise InputError(f"{key} is {str(value)[:40]}, but it must hold numbers")
-    if array.shape not in shapes:
+    if shapes and array.shape not in shapes:
         wanted = " or ".join(map(str, shapes)) if shapes[0] else "that of one number"
         raise InputError(f"the shape of {key} is {array.shape}, but it must be {wanted}")
     if (wrong := ~np.isfinite(array)).any():

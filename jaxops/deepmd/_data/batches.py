@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxops.deepmd._data import sampling
-from jaxops.deepmd._data.frames import Frames
+from jaxops.deepmd._data.frames import Frames, merged
 from jaxops.deepmd._data.shuffle import Shuffle
 from jaxops.deepmd._data.system import System
 from jaxops.deepmd._errors import InputError
@@ -18,7 +18,7 @@ _DRAWING, _SHUFFLING = range(2)
 
 
 class BatchStream:
-    """Draws a system, then that system's next frames.
+    """Draws a system, then that system's next frames. A "mixed:n" batch is n such draws.
 
     The sequence is a function of the seed alone, so `position` is all that a checkpoint needs.
     """
@@ -26,6 +26,8 @@ class BatchStream:
     def __init__(self, systems: Sequence[System], options: DataInput, seed: int) -> None:
         self.systems = sampling.kept_systems(systems, options)
         self.batch_sizes = sampling.batch_sizes(self.systems, options)
+        self.draws_per_batch = sampling.draws_per_batch(options)
+        self.least_natoms = min(system.natoms for system in self.systems)
         self._seed = seed
         sized = list(zip(self.systems, self.batch_sizes, strict=True))
         self._set_starts = [_set_starts(system, size) for system, size in sized]
@@ -40,11 +42,11 @@ class BatchStream:
     @property
     def position(self) -> int:
         """How many batches have been drawn."""
-        return self._position
+        return self._position // self.draws_per_batch
 
     def seek(self, position: int) -> None:
         """Continue as if ``position`` batches had been drawn. No frame is read."""
-        self._position = position
+        self._position = position = position * self.draws_per_batch
         self._taken = np.zeros(len(self.systems), np.int64)
         for first in range(0, position + 1, _DRAWS_PER_BLOCK):
             self._draws = self._draw_systems(first // _DRAWS_PER_BLOCK)
@@ -54,6 +56,10 @@ class BatchStream:
         return self
 
     def __next__(self) -> Frames:
+        drawn = [self._draw() for _ in range(self.draws_per_batch)]
+        return merged(drawn) if len(drawn) > 1 else drawn[0]
+
+    def _draw(self) -> Frames:
         system = int(self._draws[self._position % _DRAWS_PER_BLOCK])
         frames = self.systems[system].read(*self._choose(system, int(self._taken[system])))
         self._taken[system] += 1
@@ -68,7 +74,7 @@ class BatchStream:
         A batch that repeats the one before is the same object, so it must not be changed.
         """
         previous, frames = None, None
-        for count in range(nbatch):
+        for count in range(nbatch * self.draws_per_batch):
             set_index, index = self._choose(system_index, count)
             if frames is None or previous != (set_index, index.tolist()):
                 previous = set_index, index.tolist()

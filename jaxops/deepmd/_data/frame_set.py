@@ -8,17 +8,18 @@ import numpy as np
 from jaxops._neighbors.checks import name_atoms
 from jaxops.deepmd._data.atom_types import PADDING, TypeTranslation
 from jaxops.deepmd._data.folders import Folder, holds
-from jaxops.deepmd._data.frames import ALL_LABELS, Frames
+from jaxops.deepmd._data.frames import ALL_LABELS, PARAMETERS, Frames
 from jaxops.deepmd._data.raw_text import TextArray
 from jaxops.deepmd._data.stored_arrays import FrameRows, StoredArray, frame_count
 from jaxops.deepmd._errors import InputError
 
 _FILE_STEMS = {"atom_energy": "atom_ener", "atype": "real_atom_types"}
-_PER_ATOM = {"coord": (3,), "force": (3,), "atom_energy": (), "atom_pref": (), "atype": ()}
+_PER_ATOM: dict[str, tuple[int, ...]] = {"coord": (3,), "force": (3,)}
+_PER_ATOM |= dict.fromkeys(("atom_energy", "atom_pref", "aparam", "atype"), ())
 _PER_FRAME = {"box": (3, 3), "energy": (), "virial": (3, 3), "numb_copy": ()}
-# What deepmd-kit reads for the models and losses that jaxops lacks.
+# What deepmd-kit reads for other models and losses.
 _UNSUPPORTED_STEMS = (
-    *("fparam", "aparam", "charge_spin", "spin", "efield"),
+    *(*PARAMETERS, "charge_spin", "spin", "efield"),
     *("force_mag", "hessian", "drdq", "atom_ener_coeff", "energy_dipole", "dos", "atom_dos"),
     *("dipole", "atom_dipole", "atomic_dipole", "atomic_weight", "atomic_population"),
     *("polarizability", "atom_polarizability", "atomic_polarizability"),
@@ -40,7 +41,7 @@ class FrameSet:
             *required,
             "atype",
             "numb_copy",
-            *(label for label in ALL_LABELS if label in labels),
+            *(label for label in (*ALL_LABELS, *PARAMETERS) if label in labels),
         ):
             file = _FILE_STEMS.get(field, field) + suffix
             if holds(folder, file):
@@ -52,7 +53,7 @@ class FrameSet:
         self.labels = frozenset(self._arrays).intersection(ALL_LABELS)
         self.mixed = "atype" in self._arrays
         self.unsupported_files = [
-            stem + suffix for stem in _UNSUPPORTED_STEMS if stem + suffix in folder.files
+            stem + suffix for stem in _UNSUPPORTED_STEMS if stem + suffix in folder.files and stem not in labels
         ]
         self._copies = self._read_copies() if "numb_copy" in self._arrays else None
         self._arrays.pop("numb_copy", None)
@@ -90,6 +91,11 @@ class FrameSet:
                 self._arrays["coord"].shape
             )
             return (self._natoms, 3 if repeated else 1)
+        if field in PARAMETERS:  # The file's size tells their number, which the model checks.
+            inner = (self._natoms,) if field == "aparam" else ()
+            frames = max(1, math.prod(self._arrays["coord"].shape) // (3 * self._natoms))
+            count = math.prod(self._arrays[field].shape) // (frames * math.prod(inner))
+            return (*inner, max(1, count))
         return _PER_FRAME[field] if field in _PER_FRAME else (self._natoms, *_PER_ATOM[field])
 
     def _count_frames(self) -> int:

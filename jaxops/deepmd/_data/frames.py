@@ -1,19 +1,24 @@
 """A batch of frames in memory."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jaxops.deepmd._parsing.values import MAX_RCUT
+
 LABELS = ("energy", "force", "virial", "atom_energy")  # Those that a model predicts.
 ALL_LABELS = (*LABELS, "atom_pref")
+PARAMETERS = ("fparam", "aparam")  # Inputs of a model that are read as labels are.
 
 
 @dataclass(frozen=True, eq=False)
 class Frames:
     """F frames of N atoms from one set, in float64, with the atoms in the order of the files.
 
-    A missing label is None. Padding atoms have type -1 and zero coordinates and labels.
+    A missing label is None, or NaN where `merged` frames differ. Padding atoms have type -1 and
+    zero coordinates and labels.
     """
 
     coord: np.ndarray  # (F, N, 3)
@@ -24,6 +29,8 @@ class Frames:
     virial: np.ndarray | None = None  # (F, 3, 3)
     atom_energy: np.ndarray | None = None  # (F, N)
     atom_pref: np.ndarray | None = None  # (F, N), the weight of each atom's force error
+    fparam: np.ndarray | None = None  # (F, P)
+    aparam: np.ndarray | None = None  # (F, N, Q)
     source: str = ""  # The set that holds the frames.
     index: np.ndarray | None = None  # (F,), each frame's position in that set, or in ASE's file
 
@@ -47,3 +54,29 @@ class Frames:
         """Name a frame of this batch as the user would look for it."""
         position = f"frame {frame if self.index is None else self.index[frame]}"
         return f"{self.source}, {position}" if self.source else position
+
+
+def merged(parts: Sequence[Frames]) -> Frames:
+    """Single frames of any sets as one batch, padded to the largest and named after the first."""
+    if any(part.box is not None for part in parts):
+        parts = [_in_vacuum(part) if part.box is None else part for part in parts]
+    natoms, arrays = max(part.natoms for part in parts), {}
+    for name in ("coord", "atype", "box", "index", *ALL_LABELS, *PARAMETERS):
+        own = [getattr(part, name) for part in parts]
+        if (example := next((x for x in own if x is not None), None)) is None:
+            continue
+        is_per_atom = name not in ("box", "index", "energy", "virial", "fparam")
+        shape = (natoms, *example.shape[2:]) if is_per_atom else example.shape[1:]
+        whole = np.full((len(parts), *shape), -1 if name == "atype" else 0, example.dtype)
+        for row, values in enumerate(own):
+            if values is None:
+                whole[row] = np.nan
+            else:
+                whole[(row, *map(slice, values.shape[1:]))] = values[0]
+        arrays[name] = whole
+    return Frames(source=parts[0].source, **arrays)
+
+
+def _in_vacuum(frame: Frames) -> Frames:
+    """An open frame in a cell across which no cutoff reaches."""
+    return replace(frame, box=np.diag(np.ptp(frame.coord[0], axis=0) + MAX_RCUT)[None])

@@ -1,5 +1,6 @@
 """From a training input to its two streams of batches."""
 
+from jaxops.deepmd._model.protocols import parameter_names
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -56,7 +57,8 @@ def _find(config: TrainingInput, data: DataInput, type_map: Sequence[str] | None
         ntypes=config.model.ntypes,
         set_prefix=data.set_prefix,
         label_keys=data.label_keys or config.training_data.label_keys,
-        labels=config.loss.labels | {"energy"},  # The energy bias needs energies, loss or not.
+        # The energy bias needs energies, loss or not.
+        labels=config.loss.labels | {"energy"} | parameter_names(config.model.fitting),
     )
 
 

@@ -18,17 +18,22 @@ def kept_systems(systems: Sequence[System], options: DataInput) -> list[System]:
     rule = options.batch_size
     if not (isinstance(rule, BatchRule) and rule.kind == "filter"):
         return list(systems)
-    kept = [system for system in systems if system.natoms <= rule.atoms]
+    kept = [system for system in systems if system.natoms <= rule.size]
     if not kept:
         raise InputError(
-            f'batch_size is "filter:{rule.atoms}", which drops every system; '
+            f'batch_size is "filter:{rule.size}", which drops every system; '
             f"the smallest has {min(system.natoms for system in systems)} atoms"
         )
     return kept
 
 
+def draws_per_batch(options: DataInput) -> int:
+    rule = options.batch_size
+    return rule.size if isinstance(rule, BatchRule) and rule.kind == "mixed" else 1
+
+
 def batch_sizes(systems: Sequence[System], options: DataInput) -> tuple[int, ...]:
-    """Frames per batch, for each system."""
+    """The frames that one draw takes from each system."""
     rule = options.batch_size
     if isinstance(rule, int):
         return (rule,) * len(systems)
@@ -36,9 +41,11 @@ def batch_sizes(systems: Sequence[System], options: DataInput) -> tuple[int, ...
         groups = system_groups(systems)
         _check_length("batch_size", rule, groups)
         return tuple(size for size, group in zip(rule, groups, strict=True) for _ in group.systems)
+    if rule.kind == "mixed":
+        return (1,) * len(systems)
     if rule.kind == "auto":
-        return tuple(-(-rule.atoms // system.natoms) for system in systems)
-    return tuple(max(1, rule.atoms // system.natoms) for system in systems)
+        return tuple(-(-rule.size // system.natoms) for system in systems)
+    return tuple(max(1, rule.size // system.natoms) for system in systems)
 
 
 def probabilities(systems: Sequence[System], batches: np.ndarray, options: DataInput) -> np.ndarray:

@@ -27,12 +27,14 @@ class Survey:
 
     neighbors: NeighborCounts
     max_type_counts: tuple[int, ...]  # Atoms of each type in one frame.
+    most_types: int  # In one frame.
     min_distance: float = math.inf  # Infinite if no pair is within the cutoff.
 
     def __or__(self, other: "Survey") -> "Survey":
         return Survey(
             self.neighbors | other.neighbors,
             tuple(map(max, self.max_type_counts, other.max_type_counts)),
+            max(self.most_types, other.most_types),
             min(self.min_distance, other.min_distance),
         )
 
@@ -78,7 +80,7 @@ def survey_frames(found: NeighborList, ntypes: int) -> list[Survey]:
     atoms = np.add.reduceat(counts[:, ntypes + 1 :], starts).tolist()
     closest = float(found.extremes.closest)
     return [
-        Survey(NeighborCounts.of(x), tuple(y), closest) for x, y in zip(most, atoms, strict=True)
+        Survey(NeighborCounts.of(x), tuple(y), len(y) - y.count(0), closest) for x, y in zip(most, atoms, strict=True)
     ]
 
 

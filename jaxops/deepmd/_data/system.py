@@ -164,7 +164,7 @@ def warn_about_unsupported_files(systems: Sequence[System]) -> None:
         others = f" and {len(sets) - 1} more" * (len(sets) > 1)
         warnings.warn(
             f"passing over {', '.join(files)} in {next(iter(sets))}{others}: "
-            "no model or loss of jaxops uses such data",
+            "neither this model nor its loss uses such data",
             stacklevel=1,
         )
 

@@ -217,7 +217,7 @@ class TrajectoryReader:
         doubts = []
         for file in self._files:
             lookalikes, is_unlabelled = file.finder.lookalikes(), not file.finder.used_keys
-            if lookalikes or (self._labels and is_unlabelled):
+            if lookalikes or (file.finder.missing_labels() and is_unlabelled):
                 missing = " or ".join(lookalikes) or "labels"
                 doubts.append(
                     f"{_keys_of(file)}, and so no {missing}. Name other keys than ASE's with "

@@ -71,9 +71,15 @@ def atoms_in_memory(architecture: Architecture, neighbors: int, share: float) ->
     return memory and max(1, int(share * memory / _bytes_per_atom(architecture, neighbors)))
 
 
+def atoms_on_cpu(architecture: Architecture, neighbors: int, pairs: int, values: int) -> int:
+    """A chunk of at most so many `pairs`, and `values` that a descriptor without a table computes."""
+    d, atoms = architecture.descriptor, pairs // neighbors
+    return max(1, atoms if d.embedding_count else min(atoms, values // d.values_per_atom(neighbors)))
+
+
 def _bytes_per_atom(a: Architecture, neighbors: int) -> int:
     """An estimate from above for either embedding, as if in float64 and with little fusion."""
-    direct = 5 * neighbors * sum(layer.n_out for layer in a.descriptor.layers)
+    direct = 5 * a.descriptor.values_per_atom(neighbors)
     tabulated = 4 * TERMS * (2 * neighbors + 2 * a.ntypes * MAX_PIECES)
     fitting = 4 * sum(layer.n_in for layer in a.fitting.layers)
     copied_weights = count_weights(a.fitting.layers) // _USUAL_TILE

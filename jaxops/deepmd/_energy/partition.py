@@ -49,6 +49,11 @@ class Partitioner:
         self._programs = programs_for(model.architecture)
 
     @property
+    def is_wanted(self) -> bool:
+        """Whether the descriptor has nets of one scalar, so that a missing table is news."""
+        return self.model.architecture.descriptor.embedding_count > 0
+
+    @property
     def obstacle(self) -> str:
         """Why there is no table, for the log."""
         if self._kinked:
@@ -61,7 +66,7 @@ class Partitioner:
     @property
     def is_possible(self) -> bool:
         """Whether the architecture allows a table at all."""
-        return bool(self._sizes) and not self._kinked
+        return self.is_wanted and bool(self._sizes) and not self._kinked
 
     @property
     def _sizes(self) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from jaxops.deepmd._energy.chunks import fold_chunks
 from jaxops.deepmd._energy.pair_sources import PairSource, Rows
 from jaxops.deepmd._energy.tiles import Tiles, Tiling
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import Operands, energies_and_gradient, isolated_outputs
+from jaxops.deepmd._model.atom_energies import Operands, energies_and_gradient, isolated_outputs, listed_pairs, pair_term_gradient
 from jaxops.deepmd._model.embedding.tabulated import TableError
 from jaxops.deepmd._model.pairs import Pairs
 
@@ -55,9 +55,9 @@ def predict(
         centres = tiles.centres[chunk]
         rows, needed = source.rows(chunk, centres.ravel())
         pairs, real = as_pairs(architecture, rows, tiles, tiling, chunk), centres >= 0
-        energies, gradient, error = energies_and_gradient(architecture, model, pairs, real)
-        energies -= jnp.where(real, take(isolated, pairs.centre_type)[:, None], 0)
         counts = jnp.append(pairs.count_by_type(architecture.ntypes).max(axis=(0, 1)), needed)
+        pairs = listed_pairs(architecture, pairs)
+        energies, gradient, error = energies_and_gradient(architecture, model, pairs, isolated, real)
         sums = sums._replace(
             atom_energy=add_to_atoms(sums.atom_energy, centres, energies),
             neighbor_counts=jnp.maximum(sums.neighbor_counts, counts),
@@ -70,14 +70,18 @@ def predict(
                 pair_gradient=sums.pair_gradient.at[chunk].set(slope.astype(dtype))
             )
         # The gradient is zero in empty slots, so it does not matter where those are added.
-        centres = centres.ravel()
-        products = [gradient * along for along in jnp.unstack(pairs.xyz.reshape(gradient.shape))]
+        centres, xyz = centres.ravel(), pairs.xyz.reshape(gradient.shape)
         force = add_to_atoms(sums.force, centres, gradient.sum(axis=-1).T)
         force = add_to_atoms(force, rows.neighbor, -slope)
-        owners = rows.neighbor
         if results == "forces":
-            owners, products = centres, [product.sum(axis=-1) for product in products]
-        virial = add_to_atoms(sums.virial, owners, -jnp.moveaxis(jnp.stack(products, -1), 0, -2))
+            virial = _add_virial(sums.virial, centres, gradient, xyz)
+        elif architecture.short_range and not architecture.descriptor.mixes_types:
+            # deepmd-kit has such a model in TensorFlow alone, where both atoms share a pair term.
+            half = pair_term_gradient(architecture, model, pairs).reshape(xyz.shape) / 2
+            virial = _add_virial(sums.virial, centres, half, xyz)
+            virial = _add_virial(virial, rows.neighbor, gradient - half, xyz)
+        else:
+            virial = _add_virial(sums.virial, rows.neighbor, gradient, xyz)
         return sums._replace(force=force, virial=virial)
 
     shapes: list[Any] = [(natoms,), (natoms, 3), (natoms, 3, 3), None]
@@ -89,6 +93,14 @@ def predict(
     return fold_chunks(add_chunk, start, tiling.chunks if used_chunks is None else used_chunks)
 
 
+def _add_virial(sums: jax.Array, owners: jax.Array, gradient: jax.Array, xyz: jax.Array) -> jax.Array:
+    """Give each pair's virial to its owner. There is one for each row, or for each slot."""
+    products = [gradient * along for along in jnp.unstack(xyz)]
+    if owners.ndim == 1:
+        products = [product.sum(axis=-1) for product in products]
+    return add_to_atoms(sums, owners, -jnp.moveaxis(jnp.stack(products, -1), 0, -2))
+
+
 def as_pairs(
     architecture: Architecture, rows: Rows, tiles: Tiles, tiling: Tiling, chunk: Any
 ) -> Pairs:
@@ -98,6 +110,8 @@ def as_pairs(
         rows.xyz.astype(architecture.dtype).reshape(3, *shape),
         rows.neighbor_type.reshape(shape),
         tiles.types[chunk] if fixed is None else np.array(fixed, np.int32),
+        None if tiles.parameters is None else tiles.parameters[chunk],
+        tiling.most_types,
     )
 
 

@@ -21,6 +21,10 @@ _LARGEST_TILE = 128
 class Tiles(NamedTuple):
     centres: Any  # (chunks, B, Z) int32, atoms padded with -1
     types: Any  # (chunks, B) int32
+    parameters: Any = None  # (chunks, B, Z, P + Q), for a model that takes any.
+
+    def with_parameters(self, by_atom: np.ndarray | None) -> "Tiles":
+        return self if by_atom is None else self._replace(parameters=by_atom[self.centres])
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Tiling:
     size: int
     # The tiles' types, if there is one chunk and they never change. No weights are copied then.
     fixed_types: tuple[int, ...] | None = None
+    most_types: int | None = None  # In one frame, where the descriptor mixes types.
 
     @property
     def centres(self) -> int:
@@ -74,9 +79,14 @@ def cheapest_tiling(
     chunk_atoms: int,
     devices: int = 1,
     may_fix_types: bool = True,
+    most_types: int | None = None,
 ) -> Tiling:
     """One device's share of batches that have at most so many atoms, and so many of each type."""
     atoms, counts = (np.array(column) for column in zip(*set(batches), strict=True))
+    if architecture.descriptor.mixes_types:  # No nets are selected, so each atom is a tile.
+        share = math.ceil(atoms.max() / devices)
+        chunks = whole_loops(math.ceil(share / chunk_atoms))
+        return Tiling(chunks, math.ceil(share / chunks), 1, most_types=most_types)
     is_fixed = (
         may_fix_types and devices == len(atoms) == 1 and counts.sum() == atoms[0] <= chunk_atoms
     )

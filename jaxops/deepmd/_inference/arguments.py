@@ -1,5 +1,6 @@
 """The coordinates, cells and types that a user passes, as a batch of frames or as pairs."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from jaxops.deepmd._model.architecture import Architecture
 
 
 def as_frames(
-    architecture: Architecture, coords: Any, cells: Any, atom_types: Any, mixed_type: bool = False
+    architecture: Architecture, coords: Any, cells: Any, atom_types: Any, mixed_type: bool = False, fparam: Any = None, aparam: Any = None
 ) -> Frames:
     """Check the shapes and the types. The geometry is left to the neighbour search."""
     atype = _type_indices(architecture, atom_types, mixed_type)
@@ -22,11 +23,43 @@ def as_frames(
         if array is not None and len(array) not in (1, len(coord)):
             raise InputError(f"coords has {len(coord)} frames, but {name} has {len(array)}")
     atype = np.broadcast_to(atype, coord.shape[:2])
-    return Frames(coord, atype, None if box is None else np.broadcast_to(box, (len(coord), 3, 3)))
+    box = None if box is None else np.broadcast_to(box, (len(coord), 3, 3))
+    frame, atomic = as_parameters(architecture, fparam, aparam, *atype.shape)
+    return Frames(coord, atype, box, fparam=frame, aparam=atomic)
+
+
+def as_parameters(
+    architecture: Architecture, fparam: Any, aparam: Any, frames: int, atoms: int
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """As (F, P) and (F, N, Q), from values for each frame and atom, or from one set for all."""
+    fitting = architecture.fitting
+    return (
+        _parameter("fparam", fparam, (frames, fitting.numb_fparam), fitting.default_fparam is None),
+        _parameter("aparam", aparam, (frames, atoms, fitting.numb_aparam), True),
+    )
+
+
+def _parameter(name: str, value: Any, shape: tuple[int, ...], is_needed: bool) -> np.ndarray | None:
+    if value is None:
+        if shape[-1] and is_needed:
+            raise InputError(f"{name} is missing, but the model's numb_{name} is {shape[-1]}")
+        return None
+    if not shape[-1]:
+        raise InputError(f"{name} was given, but this model takes none")
+    array, layouts = _real_array(name, value), [shape[start:] for start in range(len(shape))]
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds {array[~np.isfinite(array)][0]}, which is not finite")
+    for layout in layouts:
+        # With more than one axis, the last must hold whole entries, or the array may be transposed.
+        if array.size == math.prod(layout) and (array.ndim < 2 or not array.shape[-1] % shape[-1]):
+            return np.broadcast_to(array.reshape(layout), shape)
+    raise InputError(
+        f"{name} has shape {array.shape}; it must be {' or '.join(map(str, layouts))}, or flat"
+    )
 
 
 def as_pair_list(
-    architecture: Architecture, rij: Any, centre: Any, atom_types: Any, neighbor_types: Any
+    architecture: Architecture, rij: Any, centre: Any, atom_types: Any, neighbor_types: Any, fparam: Any, aparam: Any
 ) -> PairList:
     """Check the shapes, the centres and the types. The geometry is left to the evaluator."""
     rij, centre = _real_array("rij", rij), _as_array("centre", centre)
@@ -53,6 +86,7 @@ def as_pair_list(
         centre.astype(np.int32, copy=False),
         _known_types(architecture, atoms, "atom_types: atom"),
         _known_types(architecture, neighbors, "neighbor_types: pair"),
+        *as_parameters(architecture, fparam, aparam, 1, len(atoms)),
     )
 
 

@@ -20,7 +20,7 @@ from jaxops.deepmd._model.architecture import Architecture
 
 MEMORY_SHARE = 1 / 8  # Of an accelerator, for a chunk.
 _MOST_PAIRS_IN_TILE = 2**16
-_USUAL_TYPES = 4
+USUAL_TYPES = 4
 
 
 class Batch(NamedTuple):
@@ -30,10 +30,13 @@ class Batch(NamedTuple):
     neighbors: NeighborList
 
 
-def tile_size(atoms: int, ntypes: int, neighbors: int) -> int:
+def tile_size(architecture: Architecture, atoms: int, neighbors: int) -> int:
     """Larger tiles copy fewer weights and pad more. The few sizes suit any composition."""
+    if architecture.descriptor.mixes_types:
+        return 1
+    ntypes = architecture.ntypes
     by_atoms = 128 if atoms > LEAST_ATOMS else 64 if atoms > 32 * ntypes else 32
-    is_sparse = ntypes > 2 * _USUAL_TYPES and atoms < 16 * ntypes
+    is_sparse = ntypes > 2 * USUAL_TYPES and atoms < 16 * ntypes
     return min(8 if is_sparse else by_atoms, round_down(_MOST_PAIRS_IN_TILE / max(neighbors, 1)))
 
 
@@ -54,13 +57,13 @@ class Batcher:
         capacity = max(LEAST_ATOMS, round_down(in_memory or 0))
         # Sizes follow the whole call, so that a short last batch compiles nothing.
         atoms = max(frames.natoms, min(frames.atype.size, capacity))
-        padding = min(a.ntypes, _USUAL_TYPES) * tile_size(atoms, a.ntypes, 0)
+        padding = min(a.ntypes, USUAL_TYPES) * tile_size(a, atoms, 0) * (not a.descriptor.mixes_types)
         together = max(1, (capacity - padding) // max(frames.natoms, ATOMS_PER_FRAME))
         least_size = min(together, len(frames)) * frames.natoms + padding
         for start in range(0, len(frames), together):
             part = frames[start : start + together]
             geometry = Geometry([part], a.rcut)
-            size = tile_size(atoms, a.ntypes, self._search.expected_capacity(geometry))
+            size = tile_size(a, atoms, self._search.expected_capacity(geometry))
             centres, types = sort_into_tiles(geometry.atype, size)
             batch = Batch(part, centres, types, self._search(geometry, centres.ravel(), least_size))
             self._kept = batch if self._search.skin else None

@@ -77,8 +77,8 @@ class DeepPot:
         cells: ArrayLike | None,
         atom_types: ArrayLike,
         atomic: bool = False,
-        fparam: None = None,
-        aparam: None = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
         mixed_type: bool = False,
     ) -> tuple[np.ndarray, ...]:
         """Evaluate F frames of N atoms.
@@ -89,8 +89,9 @@ class DeepPot:
                 or None for open boundaries.
             atom_types: (N,) indices into the model's type map, or names from it.
             atomic: Also return each atom's energy and virial.
-            fparam: Must be None; models with frame parameters are not supported.
-            aparam: Must be None; nor are those with atomic parameters.
+            fparam: For a model with P frame parameters: (F, P), or (P,) for all frames. None
+                takes the model's ``default_fparam``.
+            aparam: For one with Q atomic parameters: (F, N, Q), (N, Q) or (Q,).
             mixed_type: ``atom_types`` is (F, N), and -1 marks a padding atom.
 
         Returns:
@@ -104,11 +105,8 @@ class DeepPot:
         Warns:
             UserWarning: If an atom has more neighbours than ``sel``, with the value needed.
         """
-        for name, value in [("fparam", fparam), ("aparam", aparam)]:
-            if value is not None:
-                raise InputError(f"{name} was given, but this model takes none")
         with own_settings():
-            frames = as_frames(self._model.architecture, coords, cells, atom_types, mixed_type)
+            frames = as_frames(self._model.architecture, coords, cells, atom_types, mixed_type, fparam, aparam)
             return self._eval_frames(frames, bool(atomic))
 
     def _eval_frames(
@@ -122,7 +120,7 @@ class DeepPot:
         return (*totals, energies[..., None], virials) if atomic else totals
 
     def eval_pairs(
-        self, rij: ArrayLike, centre: ArrayLike, atom_types: ArrayLike, neighbor_types: ArrayLike
+        self, rij: ArrayLike, centre: ArrayLike, atom_types: ArrayLike, neighbor_types: ArrayLike, *, fparam: ArrayLike | None = None, aparam: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Evaluate N atoms from the P pairs of a full neighbour list, as an MD engine has it.
 
@@ -135,6 +133,8 @@ class DeepPot:
             centre: (P,) indices into ``atom_types``.
             atom_types: (N,) indices into the model's type map, or names from it.
             neighbor_types: (P,) likewise, for each pair's neighbour.
+            fparam: As for `eval`, for one frame.
+            aparam: Likewise.
 
         Returns:
             Atomic energies (N,) and their sum's gradient in ``rij`` (P, 3), as float64 NumPy
@@ -150,18 +150,19 @@ class DeepPot:
         """
         architecture = self._model.architecture
         with own_settings():
-            pairs = as_pair_list(architecture, rij, centre, atom_types, neighbor_types)
+            pairs = as_pair_list(architecture, rij, centre, atom_types, neighbor_types, fparam, aparam)
             energies, gradient, counts = self._pair_evaluator(pairs)
         architecture.warn_if_truncated(counts, stacklevel=2)
         return energies, gradient
 
     def energy_function(
-        self, coords: ArrayLike, cell: ArrayLike | None, atom_types: ArrayLike
+        self, coords: ArrayLike, cell: ArrayLike | None, atom_types: ArrayLike, *, fparam: ArrayLike | None = None, aparam: ArrayLike | None = None
     ) -> EnergyFunction:
         """A pure function ``energy(params, coords, cell)`` for ``jit``, ``grad`` and ``vmap``.
 
-        The arguments, as for `eval`, are one example frame. It fixes the atoms' types and whether
-        there is a cell, and allows for ``sel`` neighbours, or twice its own if it has more.
+        The arguments, as for `eval`, are one example frame. It fixes the atoms' types, any
+        parameters and whether there is a cell. It allows for ``sel`` neighbours, or for twice its
+        own if it has more.
 
         The function returns a scalar and is differentiable to any order in all its arguments. It
         gives NaN for a geometry that `eval` would refuse, and where a neighbour would be dropped
@@ -169,7 +170,7 @@ class DeepPot:
         A `no_grad` block does not reach into it, as one does not reach into ``jax.numpy``.
         """
         with own_settings():
-            example = as_frames(self._model.architecture, coords, cell, atom_types)
+            example = as_frames(self._model.architecture, coords, cell, atom_types, False, fparam, aparam)
             return make_energy_function(self._model, example)
 
     @property
@@ -190,13 +191,13 @@ class DeepPot:
         return self._model.architecture.rcut
 
     def get_sel(self) -> list[int]:
-        """The most neighbours of each type that the model sees."""
+        """The most neighbours that the model sees: of each type, or for DPA-1 of all together."""
         return list(self._model.architecture.descriptor.sel)
 
     def get_dim_fparam(self) -> int:
-        """The number of frame parameters, which is 0 for every supported model."""
-        return 0
+        """The number of frame parameters."""
+        return self._model.architecture.fitting.numb_fparam
 
     def get_dim_aparam(self) -> int:
-        """The number of atomic parameters, which is 0 for every supported model."""
-        return 0
+        """The number of atomic parameters."""
+        return self._model.architecture.fitting.numb_aparam

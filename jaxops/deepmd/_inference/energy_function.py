@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from jaxops.deepmd._energy.parameters import atom_parameters
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,14 +18,14 @@ from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._data.geometry import COINCIDENT
 from jaxops.deepmd._data.neighbor_list import NeighborSearch
 from jaxops.deepmd._data.survey import survey_frames
-from jaxops.deepmd._energy.chunks import atoms_in_memory, fold_chunks
+from jaxops.deepmd._energy.chunks import atoms_in_memory, atoms_on_cpu, fold_chunks
 from jaxops.deepmd._energy.pair_sources import Rows
 from jaxops.deepmd._energy.predict import as_pairs
 from jaxops.deepmd._energy.programs import programs_for
 from jaxops.deepmd._energy.tiles import Tiles, Tiling, cheapest_tiling, sort_into_tiles
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import Operands, atom_energies, isolated_outputs
+from jaxops.deepmd._model.atom_energies import Operands, atom_energies, isolated_outputs, listed_pairs
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.protocols import Params
 from jaxops.deepmd._settings import own_settings
@@ -33,7 +34,7 @@ EnergyFunction = Callable[[Params, ArrayLike, ArrayLike | None], jax.Array]
 
 # Of an accelerator's memory, for a chunk. The user's vmap and higher derivatives multiply it.
 _MEMORY_SHARE = 1 / 32
-_PAIRS_ON_CPU = 36 * 1024
+_PAIRS_ON_CPU, _VALUES_ON_CPU = 36 * 1024, 2**23
 
 
 def make_energy_function(model: Model, example: Frames) -> EnergyFunction:
@@ -50,9 +51,9 @@ def make_energy_function(model: Model, example: Frames) -> EnergyFunction:
     capacity = max(sum(a.descriptor.sel), 2 * survey.neighbors.total * overflows)
     if example.box is None:
         capacity = max(1, min(capacity, len(atype) - 1))
-    chunk = atoms_in_memory(a, capacity, _MEMORY_SHARE) or max(1, _PAIRS_ON_CPU // capacity)
+    chunk = atoms_in_memory(a, capacity, _MEMORY_SHARE) or atoms_on_cpu(a, capacity, _PAIRS_ON_CPU, _VALUES_ON_CPU)
     tiling = cheapest_tiling(a, [(len(atype), survey.max_type_counts)], capacity, chunk)
-    tiles = tiling.fill(*sort_into_tiles(atype, tiling.size))
+    tiles = tiling.fill(*sort_into_tiles(atype, tiling.size)).with_parameters(atom_parameters(model, example))
     static = {"tiling": tiling, "capacity": capacity, "may_overflow": overflows}
     programs = programs_for(a)
     bias = float(model.bias[atype].sum())
@@ -120,7 +121,7 @@ def _energy(
         pairs = as_pairs(
             a, Rows(slots.index, types, jnp.moveaxis(rij, -1, 0)), tiles, tiling, chunk
         )
-        energies = atom_energies(a, model, pairs) - take(isolated, pairs.centre_type)[:, None]
+        energies = atom_energies(a, model, listed_pairs(a, pairs), isolated)
         energy = jnp.where(centres >= 0, energies.ravel(), 0).astype(coord.dtype).sum()
         sound = (count <= capacity).all() & ~coincident(frame, centres, slots).any()
         if not may_overflow:

@@ -1,5 +1,6 @@
 """The host's side of inference: capacities that grow, the table's tolerance, and errors."""
 
+from jaxops.deepmd._energy.parameters import atom_parameters
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +11,13 @@ import numpy as np
 
 from jaxops.deepmd._capacity import round_down, round_up, until_sufficient
 from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._energy.chunks import atoms_in_memory
+from jaxops.deepmd._energy.chunks import atoms_in_memory, atoms_on_cpu
 from jaxops.deepmd._energy.pair_sources import ListedPairs, PairSource
 from jaxops.deepmd._energy.predict import Prediction, predict
 from jaxops.deepmd._energy.programs import programs_for
 from jaxops.deepmd._energy.tiles import Tiling
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference.batches import MEMORY_SHARE, Batch, Batcher
+from jaxops.deepmd._inference.batches import MEMORY_SHARE, USUAL_TYPES, Batch, Batcher
 from jaxops.deepmd._inference.table_keeper import TableKeeper
 from jaxops.deepmd._model.atom_energies import Operands
 from jaxops.deepmd._model.model import Model
@@ -26,6 +27,8 @@ from jaxops.deepmd._settings import own_settings
 # Rows of up to so many slots are cheap beside a second compilation for denser atoms.
 _LEAST_NEIGHBORS = 64
 _HEADROOM = 1.06
+# A chunk of single atoms, for a CPU's cache.
+_PAIRS_ON_CPU, _VALUES_ON_CPU = 2**13, 2**22
 
 
 class Evaluator:
@@ -40,6 +43,7 @@ class Evaluator:
         self._predict = self._programs.jit(predict, "tiling", "natoms", "results")
         self._tables = TableKeeper(model, exact=exact)
         self.capacity = min(_LEAST_NEIGHBORS, sum(a.descriptor.sel))
+        self._most_types = USUAL_TYPES
 
     def allow_for(self, neighbors: int) -> bool:
         """Grow the rows' capacity if it is less than this, and say whether it was."""
@@ -47,10 +51,18 @@ class Evaluator:
             self.capacity = round_up(_HEADROOM * neighbors, steps=8)
         return bool(is_short)
 
+    def allow_for_types(self, by_frame: np.ndarray) -> None:
+        """Grow the number of types that can meet at an atom, to suit each row of types."""
+        a = self.model.architecture
+        if a.descriptor.mixes_types and self._most_types < a.ntypes:
+            most = max(np.count_nonzero(np.bincount(row[row >= 0])) for row in by_frame)
+            self._most_types = max(self._most_types, round_up(most, steps=2))
+
     def on_batch(self, batch: Batch, atom_virial: bool) -> Prediction:
         found = batch.neighbors
         if found.cutoff == self.model.architecture.rcut:  # A committee's list may reach further.
             self.allow_for(found.extremes.within_cutoff)
+        self.allow_for_types(batch.frames.atype)
         atoms, atype = found.padded()
 
         def source() -> ListedPairs:
@@ -58,22 +70,28 @@ class Evaluator:
             return ListedPairs(atoms, atype, found.slots, self.model.architecture.rcut, capacity)
 
         results = "atom_virial" if atom_virial else "forces"
-        return self.on_tiles(batch.centres, batch.types, source, len(atype), results)
+        parameters = atom_parameters(self.model, batch.frames)
+        return self.on_tiles(batch.centres, batch.types, parameters, source, len(atype), results)
 
     def on_tiles(
         self,
         centres: np.ndarray,
         types: np.ndarray,
+        parameters: np.ndarray | None,
         source: Callable[[], PairSource],
         size: int,
         results: str,
     ) -> Prediction:
         """`predict`, on tiles that are padded to `size` centres, and at most as many atoms."""
         a, tile = self.model.architecture, centres.shape[1]
-        in_memory = atoms_in_memory(a, self.capacity, MEMORY_SHARE)
-        together = math.gcd(round_down((in_memory or 0) / tile), size // tile)
-        tiling = Tiling(size // (together * tile), together, tile)
-        tiles, used = tiling.fill(centres, types), np.int32(math.ceil(len(types) / together))
+        chunk, most_types = atoms_in_memory(a, self.capacity, MEMORY_SHARE), None
+        if a.descriptor.mixes_types:
+            chunk = chunk or atoms_on_cpu(a, self.capacity, _PAIRS_ON_CPU, _VALUES_ON_CPU)
+            most_types = self._most_types
+        together = math.gcd(round_down((chunk or 0) / tile), size // tile)
+        tiling = Tiling(size // (together * tile), together, tile, most_types=most_types)
+        tiles = tiling.fill(centres, types).with_parameters(parameters)
+        used = np.int32(math.ceil(len(types) / together))
         static: dict[str, Any] = {"tiling": tiling, "natoms": size, "results": results}
 
         def run() -> Prediction:
@@ -118,7 +136,7 @@ def evaluate_frames(
         finite = np.isfinite(energies).all(axis=1) & np.isfinite(forces).all(axis=(1, 2))
         if not finite.all():
             where = frames.where(int(finite.argmin()))
-            raise InputError(f"{where}: the energy or a force overflows {a.dtype}")
+            raise InputError(f"{where}: {evaluator.model.overflow_cause}")
         a.warn_if_truncated(counts, stacklevel=4)
         energies += np.where(frames.atype >= 0, evaluator.model.bias[frames.atype], 0)
     return outputs

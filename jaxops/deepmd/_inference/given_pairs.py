@@ -1,5 +1,7 @@
 """Inference on the pairs of someone else's neighbour list."""
 
+from jaxops.deepmd._energy.parameters import atom_parameters
+from jaxops.deepmd._data.frames import Frames
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,6 +32,8 @@ class PairList(NamedTuple):
     centre: np.ndarray  # (P,)
     atom_types: np.ndarray  # (N,) int32
     neighbor_types: np.ndarray  # (P,) int32
+    fparam: np.ndarray | None = None  # As in `Frames`, for one frame.
+    aparam: np.ndarray | None = None
 
 
 class PairResults(NamedTuple):
@@ -77,7 +81,7 @@ class PairEvaluator:
         rij, centre, types = (
             x.take(used, axis=0) for x in (pairs.rij, pairs.centre, pairs.neighbor_types)
         )
-        results = self._on_grouped(PairList(rij, centre, pairs.atom_types, types))
+        results = self._on_grouped(pairs._replace(rij=rij, centre=centre, neighbor_types=types))
         place = np.full(len(pairs.rij), len(used))
         place[used] = np.arange(len(used))
         return results._replace(gradient=pad(results.gradient, len(used) + 1).take(place, axis=0))
@@ -94,6 +98,9 @@ class PairEvaluator:
                 f"within {a.rcut:g} Å. Are the lengths in Å?"
             )
         evaluator.allow_for(int(count.max()))
+        evaluator.allow_for_types(pairs.neighbor_types[None])
+        frame = Frames(np.zeros((1, 0, 3)), pairs.atom_types[None], fparam=pairs.fparam, aparam=pairs.aparam)
+        parameters = atom_parameters(evaluator.model, frame)
         centres, types = self._tiles(pairs.atom_types)
         size, capacity = self._size, evaluator.capacity
         source = _GroupedPairs(
@@ -103,7 +110,7 @@ class PairEvaluator:
             pad(count, size),
             capacity,
         )
-        result = evaluator.on_tiles(centres, types, lambda: source, size, "pair_gradient")
+        result = evaluator.on_tiles(centres, types, parameters, lambda: source, size, "pair_gradient")
 
         row, (filled,) = np.empty(natoms, np.intp), np.nonzero(centres.ravel() >= 0)
         row[centres.ravel()[filled]] = filled
@@ -111,15 +118,14 @@ class PairEvaluator:
         gradient = result.pair_gradient.reshape(-1, 3).take(slot, axis=0)
         energies = result.atom_energy[:natoms] + evaluator.model.bias[pairs.atom_types]
         if not (np.isfinite(energies).all() and np.isfinite(gradient).all()):
-            raise InputError(f"the energy or its gradient overflows {a.dtype}")
+            raise InputError(evaluator.model.overflow_cause)
         counts = NeighborCounts.of(result.neighbor_counts)
         return PairResults(energies, gradient.astype(np.float64, copy=False), counts)
 
     def _tiles(self, atom_types: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         centres, types = sort_into_tiles(atom_types, self._tile)
         if centres.size > self._size:
-            ntypes, neighbors = self.architecture.ntypes, self.evaluator.capacity
-            self._tile = tile_size(len(atom_types), ntypes, neighbors)
+            self._tile = tile_size(self.architecture, len(atom_types), self.evaluator.capacity)
             centres, types = sort_into_tiles(atom_types, self._tile)
             self._size = max(self._size, atom_capacity(math.ceil(_ATOM_HEADROOM * centres.size)))
         return centres, types

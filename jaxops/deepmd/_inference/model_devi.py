@@ -1,5 +1,6 @@
 """A committee of models, and how far they disagree on frames."""
 
+from jaxops.deepmd._model.architecture import Architecture
 import math
 import numbers
 import os
@@ -46,6 +47,23 @@ class Columns:
         return f"# {' '.join(title.splitlines())}\n{deviation.heading_line(names)}"
 
 
+def check_alike(names: Sequence[str], architectures: Sequence[Architecture]) -> None:
+    """Refuse models that cannot take the same frames."""
+    facts: dict[str, list[Any]] = {
+        "types": [list(a.type_map) or a.ntypes for a in architectures],
+        "numb_fparam and numb_aparam": [
+            (a.fitting.numb_fparam, a.fitting.numb_aparam) for a in architectures
+        ],
+    }
+    for what, values in facts.items():
+        for name, own in zip(names, values, strict=True):
+            if own != values[0]:
+                raise InputError(
+                    f"the models need the same {what}, but those of {names[0]} are {values[0]} "
+                    f"and those of {name} are {own}"
+                )
+
+
 class Committee:
     """Models of the same types, which share one neighbour search out to the largest cutoff."""
 
@@ -55,13 +73,7 @@ class Committee:
             for number, model in enumerate(models)
         ]
         members = [x if isinstance(x, DeepPot) else DeepPot(x, exact=exact) for x in models]
-        types = [each.get_type_map() or each.get_ntypes() for each in members]
-        for name, own in zip(names, types, strict=True):
-            if own != types[0]:
-                raise InputError(
-                    f"the models need one type map, but the types of {names[0]} are {types[0]} "
-                    f"and those of {name} are {own}"
-                )
+        check_alike(names, [each._model.architecture for each in members])
         self._evaluators = [each._evaluator for each in members]
         widest = max(members, key=DeepPot.get_rcut)
         self.architecture = widest._model.architecture
@@ -118,8 +130,8 @@ def calc_model_devi(
     fname: str | os.PathLike[str] | None = None,
     frequency: int = 1,
     mixed_type: bool = False,
-    fparam: None = None,
-    aparam: None = None,
+    fparam: ArrayLike | None = None,
+    aparam: ArrayLike | None = None,
     real_data: Mapping[str, ArrayLike] | None = None,
     atomic: bool = False,
     relative: float | None = None,
@@ -135,8 +147,8 @@ def calc_model_devi(
         fname: A file to append the rows to.
         frequency: The steps between two frames, for the first column.
         mixed_type: ``atom_types`` is (F, N), and -1 marks a padding atom, which does not count.
-        fparam: Must be None; models with frame parameters are not supported.
-        aparam: Must be None; nor are those with atomic parameters.
+        fparam: As for `DeepPot.eval`.
+        aparam: Likewise.
         real_data: Labels to take the place of the models' mean: "force" (F, N, 3), and "energy"
             (F,) and "virial" (F, 9), both **per atom**. The columns of a missing one are NaN.
         atomic: Add each atom's force deviation.
@@ -151,9 +163,6 @@ def calc_model_devi(
     Raises:
         InputError: If the type maps differ, and for whatever `DeepPot.eval` refuses.
     """
-    for name, value in [("fparam", fparam), ("aparam", aparam)]:
-        if value is not None:
-            raise InputError(f"{name} was given, but these models take none")
     members = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else []
     if not members or not all(isinstance(x, DeepPot | str | os.PathLike) for x in members):
         raise InputError(f"models must be a list of DeepPot objects or paths, got {models!r}")
@@ -164,7 +173,7 @@ def calc_model_devi(
         check_appendable(Path(fname))
     with own_settings():
         committee = Committee(members)
-        frames = as_frames(committee.architecture, coords, cells, atom_types, mixed_type)
+        frames = as_frames(committee.architecture, coords, cells, atom_types, mixed_type, fparam, aparam)
         rows = committee.rows(
             frames if real_data is None else _labelled(frames, real_data), columns
         )

@@ -29,7 +29,7 @@ class TableKeeper:
         self.table: Table | None = None
         self.hopeless_input = np.inf  # No table covers the inputs from this one on.
         self._programs = programs_for(model.architecture)
-        self._is_chosen = exact
+        self._is_chosen = exact or not self.partitioner.is_wanted
 
     def trial(self, atoms: int) -> "TableTrial":
         """The tables to try for one evaluation of so many atoms."""

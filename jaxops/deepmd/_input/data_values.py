@@ -16,7 +16,8 @@ from jaxops.deepmd._parsing.values import (
     text,
 )
 
-KEYED_LABELS = ("energy", "force", "virial", "stress", "atom_energy", "atom_pref")
+MAX_MIXED_FRAMES = 10_000
+KEYED_LABELS = ("energy", "force", "virial", "stress", "atom_energy", "atom_pref", "fparam", "aparam")
 
 
 def batch_size(value: Any) -> int | tuple[int, ...] | BatchRule:
@@ -25,11 +26,13 @@ def batch_size(value: Any) -> int | tuple[int, ...] | BatchRule:
         return one_or_list(integer(1))(value)
     if squeezed(value) == "auto":
         return BatchRule()
-    if match := re.fullmatch(r"(auto|max|filter):0*([1-9]\d{0,8})", squeezed(value)):
+    if match := re.fullmatch(r"(auto|max|filter|mixed):0*([1-9]\d{0,8})", squeezed(value)):
+        if match[1] == "mixed" and int(match[2]) > MAX_MIXED_FRAMES:
+            raise Expected(f'"mixed:n" with n at most {MAX_MIXED_FRAMES}')
         return BatchRule(match[1], int(match[2]))
     raise Expected(
-        'a whole number, a list of them, "auto", "auto:n", "max:n" or "filter:n" with n above 0; '
-        "nothing else is supported"
+        'a whole number, a list of them, "auto", "auto:n", "max:n", "filter:n" or "mixed:n" with n '
+        "above 0; nothing else is supported"
     )
 
 

@@ -5,6 +5,7 @@ The keys of a descriptor or a fitting are in its own folder.
 
 from typing import Any
 
+from jaxops.deepmd._model.net_keys import type_pairs
 from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._input import data_values
@@ -45,19 +46,23 @@ MODEL = Keys(
         "type_map": nullable(list_of(lambda name: text(name).strip(), 1, MAX_TYPES)),
         "data_stat_nbatch": integer(1, MAX_SAMPLE_BATCHES),
         "data_stat_protect": not_negative,
+        "use_srtab": nullable(text),
+        **dict.fromkeys(("sw_rmin", "sw_rmax"), nullable(not_negative)),
+        "smin_alpha": nullable(positive),
+        "srtab_add_bias": boolean,
+        "pair_exclude_types": nullable(type_pairs),
+        "atom_exclude_types": nullable(list_of(integer(0))),
         "descriptor": _section,
         "fitting_net": _section,
     },
     # Each of these only tunes a feature that is refused, or describes the model.
     without_effect=(
-        *("smin_alpha", "sw_rmin", "sw_rmax", "srtab_add_bias", "data_bias_nsample"),
-        *("bridging_r_inner", "bridging_r_outer", "model_branch_alias", "info"),
+        *("data_bias_nsample", "bridging_r_inner", "bridging_r_outer"),
+        *("model_branch_alias", "info"),
     ),
     unsupported={
-        **dict.fromkeys(("use_srtab", "preset_out_bias", "type_embedding", "modifier", "spin")),
+        **dict.fromkeys(("preset_out_bias", "type_embedding", "modifier", "spin")),
         **dict.fromkeys(("compress", "finetune_head", "model_dict", "shared_dict")),
-        "pair_exclude_types": [],
-        "atom_exclude_types": [],
         "bridging_method": "none",
     },
 )

@@ -69,7 +69,7 @@ def read_model_section(section: Any, version: int = 2) -> ModelInput:
             raise InputError(f"model.type_map names {name} more than once")
     descriptor = _part(DESCRIPTORS, entries.pop("descriptor"), version)
     fitting = _part(FITTINGS, entries.pop("fitting_net"), version)
-    return ModelInput(descriptor=descriptor, fitting=fitting, **entries)
+    return ModelInput(descriptor=descriptor, fitting=fitting, **_without_nulls(entries))
 
 
 def _has_flat_data_keys(training: Any) -> bool:

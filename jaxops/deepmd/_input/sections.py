@@ -86,10 +86,10 @@ class OptimizerInput:
 
 @dataclass(frozen=True)
 class BatchRule:
-    """A batch size given in atoms: "auto:32" is ``BatchRule("auto", 32)``."""
+    """A batch size such as "auto:32", which is ``BatchRule("auto", 32)``."""
 
-    kind: str = "auto"  # Or "max" or "filter".
-    atoms: int = 32
+    kind: str = "auto"  # Or "max", "filter" or "mixed".
+    size: int = 32  # In atoms, but for "mixed" in frames, each of which is drawn by itself.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The object that ``pair_style mliap unified`` calls on every rank, for each evaluation."""
 
+from jaxops.deepmd._inference.arguments import as_parameters
 import functools
 import sys
 import warnings
@@ -25,10 +26,10 @@ class PairStyle:
     # ML-IAP reads these two, and calls the two methods that do nothing.
     ndescriptors = nparams = 1
 
-    def __init__(self, models: Sequence[Model], exact: bool) -> None:
+    def __init__(self, models: Sequence[Model], exact: bool, fparam: Any, aparam: Any) -> None:
         self.element_types = element_names(models[0].architecture)
         self.rcutfac = max(model.architecture.rcut for model in models) / 2
-        self._models, self._exact = models, exact
+        self._models, self._exact, self._parameters = models, exact, (fparam, aparam)
         self._deviation: DeviationFile | None = None
         if len(models) > 1:
             # LAMMPS's `python` command looks for functions there.
@@ -47,7 +48,9 @@ class PairStyle:
                     f"this file holds {len(self._models)} models, and their deviation needs these "
                     "lines after each pair_style:\n" + "\n".join(DEVIATION_LINES)
                 )
-            pairs = _pair_list(data)
+            pairs, architecture = _pair_list(data), self._models[0].architecture
+            fparam, aparam = as_parameters(architecture, *self._parameters, 1, len(pairs.atom_types))
+            pairs = pairs._replace(fparam=fparam, aparam=aparam)
             energies, gradient, _ = self._evaluate(0, pairs)
             data.energy = energies.sum()
             if len(energies):

@@ -17,9 +17,10 @@ from jaxops.deepmd._settings import own_settings
 FORMAT_VERSION = 1
 
 
-def to_pickle(models: Sequence[Model], exact: bool) -> bytes:
+def to_pickle(models: Sequence[Model], exact: bool, fparam: list[float] | None, aparam: list[float] | None) -> bytes:
     """It holds the models themselves, so that it can be copied to another machine alone."""
     state = {"format": FORMAT_VERSION, "models": list(map(to_bytes, models)), "exact": exact}
+    state |= {name: x for name, x in [("fparam", fparam), ("aparam", aparam)] if x is not None}
 
     class Call:
         def __reduce__(self) -> tuple[Any, ...]:
@@ -36,4 +37,5 @@ def load(state: dict[str, Any]) -> PairStyle:
             f"this file for LAMMPS has format version {state['format']}, and this jaxops reads up "
             f"to {FORMAT_VERSION}; upgrade jaxops, or write it again with `jaxops-dp lammps`"
         )
-    return PairStyle([from_bytes(content) for content in state["models"]], state["exact"])
+    models = [from_bytes(content) for content in state["models"]]
+    return PairStyle(models, state["exact"], state.get("fparam"), state.get("aparam"))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxops.deepmd._model.pairs import NeighborCounts
 from jaxops.deepmd._model.protocols import Descriptor, Fitting, Params
+from jaxops.deepmd._model.short_range import ShortRange
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,9 @@ class Architecture:
     descriptor: Descriptor
     fitting: Fitting
     dtype: str = "float64"
+    short_range: ShortRange | None = None
+    pair_exclude_types: tuple[tuple[int, int], ...] = ()  # Their slots count as empty.
+    atom_exclude_types: tuple[int, ...] = ()  # These atoms have no energy, but are neighbours.
 
     @property
     def ntypes(self) -> int:
@@ -35,6 +39,11 @@ class Architecture:
         """Those for which ``atom_ener`` fixes the energy of an isolated atom."""
         return tuple(t for t, energy in enumerate(self.fitting.atom_ener) if energy is not None)
 
+    @property
+    def has_free_bias(self) -> np.ndarray:
+        """For each type, whether its energy bias is fitted to the data."""
+        return ~np.isin(np.arange(self.ntypes), self.pinned_types + self.atom_exclude_types)
+
     def trainable(self, stacked: bool = False) -> Params:
         """A tree like `params` that says whether each array is trained."""
         flags = self.descriptor.trainable() | self.fitting.trainable()
@@ -45,7 +54,7 @@ class Architecture:
         sel, needed = list(self.descriptor.sel), list(self.descriptor.needed_sel(counts))
         if needed != sel:
             names = ", ".join(self.type_map)
-            types = f" for the types {names}" if len(self.type_map) == len(sel) else ""
+            types = f" for the types {names}" if names and not self.descriptor.mixes_types else ""
             warnings.warn(
                 f"sel = {sel} is too small for these atoms, which need sel = {needed}"
                 f"{types}. Only the nearest neighbours are kept, so the energy is not smooth. "

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.protocols import Params, Statistics
+from jaxops.deepmd._model.short_range import compact_table
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +24,23 @@ class Model:
     @property
     def bias(self) -> np.ndarray:
         """The energy (T,) that is added for an atom of each type, always in float64."""
-        return self.statistics["bias"]
+        bias = np.array(self.statistics["bias"], np.float64)
+        bias[list(self.architecture.atom_exclude_types)] = 0
+        return bias
+
+    @property
+    def overflow_cause(self) -> str:
+        """Why a result may not be finite, for an error's message."""
+        cause = f"the energy or a force overflows {self.architecture.dtype}"
+        if self.architecture.short_range and (start := self.statistics["pair_table"][0, 0]):
+            return f"a pair is closer than {start:g} Å, where the short-range table starts, or {cause}"
+        return cause
 
     def compact_statistics(self) -> Statistics:
         """The statistics as compiled code takes them."""
         compact = self.architecture.descriptor.compact(self.statistics)
+        if self.architecture.short_range:
+            compact |= compact_table(self.statistics)
         return as_dtype(compact, self.architecture.dtype)
 
 

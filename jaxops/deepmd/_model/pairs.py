@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._neighbors.bits import take
+
 
 class Pairs(NamedTuple):
     """B tiles of Z centre atoms, with a row of K slots each. A tile's centres have one type.
@@ -18,6 +20,26 @@ class Pairs(NamedTuple):
     xyz: Any  # (3, B, Z, K), from the centre to the neighbour.
     neighbor_type: Any  # (B, Z, K) int32, -1 in an empty slot
     centre_type: Any  # (B,) int32. A NumPy array is fixed at compile time.
+    parameters: Any = None  # (B, Z, P + Q), a centre's frame and atomic parameters, normalised.
+    most_types: int | None = None  # No centre has neighbours of more types than this.
+
+    def without(self, dropped: Any) -> "Pairs":
+        return self._replace(neighbor_type=jnp.where(dropped, -1, self.neighbor_type))
+
+    def among(self, type_pairs: Sequence[tuple[int, int]], ntypes: int) -> jax.Array:
+        """Which slots hold a pair of these types, in either order."""
+        listed = jnp.asarray(pair_mask(type_pairs, ntypes).ravel())
+        return take(listed, self.centre_type[:, None, None] * ntypes + self.neighbor_type) & (
+            self.neighbor_type >= 0
+        )
+
+    def nearest(self, group: jax.Array, limits: Sequence[int], overflows: jax.Array) -> "Pairs":
+        """Only the nearest ``limits[g]`` of each group g. The sort runs only if any `overflows`."""
+        if group.shape[-1] <= min(limits):
+            return self
+        operands = group, self.squared_distance()
+        rank = lax.cond(overflows, rank_in_group, lambda x, _: jnp.zeros_like(x), *operands)
+        return self.without(rank >= take(jnp.asarray(limits, np.int32), group))
 
     def count_by_type(self, ntypes: int) -> jax.Array:
         """Each centre's neighbours of each type, (B, Z, T)."""
@@ -47,6 +69,27 @@ class NeighborCounts(NamedTuple):
 
     def __or__(self, other: "NeighborCounts") -> "NeighborCounts":
         return NeighborCounts(tuple(map(max, self.by_type, other.by_type)), max(self[1], other[1]))
+
+
+def pair_mask(type_pairs: Sequence[tuple[int, int]], ntypes: int) -> np.ndarray:
+    """A symmetric matrix (T, T) that is true for these pairs of types."""
+    mask = np.zeros((ntypes, ntypes), bool)
+    for one, other in type_pairs:
+        mask[one, other] = mask[other, one] = True
+    return mask
+
+
+def distinct_pairs(type_pairs: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """The pairs of types in a form in which equal sets are equal."""
+    return sorted(map(list, {tuple(sorted(pair)) for pair in type_pairs}))
+
+
+def renumbered_pairs(
+    type_pairs: Sequence[tuple[int, int]], earlier: np.ndarray
+) -> tuple[tuple[int, int], ...]:
+    """Pairs of types in a new numbering, in which type t was ``earlier[t]``."""
+    new = {old: kind for kind, old in enumerate(earlier.tolist())}
+    return tuple((new[one], new[other]) for one, other in type_pairs if {one, other} <= new.keys())
 
 
 def rank_in_group(group: jax.Array, *keys: jax.Array) -> jax.Array:

@@ -31,7 +31,9 @@ class Part(Protocol):
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """Those of one net. A descriptor's takes one scalar, and is in ``params["embedding"]``."""
+        """Those of one net. A descriptor's is in ``params["embedding"]``."""
+
+    def count_weights(self) -> int: ...
 
     def new_weights(self, seed: int) -> Params: ...
 
@@ -57,7 +59,17 @@ class Descriptor(Part, Protocol):
 
     @property
     def embedding_count(self) -> int:
-        """The nets in the stack ``params["embedding"]``, which a table can replace."""
+        """The nets of one scalar in ``params["embedding"]`` that a table can replace, if any."""
+
+    @property
+    def mixes_types(self) -> bool:
+        """Whether all types share its nets, and so one fitting net too."""
+
+    def values_per_atom(self, neighbors: int) -> int:
+        """About how many numbers a call without a table computes for one centre."""
+
+    def select(self, pairs: Pairs) -> Pairs:
+        """The pairs that ``sel`` keeps, which are those that its other methods take."""
 
     def __call__(
         self, params: Params, statistics: Statistics, pairs: Pairs, table: Table | None
@@ -88,12 +100,24 @@ class Descriptor(Part, Protocol):
     def compact(self, statistics: Statistics) -> Statistics:
         """Its statistics in the form that a call takes."""
 
-    def statistics_from(
+    def grown_from(
         self, smaller: "Descriptor", statistics: Statistics
-    ) -> tuple[Statistics, float, bool]:
+    ) -> tuple[Statistics, np.ndarray, bool]:
         """Those of a descriptor that differs only in a smaller ``sel``, extended to its own.
 
-        Also the factor by which that changes the features, and whether nothing else does.
+        Also the factor by which that changes each feature, and whether nothing else does.
+        """
+
+
+class MixingDescriptor(Descriptor, Protocol):
+    """One that `mixes_types`."""
+
+    def with_types(
+        self, earlier: np.ndarray, params: Params, statistics: Statistics, seed: int
+    ) -> tuple[Descriptor, Params, Statistics]:
+        """All three for other types, given each one's `earlier` number, or -1 for a new one.
+
+        A new type's statistics are NaN, until they are measured.
         """
 
 
@@ -103,6 +127,17 @@ class Fitting(Part, Protocol):
     @property
     def atom_ener(self) -> tuple[float | None, ...]:
         """The energy that an isolated atom of each type is to have, if any."""
+
+    @property
+    def numb_fparam(self) -> int:
+        """How many frame parameters follow the descriptor's features."""
+
+    @property
+    def numb_aparam(self) -> int:
+        """How many atomic parameters follow those."""
+
+    @property
+    def default_fparam(self) -> tuple[float, ...] | None: ...
 
     def __call__(self, params: Params, features: jax.Array, centre_type: Any) -> jax.Array:
         """The energies (B, Z) of tiles of atoms, each of one type."""
@@ -119,7 +154,10 @@ class Fitting(Part, Protocol):
     def with_mapped_features(
         self, params: Params, maps: Sequence[tuple[np.ndarray, np.ndarray]]
     ) -> Params:
-        """All the `params`, such that a type's net acts on ``features @ matrix + offset``."""
+        """All the `params`, such that each net acts on ``features @ matrix + offset``."""
+
+    def with_types(self, earlier: np.ndarray) -> "Fitting":
+        """One that all types share, for other types. `earlier` is as for a `MixingDescriptor`."""
 
 
 class PartInput(Protocol):
@@ -158,7 +196,18 @@ class FittingInput(PartInput, Protocol):
     @property
     def rcond(self) -> float | None: ...
 
-    def build(self, ntypes: int, features: int) -> Fitting: ...
+    @property
+    def numb_fparam(self) -> int: ...
+    @property
+    def numb_aparam(self) -> int: ...
+
+    def build(self, ntypes: int, features: int, mixed_types: bool) -> Fitting: ...
+
+
+def parameter_names(fitting: Fitting | FittingInput) -> frozenset[str]:
+    """What the data must hold beside the geometry."""
+    counts = {"fparam": fitting.numb_fparam, "aparam": fitting.numb_aparam}
+    return frozenset(name for name, count in counts.items() if count)
 
 
 class StoredPart(Protocol):

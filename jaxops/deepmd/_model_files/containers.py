@@ -47,7 +47,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
             )
         content = _read_bytes(path)
         tree = _parse_yaml(content) if suffix in _YAML else _parse_hdf5(content)
-        model = deserialize(tree)
+        model = deserialize(tree, Path(path).parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except KeyError as error:

@@ -3,6 +3,9 @@
 deepmd-kit hands these keys to its constructors, so none may be added or left out below "model".
 """
 
+from dataclasses import replace
+from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model_files.short_range import with_table
 import numpy as np
 
 from jaxops.deepmd._descriptors import DESCRIPTORS
@@ -23,24 +26,20 @@ def serialize(model: Model) -> Tree:
     descriptor = kind_of(DESCRIPTORS, a.descriptor).stored
     fitting = kind_of(FITTINGS, a.fitting).stored
     model, backend = to_backend(model)
+    # The fitting's own bias lies inside the mixture with a table. Only TensorFlow needs it there.
+    inner_bias = model.statistics.get("table_shift", model.bias * (not a.descriptor.mixes_types))
+    inner = replace(model, statistics=model.statistics | {"bias": inner_bias})
+    parts = {"descriptor": descriptor.to_tree(model), "fitting": fitting.to_tree(inner)}
+    stored = {"type": "standard", **parts}
+    if a.short_range:
+        stored = with_table(model, _common_keys(a) | stored, _common_keys(a))
+    whole = _common_keys(a) | stored
+    whole["atom_exclude_types"] = list(a.atom_exclude_types)
+    whole["pair_exclude_types"] = [list(pair) for pair in a.pair_exclude_types]
+    whole["@variables"]["out_bias"][0, :, 0] = model.bias - inner.bias
     tree: Tree = {
         "backend": backend,
-        "model": {
-            "@class": "Model",
-            "@version": 2,
-            "type": "standard",
-            "type_map": list(a.type_map),
-            "descriptor": descriptor.to_tree(model),
-            "fitting": fitting.to_tree(model),
-            "atom_exclude_types": [],
-            "pair_exclude_types": [],
-            "rcond": None,
-            "preset_out_bias": None,
-            "@variables": {
-                "out_bias": np.zeros((1, a.ntypes, 1)),
-                "out_std": np.ones((1, a.ntypes, 1)),
-            },
-        },
+        "model": whole,
         # The input's "model" section, with what it left open (such as sel: auto) filled in.
         "model_def_script": {
             **script,
@@ -52,3 +51,17 @@ def serialize(model: Model) -> Tree:
     if model.min_nbor_dist is not None and np.isfinite(model.min_nbor_dist):
         tree[DISTANCE_KEY] = float(model.min_nbor_dist)
     return tree
+
+
+def _common_keys(a: Architecture) -> Tree:
+    """What a model of any type has, for one without exclusions or a bias."""
+    return {
+        "@class": "Model",
+        "@version": 2,
+        "type_map": list(a.type_map),
+        "atom_exclude_types": [],
+        "pair_exclude_types": [],
+        "rcond": None,
+        "preset_out_bias": None,
+        "@variables": {"out_bias": np.zeros((1, a.ntypes, 1)), "out_std": np.ones((1, a.ntypes, 1))},
+    }

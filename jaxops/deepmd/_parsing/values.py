@@ -94,8 +94,8 @@ def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Converter:
     def convert(value: Any) -> str:
         word = value.strip().lower() if isinstance(value, str) else ""
         if word not in meanings:
-            # Another of deepmd-kit's many se_ descriptors is no misspelling.
-            guess = None if word.startswith("se_") else closest(word, meanings)
+            # Another of deepmd-kit's many descriptors is no misspelling.
+            guess = None if word.startswith(("se_", "dpa")) else closest(word, meanings)
             hint = f" (did you mean {guess}?)" if guess else ""
             raise Expected(f"{' or '.join(meanings)}; nothing else is supported{hint}")
         return meanings[word]

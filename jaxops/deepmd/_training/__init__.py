@@ -1,1 +1,1 @@
-"""Training of se_a models: from a parsed input to a trained model."""
+"""Training: from a parsed input to a trained model."""

@@ -1,10 +1,11 @@
 """Taking over an existing model, which must be the one that the input describes."""
 
+from jaxops.deepmd._model.pairs import distinct_pairs
 import json
 import math
 import operator
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,16 @@ def with_stored_sections(section: ModelInput, model: Model) -> ModelInput:
 
 
 def check_described(section: ModelInput, model: Model, path: Path, source: Source) -> None:
-    """Unless it is a restart, the input may choose a larger sel, the precision and what trains."""
+    """Refuse an input that describes another model.
+
+    Unless it is a restart, the input may choose the precision, what trains, a larger sel and a
+    short-range table. It may not drop such a table.
+    """
     stored = model.architecture
     type_map = section.type_map or stored.type_map
     _require_same([("type_map", type_map, stored.type_map)], path)
+    kinds = [kind_of(DESCRIPTORS, d).names[0] for d in (section.parts(stored.ntypes)[0], stored.descriptor)]
+    _require_same([("descriptor.type", kinds[0], kinds[1])], path)
     wanted = section.completed(type_map, stored.descriptor).architecture()
     ours, theirs = _by_input_key(wanted), _by_input_key(stored)
     ignored = (
@@ -52,6 +59,8 @@ def check_described(section: ModelInput, model: Model, path: Path, source: Sourc
     )
     if not source.restart and all(map(operator.ge, wanted.descriptor.sel, stored.descriptor.sel)):
         ignored.add("descriptor.sel")
+    if not source.restart and wanted.short_range:
+        ignored.add("use_srtab's switch")
     if source.has_new_fitting:
         ignored.update(key for key in ours if key.startswith("fitting_net."))
     else:
@@ -81,7 +90,12 @@ def _warn_if_atom_ener_is_missed(model: Model, source: Path) -> None:
 def _by_input_key(a: Architecture) -> dict[str, Any]:
     parts = {"descriptor": a.descriptor.by_input_key(), "fitting_net": a.fitting.by_input_key()}
     settings = {f"{name}.{key}": x for name, part in parts.items() for key, x in part.items()}
-    return settings | {"precision": a.dtype}
+    return settings | {
+        "precision": a.dtype,
+        "use_srtab's switch": a.short_range and asdict(a.short_range),
+        "pair_exclude_types": distinct_pairs(a.pair_exclude_types),
+        "atom_exclude_types": sorted(set(a.atom_exclude_types)),
+    }
 
 
 def _require_same(comparisons: list[tuple[str, Any, Any]], source: Path) -> None:

@@ -28,13 +28,13 @@ def with_bias(model: Model, bias: np.ndarray) -> Model:
 def fit_bias(
     model: Model, data: Iterable[Frames], mode: Mode, rcond: float | None, *, exact: bool
 ) -> BiasFit:
-    """Fit by least squares. The types that ``atom_ener`` pins keep their bias.
+    """Fit the bias. The types that are excluded, or pinned by ``atom_ener``, keep theirs.
 
     "change" fits the model's errors and adds the result. "set" fits the labels themselves, as for
     a new model. Where the compositions leave the answer open, each takes the smallest.
     """
     a = model.architecture
-    is_free = ~np.isin(np.arange(a.ntypes), a.pinned_types)
+    is_free = a.has_free_bias
     bias = np.array(model.bias) if mode == "change" else np.where(is_free, 0, model.bias)
     evaluators = [Evaluator(model, exact=exact)] if mode == "change" else []
     batcher, tables = Batcher(a), [np.zeros((0, a.ntypes + 1))]

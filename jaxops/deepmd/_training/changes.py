@@ -18,6 +18,8 @@ def decisive_settings(config: TrainingInput, data: TrainingData) -> dict[str, An
     sizes = [(s.natoms, [frame_set.nframes for frame_set in s.sets]) for s in stream.systems]
     sampling = json.dumps([sizes, stream.batch_sizes, stream.probabilities.round(12).tolist()])
     checksum = zlib.crc32(sampling.encode())
+    if stream.draws_per_batch > 1:
+        checksum = zlib.crc32(str(stream.draws_per_batch).encode(), checksum)
     for frame_set in (frame_set for system in stream.systems for frame_set in system.sets):
         if (frame_set.copies != 1).any():  # Earlier releases took every frame once.
             checksum = zlib.crc32(frame_set.copies.astype("<i8").tobytes(), checksum)

@@ -1,5 +1,6 @@
 """Checkpoints: everything that a run needs in order to go on exactly as it would have."""
 
+from jaxops.deepmd._model.short_range import ShortRange
 import io
 import json
 from dataclasses import asdict, dataclass, replace
@@ -191,7 +192,10 @@ def _architecture(fields: dict[str, Any]) -> Architecture:
         return kind_named(kinds, settings.pop("type"), where).part(**settings)
 
     descriptor, fitting = part(DESCRIPTORS, "descriptor"), part(FITTINGS, "fitting")
-    return Architecture(tuple(fields["type_map"]), descriptor, fitting, fields["dtype"])
+    others = {name: _revived(x) for name, x in fields.items() if not isinstance(x, dict)}
+    if mixing := fields.get("short_range"):
+        others["short_range"] = ShortRange(**mixing)
+    return Architecture(descriptor=descriptor, fitting=fitting, **others)
 
 
 def _with_parts(flat: dict[str, Any]) -> dict[str, Any]:

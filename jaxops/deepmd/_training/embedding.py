@@ -22,7 +22,7 @@ def first_edges(model: Model) -> np.ndarray | None:
     """Edges to start with; the first step shows whether they suffice."""
     partitioner = Partitioner(model)
     edges = partitioner.rough()
-    if edges is None:
+    if edges is None and partitioner.is_wanted:
         _log.warning("using the direct embedding: %s", partitioner.obstacle)
     return edges
 

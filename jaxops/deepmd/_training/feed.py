@@ -1,20 +1,22 @@
 """The batches of a run, read and searched in a thread of their own while the devices compute."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
+from jaxops.deepmd._capacity import round_up
 from jaxops.deepmd._data import BatchStream, Frames, TrainingData
 from jaxops.deepmd._data.neighbor_list import NeighborSearch
-from jaxops.deepmd._data.survey import Survey
-from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._data.survey import Survey, combined
+from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._settings import own_settings
 from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.padding import Share, own_share
 from jaxops.deepmd._training.shapes import Demand, Shape, choose_shapes
 
 _STEPS_AHEAD = 2
+_SIZES_PER_DOUBLING = 8
 
 
 class Work(NamedTuple):
@@ -33,15 +35,16 @@ class Feed:
         data: TrainingData,
         training_surveys: Sequence[Survey],
         validation_surveys: Sequence[Survey],
-        architecture: Architecture,
+        model: Model,
         devices: Devices,
     ) -> None:
-        self._data, self._dtype, self._devices = data, architecture.dtype, devices
+        architecture = model.architecture
+        self._data, self._model, self._devices = data, replace(model, params={}), devices
         training = _demands(data.training, training_surveys)
         # Validation goes in pieces no larger than a training batch, to need no more memory.
         most_atoms = max(demand.atoms for demand in training.values())
         validation = {
-            name: dataclasses.replace(d, frames=min(d.frames, max(1, most_atoms // d.natoms)))
+            name: replace(d, frames=min(d.frames, max(1, most_atoms // d.natoms)))
             for name, d in _demands(data.validation, validation_surveys).items()
         }
         demands = [*training.values(), *validation.values()]
@@ -70,25 +73,33 @@ class Feed:
         """One validation batch, whole and in pieces."""
         assert self._data.validation is not None
         frames = self._reader.submit(_draw, self._data.validation, position).result()
-        size, shape = self._piece_sizes[frames.source], self._validation_shapes[frames.source]
+        key = _demand_key(self._data.validation, frames)
+        size, shape = self._piece_sizes[key], self._validation_shapes[key]
         pieces = (frames[start : start + size] for start in range(0, len(frames), size))
         return frames, (self._reader.submit(self._work, x, shape).result() for x in pieces)
 
     def _read(self, step: int) -> Work:
         frames = _draw(self._data.training, step)
-        return self._work(frames, self._training_shapes[frames.source])
+        return self._work(frames, self._training_shapes[_demand_key(self._data.training, frames)])
 
     def _work(self, frames: Frames, shape: Shape) -> Work:
         with own_settings():
-            share = own_share(frames, shape, self._search, self._devices, self._dtype)
+            share = own_share(frames, shape, self._search, self._devices, self._model)
         return Work(frames, shape, share)
 
 
-def _demands(stream: BatchStream | None, surveys: Sequence[Survey]) -> dict[str, Demand]:
-    """The demand of each set that can be drawn, by the set's name."""
+def _demands(stream: BatchStream | None, surveys: Sequence[Survey]) -> dict[str | int, Demand]:
+    """The demands of the batches that can be drawn, by their `_demand_key`."""
     if stream is None:
         return {}
-    demands: dict[str, Demand] = {}
+    demands: dict[str | int, Demand] = {}
+    if (frames := stream.draws_per_batch) > 1:
+        sizes, survey = [system.natoms for system in stream.systems], combined(surveys)
+        atoms = round_up(frames * min(sizes), _SIZES_PER_DOUBLING)
+        while atoms <= round_up(frames * max(sizes), _SIZES_PER_DOUBLING):
+            demands[atoms] = Demand(frames, max(sizes), survey, atoms)
+            atoms = round_up(atoms + 1, _SIZES_PER_DOUBLING)
+        return demands
     drawn = zip(stream.systems, stream.batch_sizes, stream.probabilities, surveys, strict=True)
     for system, batch_size, probability, survey in drawn:
         frames = min(batch_size, max(int(frame_set.copies.sum()) for frame_set in system.sets))
@@ -97,6 +108,14 @@ def _demands(stream: BatchStream | None, surveys: Sequence[Survey]) -> dict[str,
             if name not in demands or demands[name].frames < frames:
                 demands[name] = Demand(frames, system.natoms, survey)
     return demands
+
+
+def _demand_key(stream: BatchStream, frames: Frames) -> str | int:
+    """The name of the batch's set, or for a mixed batch its atoms, rounded up."""
+    if stream.draws_per_batch == 1:
+        return frames.source
+    least = len(frames) * stream.least_natoms  # The frames of a system may hold padding too.
+    return round_up(max(least, int((frames.atype >= 0).sum())), _SIZES_PER_DOUBLING)
 
 
 def _draw(stream: BatchStream, position: int) -> Frames:

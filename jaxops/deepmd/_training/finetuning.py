@@ -1,29 +1,63 @@
 """What fine-tuning does to a model before its first step."""
 
+from jaxops.deepmd._model.pairs import renumbered_pairs
+from jaxops.deepmd._training.statistics import sample_data
 import logging
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
+
+import numpy as np
 
 from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import ModelInput
+from jaxops.deepmd._input import ModelInput, TrainingInput
 from jaxops.deepmd._model.model import Model, new_params
-from jaxops.deepmd._model.protocols import Fitting
+from jaxops.deepmd._model.protocols import Fitting, MixingDescriptor
 from jaxops.deepmd._training.bias import Mode, describe_change, fit_bias, with_bias
 
 _log = logging.getLogger(__name__)
 
 
-def with_type_map(model: Model, type_map: tuple[str, ...], source: Path) -> Model:
-    """The model for the input's types. A descriptor that can change its types does so here."""
-    if type_map != (stored := model.architecture.type_map):
+def with_type_map(model: Model, type_map: tuple[str, ...], source: Path, seed: int) -> Model:
+    """The model for the input's types. What it knows of a type goes with the type's name."""
+    a = model.architecture
+    if type_map == a.type_map:
+        return model
+    if not a.descriptor.mixes_types:
         raise InputError(
-            f"model.type_map is {list(type_map)} in the input, but {list(stored)} in {source}, "
+            f"model.type_map is {list(type_map)} in the input, but {list(a.type_map)} in {source}, "
             "whose descriptor has a net for each type and so cannot change them. Keep its type "
             "map: the data need not hold every type"
         )
-    return model
+    earlier = np.array([a.type_map.index(name) if name in a.type_map else -1 for name in type_map])
+    if new := [name for name in type_map if name not in a.type_map]:
+        _log.info("new types, which %s does not know: %s", source, ", ".join(new))
+    descriptor, params, statistics = cast(MixingDescriptor, a.descriptor).with_types(
+        earlier, model.params, model.statistics, seed
+    )
+    for name in statistics.keys() & {"bias", "table_shift"}:
+        statistics[name] = np.append(statistics[name], 0)[earlier]
+    fitting = a.fitting.with_types(earlier)
+    architecture = replace(
+        a,
+        type_map=type_map,
+        descriptor=descriptor,
+        fitting=fitting,
+        pair_exclude_types=renumbered_pairs(a.pair_exclude_types, earlier),
+        atom_exclude_types=tuple(np.flatnonzero(np.isin(earlier, a.atom_exclude_types)).tolist()),
+    )
+    return replace(model, architecture=architecture, params=params, statistics=statistics)
+
+
+def with_measured_new_types(model: Model, config: TrainingInput, stream: BatchStream) -> Model:
+    """Fill in the statistics that `with_type_map` left open."""
+    a, statistics = model.architecture, dict(model.statistics)
+    if any(np.isnan(array).any() for array in statistics.values()):
+        for name, measured in a.descriptor.statistics(sample_data(a, config, stream).sums).items():
+            statistics[name] = np.where(np.isnan(statistics[name]), measured, statistics[name])
+    return replace(model, statistics=statistics)
 
 
 def with_new_fitting(model: Model, fitting: Fitting, seed: int) -> Model:

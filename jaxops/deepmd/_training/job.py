@@ -1,10 +1,12 @@
 """A whole training job: check the data, make or load the model, train it and write it."""
 
+from jaxops.deepmd._energy.parameters import check_parameters
 import contextlib
 import json
 import logging
 import shlex
 import warnings
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -77,7 +79,7 @@ def _read_source(
     resumed = read_checkpoint(path) if source.restart else None
     model = resumed.model if resumed else adoption.read_model_or_checkpoint(path)
     if source.finetune and config.model.type_map:
-        model = finetuning.with_type_map(model, config.model.type_map, path)
+        model = finetuning.with_type_map(model, config.model.type_map, path, config.training.seed or 0)
     if source.use_pretrain_script:
         config = replace(config, model=adoption.with_stored_sections(config.model, model))
     adoption.check_described(config.model, model, path, source)
@@ -105,6 +107,7 @@ def _prepare(
     if model is None:
         check_model_fits(config.model, len(data.type_map), config.model.precision, devices)
     systems = [*data.training.systems, *(data.validation.systems if data.validation else ())]
+    check_parameters(config.model.parts(len(data.type_map))[1], systems)
     surveys = survey_each(systems, config.model.descriptor.rcut, quiet=not devices.writes_files)
     count = len(data.training.systems)
     training, validation = surveys[:count], surveys[count:]
@@ -113,7 +116,7 @@ def _prepare(
     else:
         model = origin.inherited_model(config, data, combined(training), model, source, exact)
     start = origin.starting_point(config, data, combined(training), model, resumed, exact)
-    feed = Feed(data, training, validation, model.architecture, devices)
+    feed = Feed(data, training, validation, model, devices)
 
     model.architecture.warn_if_truncated(combined(surveys).neighbors)
     _warn_about_absent_types(model.architecture, combined(training))
@@ -123,9 +126,7 @@ def _prepare(
     schedule = (config.training.disp_training, config.training.disp_freq, config.training.save_freq)
     agreed = [start.step, start.settings, schedule, start.edges is None]
     # These differ if only some processes find the stat_file.
-    agreed += [
-        (np.unique(array.round(4)) + 0.0).tolist() for array in jax.tree.leaves(model.statistics)
-    ]
+    agreed += [zlib.crc32((x.round(4) + 0.0).tobytes()) for x in jax.tree.leaves(model.statistics)]
     check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.shapes)]))
     return config, start, feed
 
@@ -157,5 +158,6 @@ def _describe(data: TrainingData, architecture: Architecture, step: int, devices
             frames = sum(system.nframes for system in stream.systems)
             systems = f"{len(stream.systems)} system{'s' * (len(stream.systems) > 1)}"
             _log.info("%s data: %d frames in %s", role, frames, systems)
-    slots = ", ".join(map("{} {}".format, architecture.type_map, architecture.descriptor.sel))
+    names = ("all types",) if architecture.descriptor.mixes_types else architecture.type_map
+    slots = ", ".join(map("{} {}".format, names, architecture.descriptor.sel))
     _log.info("sel: %s; %s on %s, from step %d", slots, architecture.dtype, devices, step)

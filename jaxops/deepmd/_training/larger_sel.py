@@ -20,7 +20,7 @@ from jaxops.deepmd._energy.tiles import sort_into_tiles
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import Operands
+from jaxops.deepmd._model.atom_energies import Operands, listed_pairs
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.pairs import Pairs
 from jaxops.deepmd._model.protocols import Descriptor
@@ -36,15 +36,16 @@ _RIDGE = 3e-4
 def with_larger_sel(old: Model, descriptor: Descriptor, systems: Sequence[System]) -> Model:
     """`old` with a descriptor that differs only in ``sel``. It says how far the results moved."""
     a = old.architecture
-    statistics, factor, is_exact = descriptor.statistics_from(a.descriptor, old.statistics)
+    statistics, factors, is_exact = descriptor.grown_from(a.descriptor, old.statistics)
     new = replace(old, architecture=replace(a, descriptor=descriptor), statistics=statistics)
     sample = _sample(systems)
     fitted, held_out = sample[::2], sample[1::2] or sample
-    maps = [(np.eye(descriptor.width) / factor, np.zeros(descriptor.width))] * a.ntypes
+    nets = 1 if descriptor.mixes_types else a.ntypes
+    maps = [(np.diag(1 / factors), np.zeros(descriptor.width))] * nets
     if not is_exact:
-        for kind, (before, after) in _features_by_type([old, new], fitted).items():
-            matrix, offset = _linear_fit(after / factor, before)
-            maps[kind] = matrix / factor, offset
+        for kind, (before, after) in _features_by_net([old, new], fitted).items():
+            matrix, offset = _linear_fit(after / factors, before)
+            maps[kind] = matrix / factors[:, None], offset
     new = replace(new, params=a.fitting.with_mapped_features(old.params, maps))
     _report(old, new, held_out)
     return new
@@ -64,8 +65,8 @@ def _sample(systems: Sequence[System]) -> list[Frames]:
     return frames
 
 
-def _features_by_type(models: Sequence[Model], frames: Sequence[Frames]) -> dict[int, np.ndarray]:
-    """For each type among the atoms, their features (models, atoms, width)."""
+def _features_by_net(models: Sequence[Model], frames: Sequence[Frames]) -> dict[int, np.ndarray]:
+    """For each fitting net that the atoms use, their features (models, atoms, width)."""
     a = models[0].architecture
     programs = [programs_for(model.architecture) for model in models]
     operands = [Operands(model.params, model.compact_statistics()) for model in models]
@@ -77,11 +78,13 @@ def _features_by_type(models: Sequence[Model], frames: Sequence[Frames]) -> dict
             pairs = Pairs(xyz[:, None, tile].astype(a.dtype), types[None, tile], kind[None])
             with jax.enable_x64(a.can_use_float64):
                 both = [p.jit(_features)(x, pairs) for p, x in zip(programs, operands, strict=True)]
-            found.setdefault(int(kind), []).append(np.array(both, np.float64)[:, 0, tile >= 0])
+            net = 0 if a.descriptor.mixes_types else int(kind)
+            found.setdefault(net, []).append(np.array(both, np.float64)[:, 0, tile >= 0])
     return {kind: np.concatenate(tiles, axis=1) for kind, tiles in found.items()}
 
 
 def _features(architecture: Architecture, model: Operands, pairs: Pairs) -> jax.Array:
+    pairs = listed_pairs(architecture, pairs)
     return architecture.descriptor(model.params, model.statistics, pairs, None)[0]
 
 

@@ -27,6 +27,11 @@ def squared_errors(
     """
     dtype = next(iter(predicted.values())).dtype
     inverse = 1 / natoms
+    # Where a label is NaN, the prediction stands in for it.
+    labels = dict(labels) | {
+        name: jnp.where(jnp.isnan(labels[name]), jax.lax.stop_gradient(values), labels[name])
+        for name, values in predicted.items()
+    }
     errors = {label: predicted[label] - labels[label] for label in predicted}
     if relative_f and "force" in errors:
         errors["force"] /= jnp.linalg.norm(labels["force"], axis=-1, keepdims=True) + relative_f
@@ -46,9 +51,13 @@ def squared_errors(
 
 def mean_factors(frames: Frames, loss: LossInput) -> np.ndarray:
     """What turns each sum into a mean: one over its terms, or zero if a label is missing."""
-    atoms = np.count_nonzero(frames.atype >= 0)
-    present = [all(getattr(frames, x) is not None for x in loss.needs(term)) for term in TERMS]
-    return present / np.array([len(frames), 3 * atoms, 9 * len(frames), atoms, 3 * atoms])
+    atoms, factors = np.count_nonzero(frames.atype >= 0, axis=1), []
+    for term, size in zip(TERMS, [1, 3 * atoms, 9, atoms, 3 * atoms], strict=True):
+        labelled = np.ones(len(frames), bool)
+        for values in (getattr(frames, label) for label in loss.needs(term)):
+            labelled &= values is not None and ~np.isnan(values.reshape(len(frames), -1)[:, 0])
+        factors.append(1 / (labelled * size).sum() if labelled.any() else 0.0)
+    return np.array(factors)
 
 
 def curve_errors(sums: np.ndarray, factors: np.ndarray, prefactors: np.ndarray) -> dict[str, float]:

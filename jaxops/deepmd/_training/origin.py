@@ -1,5 +1,7 @@
 """The state that a run starts from: a new model's, an existing one's, or a checkpoint."""
 
+from jaxops.deepmd._data.pair_table import load_pair_table
+from jaxops.deepmd._errors import InputError
 import functools
 import logging
 import math
@@ -11,7 +13,7 @@ import numpy as np
 
 from jaxops.deepmd._data import TrainingData
 from jaxops.deepmd._data.survey import Survey
-from jaxops.deepmd._input import TrainingInput
+from jaxops.deepmd._input import ModelInput, TrainingInput
 from jaxops.deepmd._model.model import Model, new_params
 from jaxops.deepmd._training import finetuning
 from jaxops.deepmd._training.adoption import adopted_model
@@ -23,7 +25,7 @@ from jaxops.deepmd._training.embedding import first_edges
 from jaxops.deepmd._training.larger_sel import with_larger_sel
 from jaxops.deepmd._training.source import Source
 from jaxops.deepmd._training.stat_file import cached_sample
-from jaxops.deepmd._training.statistics import sample_data, statistics_of
+from jaxops.deepmd._training.statistics import sample_data, sample_parameters
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +43,19 @@ def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey, write
             Path(run.stat_file), run.stat_file_mode, architecture, measure, writes
         )
     params = new_params(architecture, *_seeds(config))
-    return Model(architecture, params, statistics_of(architecture, sample), section.as_json())
+    statistics = architecture.descriptor.statistics(sample.sums) | {"bias": sample.bias}
+    statistics |= sample_parameters(architecture.fitting, section, data.training)
+    return _with_table(Model(architecture, params, statistics, section.as_json()), section)
+
+
+def _with_table(model: Model, section: ModelInput) -> Model:
+    """The model with the short-range table that the input names, if it names one."""
+    a = model.architecture
+    if section.use_srtab is None or a.short_range is None:
+        return model
+    table = load_pair_table(section.use_srtab, a.type_map, a.ntypes, a.rcut, a.short_range.sw_rmax)
+    shift = {"table_shift": model.bias * (not section.srtab_add_bias)}
+    return replace(model, statistics=shift | model.statistics | table)
 
 
 def inherited_model(
@@ -59,11 +73,18 @@ def inherited_model(
         section = replace(section, type_map=model.architecture.type_map, descriptor=descriptor)
     section = section.completed(model.architecture.type_map, earlier)
     wanted = section.architecture()
+    if not source.restart:
+        mixed = replace(model.architecture, short_range=wanted.short_range)
+        model = _with_table(replace(model, architecture=mixed), section)
+    if source.finetune:
+        model = finetuning.with_measured_new_types(model, config, data.training)
     if wanted.descriptor.sel != earlier.sel:
         model = with_larger_sel(model, wanted.descriptor, data.training.systems)
     if source.has_new_fitting:
         model = replace(model, architecture=replace(model.architecture, dtype=wanted.dtype))
         model = finetuning.with_new_fitting(model, wanted.fitting, _seeds(config)[1])
+        measured = sample_parameters(wanted.fitting, section, data.training)
+        model = replace(model, statistics=model.statistics | measured)
     model = adopted_model(section, model)
     if source.finetune:
         mode: Mode = "set" if source.has_new_fitting else "change"
@@ -88,13 +109,23 @@ def starting_point(
 ) -> Checkpoint:
     """The checkpoint that the run goes on from. Without `resumed`, that of step 0."""
     closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
+    if model.architecture.short_range:
+        _check_table_start(model, survey.min_distance)
     model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
     settings = decisive_settings(config, data)
     edges = None if exact else resumed.edges if resumed else first_edges(model)
     if resumed is None:
         zeros = jax.tree.map(np.zeros_like, model.params)
         return Checkpoint(0, model, zeros, zeros, edges, settings)
-    if edges is None and not exact:
+    if edges is None and not exact and model.architecture.descriptor.embedding_count:
         _log.info("using the direct embedding, as the run that wrote the checkpoint did")
     warn_of_changes(resumed, config, settings)
     return replace(resumed, model=model, edges=edges, settings=settings)
+
+
+def _check_table_start(model: Model, closest: float) -> None:
+    if closest < (start := model.statistics["pair_table"][0, 0]):
+        raise InputError(
+            f"the training data has a pair {closest:g} Å apart, but the table of model.use_srtab "
+            f"starts at {start:g} Å"
+        )

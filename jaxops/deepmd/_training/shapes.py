@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxops.deepmd._data.survey import Survey
-from jaxops.deepmd._energy.chunks import atoms_in_memory
+from jaxops.deepmd._energy.chunks import atoms_in_memory, atoms_on_cpu
 from jaxops.deepmd._energy.tiles import Tiling, cheapest_tiling
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.network import count_weights
@@ -16,7 +16,7 @@ MAX_SHAPES = 8
 _LEAST_RATIO, _LEAST_RATIO_OF_LARGE_NETS = 2.0, 1.3
 _LARGE_NET = 200_000
 # A gradient computes each of several chunks twice, so a usual batch should be a single one.
-_PAIRS_ON_CPU = 2**16
+_PAIRS_ON_CPU, _VALUES_ON_CPU = 2**16, 2**26
 _MEMORY_SHARE = 1 / 8
 
 
@@ -27,10 +27,11 @@ class Demand:
     frames: int
     natoms: int
     survey: Survey
+    real_atoms: float = math.inf  # A limit for a batch of frames of different sizes.
 
     @property
     def atoms(self) -> int:
-        return self.frames * self.natoms
+        return int(min(self.frames * self.natoms, self.real_atoms))
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,12 @@ def _covering_shape(
 ) -> Shape:
     neighbors = 4 * math.ceil(max(1, *(demand.survey.neighbors.total for demand in demands)) / 4)
     in_memory = atoms_in_memory(architecture, neighbors, _MEMORY_SHARE)
-    chunk = in_memory or max(1, _PAIRS_ON_CPU // neighbors)
+    chunk = in_memory or atoms_on_cpu(architecture, neighbors, _PAIRS_ON_CPU, _VALUES_ON_CPU)
     batches = [(d.atoms, tuple(d.frames * n for n in d.survey.max_type_counts)) for d in demands]
+    most_types = max(demand.survey.most_types for demand in demands)
     return Shape(
         frames=max(demand.frames for demand in demands),
-        atoms=max(demand.atoms for demand in demands),
+        atoms=max(demand.frames * demand.natoms for demand in demands),
         neighbors=neighbors,
-        tiling=cheapest_tiling(architecture, batches, neighbors, chunk, devices, may_fix_types),
+        tiling=cheapest_tiling(architecture, batches, neighbors, chunk, devices, may_fix_types, most_types),
     )

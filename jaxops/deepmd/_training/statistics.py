@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxops.deepmd._energy.parameters import parameter_statistics
+from jaxops.deepmd._model.atom_energies import listed_pairs
 import jax
 import numpy as np
 
 from jaxops.deepmd._data import BatchStream, Frames
 from jaxops.deepmd._data.neighbor_list import NeighborSearch, pad
 from jaxops.deepmd._energy.programs import programs_for
-from jaxops.deepmd._input import TrainingInput
+from jaxops.deepmd._input import ModelInput, TrainingInput
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.pairs import Pairs
-from jaxops.deepmd._model.protocols import Statistics
+from jaxops.deepmd._model.protocols import Fitting, Statistics
 
 
 class Sample(NamedTuple):
@@ -30,18 +32,13 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
     equations: list[np.ndarray] = []
 
     def distinct_frames() -> Iterator[tuple[int, Frames]]:
-        """Each with the number of times that it is drawn, since a small system repeats them."""
         for system in range(len(stream.systems)):
-            known, times, rows = {}, Counter[tuple[str, int]](), []
-            for frames in stream.sample(system, config.model.data_stat_nbatch):
-                assert frames.index is not None
-                for row, position in enumerate(frames.index):
-                    if (key := (frames.source, position)) not in known:
-                        known[key] = frames[row : row + 1]
-                    times[key] += 1
-                rows += energy_equations(frames, a.ntypes)
+            drawn = _drawn_frames(stream, system, config.model.data_stat_nbatch)
+            if a.descriptor.mixes_types:  # As in deepmd-kit's PyTorch back end, whose models they are.
+                drawn = [(1, frame) for _, frame in drawn]
+            rows = [row for times, frame in drawn for row in energy_equations(frame, a.ntypes) * times]
             equations.extend([np.mean(rows, axis=0)] if rows and config.version == 1 else rows)
-            yield from ((times[key], frame) for key, frame in known.items())
+            yield from drawn
 
     sums, measure = np.zeros((a.ntypes, 2, 3)), programs_for(a).jit(_measure)
     for times, found in NeighborSearch(a.rcut).over(distinct_frames()):
@@ -59,12 +56,27 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
     return Sample(sums, bias, np.asarray(residual))
 
 
-def statistics_of(architecture: Architecture, sample: Sample) -> Statistics:
-    return architecture.descriptor.statistics(sample.sums) | {"bias": sample.bias}
+def sample_parameters(fitting: Fitting, section: ModelInput, stream: BatchStream) -> Statistics:
+    """The statistics of the frame and atomic parameters, on the same batches."""
+    systems, batches = range(len(stream.systems)), section.data_stat_nbatch
+    frames = (frame for system in systems for _, frame in _drawn_frames(stream, system, batches))
+    return parameter_statistics(fitting, frames, section.data_stat_protect)
+
+
+def _drawn_frames(stream: BatchStream, system: int, batches: int) -> list[tuple[int, Frames]]:
+    """Each frame of a system's first batches, after the number of times that they hold it."""
+    known, times = {}, Counter[tuple[str, int]]()
+    for frames in stream.sample(system, batches):
+        assert frames.index is not None
+        for row, position in enumerate(frames.index):
+            if (key := (frames.source, position)) not in known:
+                known[key] = frames[row : row + 1]
+            times[key] += 1
+    return [(times[key], frame) for key, frame in known.items()]
 
 
 def _measure(architecture: Architecture, pairs: Pairs) -> jax.Array:
-    return architecture.descriptor.measure(pairs)
+    return architecture.descriptor.measure(listed_pairs(architecture, pairs))
 
 
 def energy_equations(frames: Frames, ntypes: int) -> list[np.ndarray]:
@@ -83,11 +95,11 @@ def energy_equations(frames: Frames, ntypes: int) -> list[np.ndarray]:
 def _energy_bias(
     architecture: Architecture, equations: Sequence[np.ndarray], rcond: float | None
 ) -> np.ndarray:
-    pinned = np.isin(np.arange(architecture.ntypes), architecture.pinned_types)
-    bias = np.zeros(architecture.ntypes)
-    bias[pinned] = [energy for energy in architecture.fitting.atom_ener if energy is not None]
-    if equations and not pinned.all():
+    a, is_free, bias = architecture, architecture.has_free_bias, np.zeros(architecture.ntypes)
+    bias[list(a.pinned_types)] = [energy for energy in a.fitting.atom_ener if energy is not None]
+    bias[list(a.atom_exclude_types)] = 0
+    if equations and is_free.any():
         table = np.array(equations)
         counts, energies = table[:, :-1], table[:, -1]
-        bias[~pinned] = np.linalg.lstsq(counts[:, ~pinned], energies - counts @ bias, rcond)[0]
+        bias[is_free] = np.linalg.lstsq(counts[:, is_free], energies - counts @ bias, rcond)[0]
     return bias

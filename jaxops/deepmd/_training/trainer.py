@@ -115,7 +115,7 @@ class Trainer:
         )
         now = max(step, self.step)
         with np.errstate(over="ignore"):  # What overflows float32 is reported as a non-finite loss.
-            known = targets(work.frames, shape, config.loss.labels, self._model.bias, self._dtype)
+            known = targets(work.frames, shape, config.loss, self._model.bias, self._dtype)
             weights = self.prefactors(now) * mean_factors(work.frames, config.loss)
             rate, weights = (np.asarray(x, self._dtype) for x in (self.rate(now), weights))
         control = Control(np.int32(step), rate, weights, np.int32(signal))

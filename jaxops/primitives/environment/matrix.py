@@ -30,10 +30,13 @@ def environment_matrix(
 
 
 def environment_columns(
-    xyz: Sequence[jax.Array], filled: jax.Array, *, rcut: float, rcut_smth: float
+    xyz: Sequence[jax.Array], filled: jax.Array, *, rcut: float, rcut_smth: float, protection: float = 0.0
 ) -> list[jax.Array]:
-    """`environment_matrix` on separate components, the form that XLA vectorises."""
-    radial, angular = _profiles(_length(xyz, filled), filled, rcut, rcut_smth)
+    """`environment_matrix` on separate components, the form that XLA vectorises.
+
+    `protection` is added to r in the denominators.
+    """
+    radial, angular = _profiles(_length(xyz, filled), filled, rcut, rcut_smth, protection)
     return [radial, *(angular * component for component in xyz)]
 
 
@@ -55,9 +58,9 @@ def _length(xyz: Sequence[jax.Array], filled: jax.Array) -> jax.Array:
 
 
 def _profiles(
-    r: jax.Array, filled: jax.Array, rcut: float, rcut_smth: float
+    r: jax.Array, filled: jax.Array, rcut: float, rcut_smth: float, protection: float = 0.0
 ) -> tuple[jax.Array, jax.Array]:
     """w / r and w / r²."""
-    inverse = 1 / r
+    inverse = 1 / (r + protection if protection else r)
     radial = jnp.where(filled, switch(r, rcut=rcut, rcut_smth=rcut_smth) * inverse, 0)
     return radial, radial * inverse

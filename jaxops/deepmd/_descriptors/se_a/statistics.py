@@ -1,4 +1,4 @@
-"""davg and dstd (T, K, 4): the environment matrix's mean and deviation by the centre's type."""
+"""The slots of davg and dstd (T, K, 4), by the types of the centre and the neighbour."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,43 +12,6 @@ from jaxops.deepmd._model.protocols import Statistics
 
 if TYPE_CHECKING:
     from jaxops.deepmd._descriptors.se_a.descriptor import SeA
-
-_SMALLEST_DEVIATION = 0.01
-
-
-def terms(columns: Sequence[jax.Array], slots: int) -> jax.Array:
-    """For R₀ and then the vector columns: the number of values, their sum and that of squares."""
-    s, x, y, z = columns
-    radial, square, vector = (values.sum(-1) for values in (s, s**2, x + y + z))
-    count = jnp.full_like(radial, slots)
-    # The squares of the three vector columns add up to R₀².
-    return jnp.moveaxis(
-        jnp.array([[count, radial, square], [3 * count, vector, square]]), (0, 1), (2, 3)
-    )
-
-
-def from_sums(descriptor: "SeA", sums: np.ndarray) -> Statistics:
-    counts = sums[..., 0]
-    mean, square = np.moveaxis(sums[..., 1:], -1, 0) / np.maximum(counts, 1)
-    dstd = np.sqrt(np.maximum(square - mean**2, _SMALLEST_DEVIATION**2))
-    dstd = np.where(counts > 0, dstd, 1 / descriptor.rcut)[:, [0, 1, 1, 1]]
-    davg = np.zeros_like(dstd)
-    if not descriptor.set_davg_zero:
-        davg[:, 0] = mean[:, 0]
-    davg, dstd = (np.repeat(x[:, None], sum(descriptor.sel), axis=1) for x in (davg, dstd))
-    return without_excluded_slots(descriptor, {"davg": davg, "dstd": dstd})
-
-
-def sample_key(descriptor: "SeA") -> dict[str, Any]:
-    return {
-        "type": "se_a",
-        "ntypes": descriptor.ntypes,
-        "rcut": round(descriptor.rcut, 2),
-        "rcut_smth": round(descriptor.rcut_smth, 2),
-        "nsel": sum(descriptor.sel),
-        "sel": descriptor.sel,
-        "mixed_types": False,
-    }
 
 
 def excluded_slots(descriptor: "SeA") -> np.ndarray:

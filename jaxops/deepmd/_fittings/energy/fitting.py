@@ -1,10 +1,10 @@
-"""The energy fitting's nets, ``params["fitting"][type][layer][name]``."""
+"""The energy fitting's nets, ``params["fitting"][type][layer][name]``, or one for all types."""
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,9 +13,10 @@ import numpy as np
 
 from jaxops.deepmd._model.initial_weights import new_nets
 from jaxops.deepmd._model.net_keys import layers_by_key
-from jaxops.deepmd._model.network import Layer, apply_net, select_nets, stack_nets, trainable_flags
+from jaxops.deepmd._model.network import Layer, apply_net, count_weights, select_nets, stack_nets, trainable_flags
 from jaxops.deepmd._model.protocols import Params
 
+PARAMETER_KEYS = ("numb_fparam", "numb_aparam", "default_fparam")
 _STACKED = "stacked_fitting"
 
 
@@ -24,23 +25,37 @@ class EnergyFitting:
     ntypes: int
     layers: tuple[Layer, ...]
     atom_ener: tuple[float | None, ...] = ()  # May be shorter than the type map.
+    mixed_types: bool = False
+    numb_fparam: int = 0
+    numb_aparam: int = 0
+    default_fparam: tuple[float, ...] | None = None
+
+    @property
+    def net_count(self) -> int:
+        return 1 if self.mixed_types else self.ntypes
+
+    def count_weights(self) -> int:
+        return self.net_count * count_weights(self.layers)
 
     def new_weights(self, seed: int) -> Params:
-        return {"fitting": new_nets(self.layers, self.ntypes, (seed, 1), 0.1)}
+        return {"fitting": new_nets(self.layers, self.net_count, (seed, 1), 0.1)}
 
     def trainable(self) -> Params:
-        return {"fitting": [trainable_flags(self.layers) for _ in range(self.ntypes)]}
+        return {"fitting": [trainable_flags(self.layers) for _ in range(self.net_count)]}
 
     def by_input_key(self) -> dict[str, Any]:
         settings = layers_by_key(self.layers)
         settings["neuron"].pop()  # An input does not list the output layer.
-        return settings | {"atom_ener": self.atom_ener_of_all}
+        parameters = {name: getattr(self, name) for name in PARAMETER_KEYS}
+        return settings | parameters | {"atom_ener": self.atom_ener_of_all}
 
     @property
     def atom_ener_of_all(self) -> list[float | None]:
         return [*self.atom_ener, *[None] * (self.ntypes - len(self.atom_ener))]
 
     def stacked(self, params: Params, xp: Any) -> Params:
+        if self.mixed_types:
+            return params
         others = {key: value for key, value in params.items() if key != "fitting"}
         return others | {_STACKED: stack_nets(params["fitting"], xp)}
 
@@ -51,6 +66,9 @@ class EnergyFitting:
         return others | {"fitting": [select_nets(params[_STACKED], t) for t in range(self.ntypes)]}
 
     def __call__(self, params: Params, features: jax.Array, centre_type: Any) -> jax.Array:
+        if self.mixed_types:
+            rows = features.reshape(-1, features.shape[-1])
+            return apply_net(self.layers, params["fitting"][0], rows).reshape(features.shape[:2])
         if _STACKED in params:
             nets = select_nets(params[_STACKED], centre_type)
             return apply_net(self.layers, nets, features)[..., 0]
@@ -79,7 +97,12 @@ class EnergyFitting:
         """A shortcut in the first layer, which is rare, passes the features on unmapped."""
         nets = []
         for (first, *rest), (matrix, offset) in zip(params["fitting"], maps, strict=True):
-            w, b = first["w"], first["b"]
-            mapped = {"w": (matrix @ w).astype(w.dtype), "b": (b + offset @ w).astype(b.dtype)}
-            nets.append([first | mapped, *rest])
+            (w, of_parameters), b = np.split(first["w"], [len(matrix)]), first["b"]
+            mapped = {"w": np.vstack([matrix @ w, of_parameters]), "b": b + offset @ w}
+            nets.append([first | {name: x.astype(b.dtype) for name, x in mapped.items()}, *rest])
         return params | {"fitting": nets}
+
+    def with_types(self, earlier: np.ndarray) -> "EnergyFitting":
+        energies = [*self.atom_ener_of_all, None]
+        atom_ener = tuple(energies[kind] for kind in earlier) if self.atom_ener else ()
+        return replace(self, ntypes=len(earlier), atom_ener=atom_ener)

@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._fittings.energy.fitting import EnergyFitting
-from jaxops.deepmd._model.net_keys import MAX_LAYERS, NET_KEYS, width
+from jaxops.deepmd._fittings.energy.fitting import PARAMETER_KEYS, EnergyFitting
+from jaxops.deepmd._model.net_keys import MAX_LAYERS, MAX_WIDTH, NET_KEYS, width
 from jaxops.deepmd._model.network import Layer, hidden_layers
 from jaxops.deepmd._model.protocols import Tree
 from jaxops.deepmd._parsing.checking import Keys
 from jaxops.deepmd._parsing.values import (
     boolean,
+    integer,
     list_of,
     not_negative,
     nullable,
@@ -27,11 +28,14 @@ KEYS = Keys(
         "trainable": one_or_list(boolean),
         "rcond": nullable(not_negative),
         "atom_ener": list_of(nullable(real)),
+        "numb_fparam": integer(0, MAX_WIDTH),
+        "numb_aparam": integer(0, MAX_WIDTH),
+        "default_fparam": nullable(list_of(real)),
     },
     aliases={"n_neuron": "neuron"},
     unsupported={
-        **dict.fromkeys(("numb_fparam", "numb_aparam", "dim_case_embd"), 0),
-        **dict.fromkeys(("default_fparam", "layer_name")),
+        "dim_case_embd": 0,
+        "layer_name": None,
         "use_aparam_as_mask": False,
     },
 )
@@ -47,6 +51,9 @@ class EnergyFittingInput:
     rcond: float | None = None
     seed: int | None = None
     atom_ener: tuple[float | None, ...] = ()  # May be shorter than the type map.
+    numb_fparam: int = 0
+    numb_aparam: int = 0
+    default_fparam: tuple[float, ...] | None = None
 
     def check(self, type_map: Sequence[str] | None, ntypes: int) -> None:
         if len(self.atom_ener) > ntypes:
@@ -55,12 +62,14 @@ class EnergyFittingInput:
                 f"but there are {ntypes} types"
             )
 
-    def build(self, ntypes: int, features: int) -> EnergyFitting:
-        widths, flags = (features, *self.neuron), self.trainable
+    def build(self, ntypes: int, features: int, mixed_types: bool = False) -> EnergyFitting:
+        widths = features + self.numb_fparam + self.numb_aparam, *self.neuron
+        flags = self.trainable
         *hidden, last = [flags] * len(widths) if isinstance(flags, bool) else flags
         layers = hidden_layers(widths, self.activation_function, self.resnet_dt, hidden)
         output = Layer(widths[-1], 1, "none", trainable=last)
-        return EnergyFitting(ntypes, (*layers, output), self.atom_ener)
+        parameters = {name: getattr(self, name) for name in PARAMETER_KEYS}
+        return EnergyFitting(ntypes, (*layers, output), self.atom_ener, mixed_types, **parameters)
 
     def as_json(self) -> Tree:
         return {"type": "ener", **asdict(self)}
@@ -74,4 +83,17 @@ def read(entries: dict[str, Any], version: int) -> EnergyFittingInput:
             f"model.fitting_net.trainable has {len(fitting.trainable)} entries, but it "
             f"needs {len(fitting.neuron) + 1}: one for each hidden layer and one for the output"
         )
+    check_parameters(fitting, "model.fitting_net")
     return fitting
+
+
+def check_parameters(fitting: EnergyFitting | EnergyFittingInput, where: str) -> None:
+    if (default := fitting.default_fparam) is not None and len(default) != fitting.numb_fparam:
+        raise InputError(
+            f"{where}.default_fparam is {list(default)}, but numb_fparam is {fitting.numb_fparam}"
+        )
+    if fitting.numb_fparam + fitting.numb_aparam and {*fitting.atom_ener} - {None}:
+        raise InputError(
+            f"{where}.atom_ener is {list(fitting.atom_ener)}, which is not supported together with "
+            "numb_fparam or numb_aparam"
+        )

@@ -4,14 +4,13 @@ import numpy as np
 
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._fittings.energy.fitting import EnergyFitting
+from jaxops.deepmd._fittings.energy.inputs import check_parameters
 from jaxops.deepmd._model import stored_nets
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.protocols import Params, Statistics, Tree
 
-_UNSUPPORTED = (
-    *("numb_fparam", "numb_aparam", "dim_case_embd", "mixed_types", "tot_ener_zero"),
-    *("exclude_types", "layer_name", "spin"),
-)
+_UNSUPPORTED = ("dim_case_embd", "tot_ener_zero", "use_aparam_as_mask", "layer_name", "spin")
+_PARAMETER_STATISTICS = [f"{x}param_{name}" for x in "fa" for name in ("avg", "inv_std")]
 
 
 def from_tree(tree: Tree) -> tuple[EnergyFitting, Params, Statistics]:
@@ -21,9 +20,20 @@ def from_tree(tree: Tree) -> tuple[EnergyFitting, Params, Statistics]:
     if None in nets:
         raise InputError(f"the fitting net for the type {nets.index(None)} is missing")
     atom_ener = tuple(e if e is None else float(e) for e in tree.get("atom_ener") or ())
-    bias = stored_nets.read_array(tree["@variables"], "bias_atom_e", (len(nets),), "the fitting")
-    fitting = EnergyFitting(len(nets), layers, atom_ener)
-    return fitting, {"fitting": nets}, {"bias": bias.astype(np.float64)}
+    mixed, default = bool(tree.get("mixed_types")), tree.get("default_fparam")
+    counts = [int(tree.get(name) or 0) for name in ("numb_fparam", "numb_aparam")]
+    default = None if default is None else tuple(map(float, default))
+    ntypes = int(tree["ntypes"]) if mixed else len(nets)
+    fitting = EnergyFitting(ntypes, layers, atom_ener, mixed, counts[0], counts[1], default)
+    check_parameters(fitting, "fitting")
+    sizes = dict(zip(_PARAMETER_STATISTICS, np.repeat(counts, 2).tolist(), strict=True))
+    statistics = {
+        name: stored_nets.read_array(tree["@variables"], name, (size,), "the fitting").astype(float)
+        for name, size in (sizes | {"bias_atom_e": ntypes}).items()
+        if size
+    }
+    statistics["bias"] = statistics.pop("bias_atom_e")
+    return fitting, {"fitting": nets}, statistics
 
 
 def settings(model: Model) -> Tree:
@@ -31,8 +41,9 @@ def settings(model: Model) -> Tree:
     assert isinstance(fitting, EnergyFitting)
     return {
         "type": "ener",
-        "numb_fparam": 0,
-        "numb_aparam": 0,
+        "numb_fparam": fitting.numb_fparam,
+        "numb_aparam": fitting.numb_aparam,
+        "default_fparam": fitting.default_fparam and list(fitting.default_fparam),
         # deepmd-kit's back ends read a short atom_ener differently, but agree on a full one.
         "atom_ener": fitting.atom_ener_of_all if fitting.atom_ener else [],
         "trainable": [layer.trainable for layer in fitting.layers],
@@ -54,7 +65,7 @@ def to_tree(model: Model) -> Tree:
         }
         for weights in model.params["fitting"]
     ]
-    unused = ("fparam_avg", "fparam_inv_std", "aparam_avg", "aparam_inv_std", "case_embd")
+    mixed = a.descriptor.mixes_types
     return {
         "@class": "Fitting",
         "@version": 4,
@@ -62,26 +73,28 @@ def to_tree(model: Model) -> Tree:
         "type_map": list(a.type_map),
         "var_name": "energy",
         "ntypes": a.ntypes,
-        "dim_descrpt": layers[0].n_in,
+        "dim_descrpt": a.descriptor.width,
         "dim_out": 1,
         "dim_case_embd": 0,
-        "mixed_types": False,
-        "default_fparam": None,
+        "mixed_types": mixed,
         "rcond": model.model_def_script.get("fitting_net", {}).get("rcond"),
         "tot_ener_zero": False,
         "layer_name": None,
         "use_aparam_as_mask": False,
         "spin": None,
-        "exclude_types": [],
-        "nets": stored_nets.nets_tree("fitting", 1, a.ntypes, networks),
+        "exclude_types": list(a.atom_exclude_types),
+        "nets": stored_nets.nets_tree("fitting", 0 if mixed else 1, a.ntypes, networks),
         "@variables": {
             "bias_atom_e": np.asarray(model.bias, np.float64).reshape(a.ntypes, 1),
-            **dict.fromkeys(unused),
+            **{name: model.statistics.get(name) for name in _PARAMETER_STATISTICS},
+            "case_embd": None,
         },
     }
 
 
 def conversion_fault(model: Model) -> str | None:
+    if model.architecture.descriptor.mixes_types:  # Such a model goes to PyTorch.
+        return None
     for index, layer in enumerate(model.architecture.fitting.layers[:-1]):
         if layer.shortcut != (index > 0 and layer.n_in == layer.n_out):
             return (

@@ -45,6 +45,18 @@ def sum_by_table(
     )
 
 
+def sum_each_group(
+    edges: jax.Array, coefficients: jax.Array, groups: jax.Array, entries: jax.Array, count: int
+) -> jax.Array:
+    """Like `sum_by_table` for one net (P, TERMS, M), but by group: (B, Z, W, count, M)."""
+    slots, width = groups.shape[-1], coefficients.shape[-1]
+    flat = groups.reshape(-1, slots), entries.reshape(len(entries), -1, slots)
+    moments = polynomial_moments(edges, *flat, ntypes=count, terms=TERMS)
+    table = coefficients.reshape(-1, width)
+    sums = batched_matmul(moments.reshape(-1, len(table)), table)
+    return sums.reshape(*groups.shape[:2], -1, count, width)
+
+
 def estimate_error(
     table: Table, entries: jax.Array, r: jax.Array, steepness: jax.Array, gain: jax.Array
 ) -> TableError:
