@@ -42,7 +42,7 @@ def water_table(folder, data):
     compare("the same on a second run", "first", theirs, again)
     compare("peak memory in training", "mebibytes", theirs, ours)
     # Only a model that deepmd-kit trained itself compresses; its speed does not depend on weights.
-    _, compressed = peer.compress(theirs[0]["folder"])
+    compressed = peer.compress(theirs[0]["folder"])
     for repeats, calls in ((1, 30), (2, 8)):
         runs = [
             [library.measure(folder, "inference", model, data / "water/data_3", repeats, calls)]
@@ -61,7 +61,7 @@ def alloy_table(folder, data):
         timing.print_row(f"{name} nets: compilations of the step", "", str(ours[0]["compiled"]), "")
         if size == "small":
             compare(f"{name} nets: command to step 200, nothing cached", "last", theirs, ours)
-        models = peer.compress(theirs[0]["folder"])[1], ours[0]["folder"] / "model.dp"
+        models = peer.compress(theirs[0]["folder"]), ours[0]["folder"] / "model.dp"
         runs = [
             [library.measure(folder, "dynamics", model, 8, count)]
             for library, model, count in zip((peer, OURS), models, (12, 40), strict=True)

@@ -46,13 +46,27 @@ class Library:
         library = Library(self.name, self.python, {"JAXOPS_CACHE_DIR": str(cache or folder)})
         return library.measure(folder, "training", "input.json", time.time()) | {"folder": folder}
 
+    def freeze(self, folder):
+        """The model of a training by deepmd-kit."""
+        model = folder / {"tf": "plain.pb", "pt": "plain.pth"}[self.name]
+        self.run(folder, *self._tool, "freeze", "-o", model)
+        return model
+
     def compress(self, folder):
-        """The plain and the compressed model of a training by deepmd-kit."""
-        suffix, tool = {"tf": "pb", "pt": "pth"}[self.name], ("-m", "deepmd", f"--{self.name}")
-        plain, compressed = folder / f"plain.{suffix}", folder / f"compressed.{suffix}"
-        self.run(folder, *tool, "freeze", "-o", plain)
-        self.run(folder, *tool, "compress", "-i", plain, "-o", compressed)
-        return plain, compressed
+        plain = self.freeze(folder)
+        self.run(folder, *self._tool, "compress", "-i", plain, "-o", plain.with_stem("compressed"))
+        return plain.with_stem("compressed")
+
+    def test(self, folder, model, systems):
+        """What the library's own `test` command reports."""
+        self.run(folder, *self._tool, "test", "-m", model, "-s", systems, "-l", "test.log")
+        return (folder / "test.log").read_text(encoding="utf-8")
+
+    @property
+    def _tool(self):
+        return (
+            ("-m", "jaxops.deepmd") if self.name == "jaxops" else ("-m", "deepmd", f"--{self.name}")
+        )
 
 
 def read_config(path, precision="float64"):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 
-def load_water(folder, repeats):
+def load_supercells(folder, repeats):
     """Every frame of a system, as a supercell."""
     types = np.loadtxt(Path(folder) / "type.raw", int)
     coords = np.load(Path(folder) / "set.000/coord.npy").reshape(-1, len(types), 3).astype(float)
@@ -33,7 +33,7 @@ def inference(library, model, folder, repeats, calls, boundary="periodic"):
     potential = DeepPot(model)
     warm_up, seconds = min(3, int(calls)), []
     for coord, cell, types in itertools.islice(
-        load_water(folder, int(repeats)), warm_up + int(calls)
+        load_supercells(folder, int(repeats)), warm_up + int(calls)
     ):
         cell = {"periodic": cell, "open": None, "vacuum": 100 * cell}[boundary]
         start = time.perf_counter()

@@ -14,7 +14,7 @@ from absl import app, flags
 
 from benchmarks import timing
 from benchmarks.deepmd_jobs import ROOT, THREADS, Library, read_config
-from benchmarks.deepmd_worker import load_water
+from benchmarks.deepmd_worker import load_supercells
 
 PEER = flags.DEFINE_string("peer", None, "The Python of an environment with deepmd-kit[lmp].")
 DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared/deepmd"), "The reference data.")
@@ -46,7 +46,7 @@ MESSAGES, BYTES_PER_GHOST = 12, 48
 
 def prepare(folder, data):
     for repeats in (1, 2):
-        [coord], cell, types = next(load_water(data / "water/data_3", repeats))
+        [coord], cell, types = next(load_supercells(data / "water/data_3", repeats))
         atoms = ase.Atoms([("O", "H")[t] for t in types], coord, cell=cell.reshape(3, 3), pbc=True)
         atoms.wrap()
         path = folder / f"water-{len(atoms)}.data"
@@ -93,7 +93,7 @@ def compressed_model(folder, data):
         return Path(COMPRESSED.value).resolve()
     peer = Library("tf", PEER.value)
     trained = peer.train(folder, read_config(data / "configs/water_3000.json"), 10)
-    return peer.compress(trained["folder"])[1]
+    return peer.compress(trained["folder"])
 
 
 def print_speeds(times):

@@ -1,7 +1,6 @@
 """An ASE calculator for DeePMD models."""
 
 import copy
-from jaxops.deepmd._model.protocols import parameter_names
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._inference.arguments import as_frames
 from jaxops.deepmd._inference.batches import Batcher
+from jaxops.deepmd._model.protocols import parameter_names
 from jaxops.deepmd._settings import own_settings
 
 __all__ = ["DP"]
@@ -129,7 +129,8 @@ class DP(Calculator):
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """What has changed since the last calculation, the model's parameters included."""
         now = self._parameters_of(atoms)
-        changed = [key for key in now if not np.array_equal(now[key], self._parameters.get(key))]
+        before = dict.fromkeys(now, np.nan) | dict(self._parameters)
+        changed = [name for name in now if not np.array_equal(now[name], before[name])]
         return [*super().check_state(atoms, tol), *changed]
 
     def _parameters_of(self, atoms: Atoms) -> dict[str, Any]:

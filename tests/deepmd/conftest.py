@@ -8,6 +8,7 @@ import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from jaxops.deepmd._compilation import cache_folder
+from jaxops.deepmd._model.initial_weights import _draw
 from tests.compiling import quick_compilation
 
 
@@ -19,6 +20,7 @@ def _shared_compilations():
     }
     before = {name: jax.config.values[name] for name in settings}
     _configure(settings)
+    _draw.clear_cache()  # Collection compiles it in full, which changes the weights' last bits.
     with quick_compilation():
         yield
     _configure(before)

@@ -46,7 +46,9 @@ def random_model(
     architecture = Architecture(
         ("C", "H", "O")[:ntypes] if type_map is None else type_map,
         descriptor,
-        EnergyFittingInput(fitting, atom_ener=atom_ener, **net).build(ntypes, descriptor.width),
+        EnergyFittingInput(fitting, atom_ener=atom_ener, **net).build(
+            ntypes, descriptor.width, False
+        ),
         dtype,
     )
     rng = np.random.default_rng(seed)

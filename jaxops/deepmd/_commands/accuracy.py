@@ -1,7 +1,5 @@
 """``jaxops-dp test``: a model's errors on labelled data, in deepmd-kit's figures."""
 
-from jaxops.deepmd._model.protocols import parameter_names
-from jaxops.deepmd._energy.parameters import check_parameters
 import contextlib
 from argparse import Namespace
 from collections import defaultdict
@@ -15,9 +13,11 @@ from jaxops.deepmd._data import LABELS, Frames, System, find_systems, system_gro
 from jaxops.deepmd._data.frames import ALL_LABELS
 from jaxops.deepmd._data.stored_arrays import reading
 from jaxops.deepmd._data.system import warn_about_unsupported_files
+from jaxops.deepmd._energy.parameters import check_parameters
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._input import LabelKeys, data_values
+from jaxops.deepmd._model.protocols import parameter_names
 from jaxops.deepmd._parsing.values import Expected
 
 _REPORTED = {**QUANTITIES, "fw": QUANTITIES["f"]._replace(title="Force weighted {}")}

@@ -285,7 +285,11 @@ def _lammps(parser: ArgumentParser) -> None:
     )
     for name, whose in (("--fparam", "the frame's"), ("--aparam", "every atom's")):
         parser.add_argument(
-            name, metavar="X", nargs="+", type=_finite, help=f"{whose} parameters, if the model has any"
+            name,
+            metavar="X",
+            nargs="+",
+            type=_finite,
+            help=f"{whose} parameters, if the model has any",
         )
     _add_output(parser, "model.pkl")
     _add_exact(parser)

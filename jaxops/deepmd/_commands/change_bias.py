@@ -1,13 +1,10 @@
 """``jaxops-dp change-bias``: move a model's energy for each type, and nothing else."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from collections.abc import Iterator
-from jaxops.deepmd._input import ModelInput
-from jaxops.deepmd._model.protocols import parameter_names
-from jaxops.deepmd._energy.parameters import parameter_statistics
 import numpy as np
 
 from jaxops.deepmd._backups import Backup
@@ -15,8 +12,11 @@ from jaxops.deepmd._commands.accuracy import label_keys, system_locations
 from jaxops.deepmd._commands.messages import log, show_results
 from jaxops.deepmd._data import Frames, find_systems, system_groups
 from jaxops.deepmd._data.folders import split_location
+from jaxops.deepmd._energy.parameters import parameter_statistics
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._input import ModelInput
 from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._model.protocols import parameter_names
 from jaxops.deepmd._model_files.containers import (
     MODEL_SUFFIXES,
     check_model_path,

@@ -3,12 +3,12 @@
 from argparse import Namespace
 from pathlib import Path
 
-from jaxops.deepmd._inference.arguments import as_parameters
-from jaxops.deepmd._inference.model_devi import check_alike
 from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._commands.messages import log, show_results
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._lammps.script import DEVIATION_LINES, element_names, pair_lines
+from jaxops.deepmd._inference.arguments import as_parameters
+from jaxops.deepmd._inference.model_devi import check_alike
+from jaxops.deepmd._lammps.script import DEVIATION_LINES, pair_lines
 from jaxops.deepmd._lammps.stored import to_pickle
 from jaxops.deepmd._model_files.containers import read_model
 from jaxops.deepmd._outputs import check_distinct, check_writable, write_atomically

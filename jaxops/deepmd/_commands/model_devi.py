@@ -2,13 +2,13 @@
 
 from argparse import Namespace
 
-from jaxops.deepmd._model.protocols import parameter_names
-from jaxops.deepmd._energy.parameters import check_parameters
 from jaxops.deepmd._commands.accuracy import label_keys
 from jaxops.deepmd._commands.messages import log
 from jaxops.deepmd._data import System, find_systems, system_groups
+from jaxops.deepmd._energy.parameters import check_parameters
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.model_devi import Columns, Committee, as_lines, check_appendable
+from jaxops.deepmd._model.protocols import parameter_names
 from jaxops.deepmd._outputs import write_text
 from jaxops.deepmd._settings import own_settings
 

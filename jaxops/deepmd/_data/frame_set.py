@@ -53,7 +53,9 @@ class FrameSet:
         self.labels = frozenset(self._arrays).intersection(ALL_LABELS)
         self.mixed = "atype" in self._arrays
         self.unsupported_files = [
-            stem + suffix for stem in _UNSUPPORTED_STEMS if stem + suffix in folder.files and stem not in labels
+            stem + suffix
+            for stem in _UNSUPPORTED_STEMS
+            if stem + suffix in folder.files and stem not in labels
         ]
         self._copies = self._read_copies() if "numb_copy" in self._arrays else None
         self._arrays.pop("numb_copy", None)

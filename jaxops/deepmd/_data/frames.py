@@ -72,7 +72,7 @@ def merged(parts: Sequence[Frames]) -> Frames:
             if values is None:
                 whole[row] = np.nan
             else:
-                whole[(row, *map(slice, values.shape[1:]))] = values[0]
+                whole[row : row + 1][tuple(map(slice, values.shape))] = values
         arrays[name] = whole
     return Frames(source=parts[0].source, **arrays)
 

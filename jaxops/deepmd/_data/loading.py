@@ -1,6 +1,5 @@
 """From a training input to its two streams of batches."""
 
-from jaxops.deepmd._model.protocols import parameter_names
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from jaxops.deepmd._data.sampling import kept_systems
 from jaxops.deepmd._data.system import System, find_systems, warn_about_unsupported_files
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import DataInput, LossInput, TrainingInput
+from jaxops.deepmd._model.protocols import parameter_names
 
 
 @dataclass(frozen=True)

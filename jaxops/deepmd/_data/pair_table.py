@@ -1,4 +1,4 @@
-"""The short-range table of ``use_srtab``: from a text file, or ZBL's from the names of the types."""
+"""The short-range table of ``use_srtab``: from a text file, or ZBL's from the types' names."""
 
 import math
 from collections.abc import Sequence
@@ -40,8 +40,9 @@ def _read(path: Path, ntypes: int) -> np.ndarray:
     _check_size(math.prod(text.shape), str(path))
     if text.shape[0] < 2 or text.shape[1] != columns:
         raise InputError(
-            f"{path} has {text.shape[0]} rows of {text.shape[1]} numbers, but it needs at least two "
-            f"of {columns}: r, and an energy for each pair of the {ntypes} types{text.hint(columns)}"
+            f"{path} has {text.shape[0]} rows of {text.shape[1]} numbers, but it needs two or "
+            f"more of {columns}: r, and an energy for each pair of the {ntypes} types"
+            + text.hint(columns)
         )
     table = text.rows(np.arange(text.shape[0]))
     for row in np.flatnonzero(~np.isfinite(table).all(axis=1))[:1]:
@@ -95,10 +96,15 @@ def _zbl(type_map: Sequence[str], rcut: float, sw_rmax: float) -> np.ndarray:
     r = _ZBL_SPACING * np.arange(math.ceil(rcut / _ZBL_SPACING) + 1)[:, None]
     _check_size(len(r) * len(one), "zbl")
 
-    outside, inverse_length = np.maximum(r, _ZBL_CORE), (one**0.23 + other**0.23) / _SCREENING_LENGTH
+    outside, inverse_length = (
+        np.maximum(r, _ZBL_CORE),
+        (one**0.23 + other**0.23) / _SCREENING_LENGTH,
+    )
     energy, slope = np.zeros((2, len(r), len(one)))
     for amplitude, rate in _SCREENING:
-        term = _COULOMB * one * other * amplitude * np.exp(-rate * inverse_length * outside) / outside
+        term = (
+            _COULOMB * one * other * amplitude * np.exp(-rate * inverse_length * outside) / outside
+        )
         energy, slope = energy + term, slope - term * (rate * inverse_length + 1 / outside)
     energy += slope * (r * r - outside * outside) / (2 * _ZBL_CORE)
     v = np.clip((rcut - r) / (rcut - sw_rmax), 0, 1)

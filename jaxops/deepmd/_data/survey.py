@@ -80,7 +80,8 @@ def survey_frames(found: NeighborList, ntypes: int) -> list[Survey]:
     atoms = np.add.reduceat(counts[:, ntypes + 1 :], starts).tolist()
     closest = float(found.extremes.closest)
     return [
-        Survey(NeighborCounts.of(x), tuple(y), len(y) - y.count(0), closest) for x, y in zip(most, atoms, strict=True)
+        Survey(NeighborCounts.of(x), tuple(y), len(y) - y.count(0), closest)
+        for x, y in zip(most, atoms, strict=True)
     ]
 
 

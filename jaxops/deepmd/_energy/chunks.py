@@ -72,9 +72,11 @@ def atoms_in_memory(architecture: Architecture, neighbors: int, share: float) ->
 
 
 def atoms_on_cpu(architecture: Architecture, neighbors: int, pairs: int, values: int) -> int:
-    """A chunk of at most so many `pairs`, and `values` that a descriptor without a table computes."""
+    """A chunk of at most so many `pairs`, and for a descriptor without a table so many `values`."""
     d, atoms = architecture.descriptor, pairs // neighbors
-    return max(1, atoms if d.embedding_count else min(atoms, values // d.values_per_atom(neighbors)))
+    return max(
+        1, atoms if d.embedding_count else min(atoms, values // d.values_per_atom(neighbors))
+    )
 
 
 def _bytes_per_atom(a: Architecture, neighbors: int) -> int:

@@ -11,7 +11,7 @@ from jaxops.deepmd._model.protocols import Fitting, Statistics, parameter_names
 
 
 def given_parameters(fitting: Fitting, frames: Frames) -> dict[str, np.ndarray]:
-    """Those that the fitting takes: "fparam" (F, 1, P), with its default, and "aparam" (F, N, Q)."""
+    """Those that the fitting takes: "fparam" (F, 1, P) or its default, and "aparam" (F, N, Q)."""
     given = {}
     for name, count in [("fparam", fitting.numb_fparam), ("aparam", fitting.numb_aparam)]:
         values, where = getattr(frames, name), f"{frames.source}: " * bool(frames.source)
@@ -54,13 +54,15 @@ def check_parameters(fitting: Fitting, systems: Sequence[System]) -> None:
             given_parameters(fitting, system.read(index, np.array([0])))
 
 
-def parameter_statistics(fitting: Fitting, sample: Iterable[Frames], least_std: float) -> Statistics:
+def parameter_statistics(
+    fitting: Fitting, sample: Iterable[Frames], least_std: float
+) -> Statistics:
     """The mean and the inverse deviation of each, over the frames or the atoms of a sample."""
     rows: dict[str, list[np.ndarray]] = {}
     for frames in sample if parameter_names(fitting) else ():
         for name, x in given_parameters(fitting, frames).items():
             rows.setdefault(name, []).append(x[:, 0] if name == "fparam" else x[frames.atype >= 0])
-    statistics = {}
+    statistics: Statistics = {}
     for name, parts in rows.items():
         values = np.concatenate(parts)
         deviation = np.maximum(values.std(axis=0), least_std)

@@ -6,12 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._neighbors.bits import take
 from jaxops.deepmd._energy.chunks import fold_chunks
 from jaxops.deepmd._energy.pair_sources import PairSource, Rows
 from jaxops.deepmd._energy.tiles import Tiles, Tiling
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import Operands, energies_and_gradient, isolated_outputs, listed_pairs, pair_term_gradient
+from jaxops.deepmd._model.atom_energies import (
+    Operands,
+    energies_and_gradient,
+    isolated_outputs,
+    listed_pairs,
+    pair_term_gradient,
+)
 from jaxops.deepmd._model.embedding.tabulated import TableError
 from jaxops.deepmd._model.pairs import Pairs
 
@@ -57,7 +62,9 @@ def predict(
         pairs, real = as_pairs(architecture, rows, tiles, tiling, chunk), centres >= 0
         counts = jnp.append(pairs.count_by_type(architecture.ntypes).max(axis=(0, 1)), needed)
         pairs = listed_pairs(architecture, pairs)
-        energies, gradient, error = energies_and_gradient(architecture, model, pairs, isolated, real)
+        energies, gradient, error = energies_and_gradient(
+            architecture, model, pairs, isolated, real
+        )
         sums = sums._replace(
             atom_energy=add_to_atoms(sums.atom_energy, centres, energies),
             neighbor_counts=jnp.maximum(sums.neighbor_counts, counts),
@@ -93,7 +100,9 @@ def predict(
     return fold_chunks(add_chunk, start, tiling.chunks if used_chunks is None else used_chunks)
 
 
-def _add_virial(sums: jax.Array, owners: jax.Array, gradient: jax.Array, xyz: jax.Array) -> jax.Array:
+def _add_virial(
+    sums: jax.Array, owners: jax.Array, gradient: jax.Array, xyz: jax.Array
+) -> jax.Array:
     """Give each pair's virial to its owner. There is one for each row, or for each slot."""
     products = [gradient * along for along in jnp.unstack(xyz)]
     if owners.ndim == 1:

@@ -12,7 +12,13 @@ from jaxops.deepmd._model.architecture import Architecture
 
 
 def as_frames(
-    architecture: Architecture, coords: Any, cells: Any, atom_types: Any, mixed_type: bool = False, fparam: Any = None, aparam: Any = None
+    architecture: Architecture,
+    coords: Any,
+    cells: Any,
+    atom_types: Any,
+    mixed_type: bool = False,
+    fparam: Any = None,
+    aparam: Any = None,
 ) -> Frames:
     """Check the shapes and the types. The geometry is left to the neighbour search."""
     atype = _type_indices(architecture, atom_types, mixed_type)
@@ -59,7 +65,13 @@ def _parameter(name: str, value: Any, shape: tuple[int, ...], is_needed: bool) -
 
 
 def as_pair_list(
-    architecture: Architecture, rij: Any, centre: Any, atom_types: Any, neighbor_types: Any, fparam: Any, aparam: Any
+    architecture: Architecture,
+    rij: Any,
+    centre: Any,
+    atom_types: Any,
+    neighbor_types: Any,
+    fparam: Any,
+    aparam: Any,
 ) -> PairList:
     """Check the shapes, the centres and the types. The geometry is left to the evaluator."""
     rij, centre = _real_array("rij", rij), _as_array("centre", centre)

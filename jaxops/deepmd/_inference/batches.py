@@ -43,9 +43,9 @@ def tile_size(architecture: Architecture, atoms: int, neighbors: int) -> int:
 class Batcher:
     """With a skin, it keeps the last neighbour list for as long as the atoms stay within it."""
 
-    def __init__(self, architecture: Architecture, skin: float = 0.0) -> None:
+    def __init__(self, architecture: Architecture, skin: float = 0.0, cutoff: float = 0.0) -> None:
         self.architecture = architecture
-        self._search = NeighborSearch(architecture.rcut, skin)
+        self._search = NeighborSearch(max(cutoff, architecture.rcut), skin)
         self._kept: Batch | None = None
 
     def __call__(self, frames: Frames) -> Iterator[Batch]:
@@ -57,12 +57,14 @@ class Batcher:
         capacity = max(LEAST_ATOMS, round_down(in_memory or 0))
         # Sizes follow the whole call, so that a short last batch compiles nothing.
         atoms = max(frames.natoms, min(frames.atype.size, capacity))
-        padding = min(a.ntypes, USUAL_TYPES) * tile_size(a, atoms, 0) * (not a.descriptor.mixes_types)
+        padding = (
+            min(a.ntypes, USUAL_TYPES) * tile_size(a, atoms, 0) * (not a.descriptor.mixes_types)
+        )
         together = max(1, (capacity - padding) // max(frames.natoms, ATOMS_PER_FRAME))
         least_size = min(together, len(frames)) * frames.natoms + padding
         for start in range(0, len(frames), together):
             part = frames[start : start + together]
-            geometry = Geometry([part], a.rcut)
+            geometry = Geometry([part], self._search.cutoff)
             size = tile_size(a, atoms, self._search.expected_capacity(geometry))
             centres, types = sort_into_tiles(geometry.atype, size)
             batch = Batch(part, centres, types, self._search(geometry, centres.ravel(), least_size))

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.arguments import as_frames, as_pair_list
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy_function
@@ -106,7 +105,9 @@ class DeepPot:
             UserWarning: If an atom has more neighbours than ``sel``, with the value needed.
         """
         with own_settings():
-            frames = as_frames(self._model.architecture, coords, cells, atom_types, mixed_type, fparam, aparam)
+            frames = as_frames(
+                self._model.architecture, coords, cells, atom_types, mixed_type, fparam, aparam
+            )
             return self._eval_frames(frames, bool(atomic))
 
     def _eval_frames(
@@ -120,7 +121,14 @@ class DeepPot:
         return (*totals, energies[..., None], virials) if atomic else totals
 
     def eval_pairs(
-        self, rij: ArrayLike, centre: ArrayLike, atom_types: ArrayLike, neighbor_types: ArrayLike, *, fparam: ArrayLike | None = None, aparam: ArrayLike | None = None
+        self,
+        rij: ArrayLike,
+        centre: ArrayLike,
+        atom_types: ArrayLike,
+        neighbor_types: ArrayLike,
+        *,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Evaluate N atoms from the P pairs of a full neighbour list, as an MD engine has it.
 
@@ -150,13 +158,21 @@ class DeepPot:
         """
         architecture = self._model.architecture
         with own_settings():
-            pairs = as_pair_list(architecture, rij, centre, atom_types, neighbor_types, fparam, aparam)
+            pairs = as_pair_list(
+                architecture, rij, centre, atom_types, neighbor_types, fparam, aparam
+            )
             energies, gradient, counts = self._pair_evaluator(pairs)
         architecture.warn_if_truncated(counts, stacklevel=2)
         return energies, gradient
 
     def energy_function(
-        self, coords: ArrayLike, cell: ArrayLike | None, atom_types: ArrayLike, *, fparam: ArrayLike | None = None, aparam: ArrayLike | None = None
+        self,
+        coords: ArrayLike,
+        cell: ArrayLike | None,
+        atom_types: ArrayLike,
+        *,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
     ) -> EnergyFunction:
         """A pure function ``energy(params, coords, cell)`` for ``jit``, ``grad`` and ``vmap``.
 
@@ -170,7 +186,9 @@ class DeepPot:
         A `no_grad` block does not reach into it, as one does not reach into ``jax.numpy``.
         """
         with own_settings():
-            example = as_frames(self._model.architecture, coords, cell, atom_types, False, fparam, aparam)
+            example = as_frames(
+                self._model.architecture, coords, cell, atom_types, False, fparam, aparam
+            )
             return make_energy_function(self._model, example)
 
     @property

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxops.deepmd._energy.parameters import atom_parameters
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,12 +19,18 @@ from jaxops.deepmd._data.neighbor_list import NeighborSearch
 from jaxops.deepmd._data.survey import survey_frames
 from jaxops.deepmd._energy.chunks import atoms_in_memory, atoms_on_cpu, fold_chunks
 from jaxops.deepmd._energy.pair_sources import Rows
+from jaxops.deepmd._energy.parameters import atom_parameters
 from jaxops.deepmd._energy.predict import as_pairs
 from jaxops.deepmd._energy.programs import programs_for
 from jaxops.deepmd._energy.tiles import Tiles, Tiling, cheapest_tiling, sort_into_tiles
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import Operands, atom_energies, isolated_outputs, listed_pairs
+from jaxops.deepmd._model.atom_energies import (
+    Operands,
+    atom_energies,
+    isolated_outputs,
+    listed_pairs,
+)
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.protocols import Params
 from jaxops.deepmd._settings import own_settings
@@ -51,9 +56,13 @@ def make_energy_function(model: Model, example: Frames) -> EnergyFunction:
     capacity = max(sum(a.descriptor.sel), 2 * survey.neighbors.total * overflows)
     if example.box is None:
         capacity = max(1, min(capacity, len(atype) - 1))
-    chunk = atoms_in_memory(a, capacity, _MEMORY_SHARE) or atoms_on_cpu(a, capacity, _PAIRS_ON_CPU, _VALUES_ON_CPU)
+    chunk = atoms_in_memory(a, capacity, _MEMORY_SHARE) or atoms_on_cpu(
+        a, capacity, _PAIRS_ON_CPU, _VALUES_ON_CPU
+    )
     tiling = cheapest_tiling(a, [(len(atype), survey.max_type_counts)], capacity, chunk)
-    tiles = tiling.fill(*sort_into_tiles(atype, tiling.size)).with_parameters(atom_parameters(model, example))
+    tiles = tiling.fill(*sort_into_tiles(atype, tiling.size)).with_parameters(
+        atom_parameters(model, example)
+    )
     static = {"tiling": tiling, "capacity": capacity, "may_overflow": overflows}
     programs = programs_for(a)
     bias = float(model.bias[atype].sum())

@@ -1,6 +1,5 @@
 """The host's side of inference: capacities that grow, the table's tolerance, and errors."""
 
-from jaxops.deepmd._energy.parameters import atom_parameters
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from jaxops.deepmd._capacity import round_down, round_up, until_sufficient
 from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._energy.chunks import atoms_in_memory, atoms_on_cpu
 from jaxops.deepmd._energy.pair_sources import ListedPairs, PairSource
+from jaxops.deepmd._energy.parameters import atom_parameters
 from jaxops.deepmd._energy.predict import Prediction, predict
 from jaxops.deepmd._energy.programs import programs_for
 from jaxops.deepmd._energy.tiles import Tiling
@@ -56,7 +56,7 @@ class Evaluator:
         a = self.model.architecture
         if a.descriptor.mixes_types and self._most_types < a.ntypes:
             most = max(np.count_nonzero(np.bincount(row[row >= 0])) for row in by_frame)
-            self._most_types = max(self._most_types, round_up(most, steps=2))
+            self._most_types = max(self._most_types, round_up(int(most), steps=2))
 
     def on_batch(self, batch: Batch, atom_virial: bool) -> Prediction:
         found = batch.neighbors

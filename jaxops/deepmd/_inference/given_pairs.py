@@ -1,7 +1,5 @@
 """Inference on the pairs of someone else's neighbour list."""
 
-from jaxops.deepmd._energy.parameters import atom_parameters
-from jaxops.deepmd._data.frames import Frames
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,9 +11,11 @@ from jax import lax
 
 from jaxops._neighbors.bits import take
 from jaxops._neighbors.search import MAX_NEIGHBORS
+from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._data.geometry import COINCIDENT
 from jaxops.deepmd._data.neighbor_list import atom_capacity, pad
 from jaxops.deepmd._energy.pair_sources import Rows
+from jaxops.deepmd._energy.parameters import atom_parameters
 from jaxops.deepmd._energy.tiles import sort_into_tiles
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.batches import tile_size
@@ -99,7 +99,9 @@ class PairEvaluator:
             )
         evaluator.allow_for(int(count.max()))
         evaluator.allow_for_types(pairs.neighbor_types[None])
-        frame = Frames(np.zeros((1, 0, 3)), pairs.atom_types[None], fparam=pairs.fparam, aparam=pairs.aparam)
+        frame = Frames(
+            np.zeros((1, 0, 3)), pairs.atom_types[None], fparam=pairs.fparam, aparam=pairs.aparam
+        )
         parameters = atom_parameters(evaluator.model, frame)
         centres, types = self._tiles(pairs.atom_types)
         size, capacity = self._size, evaluator.capacity
@@ -110,7 +112,9 @@ class PairEvaluator:
             pad(count, size),
             capacity,
         )
-        result = evaluator.on_tiles(centres, types, parameters, lambda: source, size, "pair_gradient")
+        result = evaluator.on_tiles(
+            centres, types, parameters, lambda: source, size, "pair_gradient"
+        )
 
         row, (filled,) = np.empty(natoms, np.intp), np.nonzero(centres.ravel() >= 0)
         row[centres.ravel()[filled]] = filled

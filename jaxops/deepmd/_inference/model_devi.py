@@ -1,6 +1,5 @@
 """A committee of models, and how far they disagree on frames."""
 
-from jaxops.deepmd._model.architecture import Architecture
 import math
 import numbers
 import os
@@ -19,6 +18,7 @@ from jaxops.deepmd._inference.arguments import as_frames
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._inference.evaluator import evaluate_frames
+from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._outputs import check_writable, write_text
 from jaxops.deepmd._settings import own_settings
 
@@ -73,11 +73,12 @@ class Committee:
             for number, model in enumerate(models)
         ]
         members = [x if isinstance(x, DeepPot) else DeepPot(x, exact=exact) for x in models]
-        check_alike(names, [each._model.architecture for each in members])
+        architectures = [each._model.architecture for each in members]
+        check_alike(names, architectures)
         self._evaluators = [each._evaluator for each in members]
-        widest = max(members, key=DeepPot.get_rcut)
-        self.architecture = widest._model.architecture
-        self._batcher: Batcher = widest._batcher
+        # Tiles of one type each suit every model.
+        self.architecture = min(architectures, key=lambda a: a.descriptor.mixes_types)
+        self._batcher = Batcher(self.architecture, cutoff=max(a.rcut for a in architectures))
 
     def rows(self, frames: Frames, columns: Columns) -> np.ndarray:
         """A row for each frame. With `real_error`, a missing label gives NaN."""
@@ -173,7 +174,9 @@ def calc_model_devi(
         check_appendable(Path(fname))
     with own_settings():
         committee = Committee(members)
-        frames = as_frames(committee.architecture, coords, cells, atom_types, mixed_type, fparam, aparam)
+        frames = as_frames(
+            committee.architecture, coords, cells, atom_types, mixed_type, fparam, aparam
+        )
         rows = committee.rows(
             frames if real_data is None else _labelled(frames, real_data), columns
         )

@@ -17,7 +17,16 @@ from jaxops.deepmd._parsing.values import (
 )
 
 MAX_MIXED_FRAMES = 10_000
-KEYED_LABELS = ("energy", "force", "virial", "stress", "atom_energy", "atom_pref", "fparam", "aparam")
+KEYED_LABELS = (
+    "energy",
+    "force",
+    "virial",
+    "stress",
+    "atom_energy",
+    "atom_pref",
+    "fparam",
+    "aparam",
+)
 
 
 def batch_size(value: Any) -> int | tuple[int, ...] | BatchRule:

@@ -5,11 +5,11 @@ The keys of a descriptor or a fitting are in its own folder.
 
 from typing import Any
 
-from jaxops.deepmd._model.net_keys import type_pairs
 from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._input import data_values
 from jaxops.deepmd._input.sections import TERMS
+from jaxops.deepmd._model.net_keys import type_pairs
 from jaxops.deepmd._parsing import values
 from jaxops.deepmd._parsing.checking import Keys
 from jaxops.deepmd._parsing.values import (

@@ -7,9 +7,9 @@ from typing import Any
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.net_keys import check_type_numbers
-from jaxops.deepmd._model.short_range import DEFAULT_ALPHA, ShortRange
 from jaxops.deepmd._model.pairs import NeighborCounts
 from jaxops.deepmd._model.protocols import Descriptor, DescriptorInput, Fitting, FittingInput
+from jaxops.deepmd._model.short_range import DEFAULT_ALPHA, ShortRange
 
 MAX_WEIGHTS = 10**9
 _EXCLUSIONS = ("pair_exclude_types", "atom_exclude_types")

@@ -1,6 +1,5 @@
 """The object that ``pair_style mliap unified`` calls on every rank, for each evaluation."""
 
-from jaxops.deepmd._inference.arguments import as_parameters
 import functools
 import sys
 import warnings
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._inference.arguments import as_parameters
 from jaxops.deepmd._inference.evaluator import Evaluator
 from jaxops.deepmd._inference.given_pairs import PairEvaluator, PairList, PairResults
 from jaxops.deepmd._lammps.deviation_file import DeviationFile, parse_keywords
@@ -49,7 +49,9 @@ class PairStyle:
                     "lines after each pair_style:\n" + "\n".join(DEVIATION_LINES)
                 )
             pairs, architecture = _pair_list(data), self._models[0].architecture
-            fparam, aparam = as_parameters(architecture, *self._parameters, 1, len(pairs.atom_types))
+            fparam, aparam = as_parameters(
+                architecture, *self._parameters, 1, len(pairs.atom_types)
+            )
             pairs = pairs._replace(fparam=fparam, aparam=aparam)
             energies, gradient, _ = self._evaluate(0, pairs)
             data.energy = energies.sum()

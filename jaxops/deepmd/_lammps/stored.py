@@ -17,7 +17,9 @@ from jaxops.deepmd._settings import own_settings
 FORMAT_VERSION = 1
 
 
-def to_pickle(models: Sequence[Model], exact: bool, fparam: list[float] | None, aparam: list[float] | None) -> bytes:
+def to_pickle(
+    models: Sequence[Model], exact: bool, fparam: list[float] | None, aparam: list[float] | None
+) -> bytes:
     """It holds the models themselves, so that it can be copied to another machine alone."""
     state = {"format": FORMAT_VERSION, "models": list(map(to_bytes, models)), "exact": exact}
     state |= {name: x for name, x in [("fparam", fparam), ("aparam", aparam)] if x is not None}

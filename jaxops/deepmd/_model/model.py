@@ -33,7 +33,9 @@ class Model:
         """Why a result may not be finite, for an error's message."""
         cause = f"the energy or a force overflows {self.architecture.dtype}"
         if self.architecture.short_range and (start := self.statistics["pair_table"][0, 0]):
-            return f"a pair is closer than {start:g} Å, where the short-range table starts, or {cause}"
+            return (
+                f"a pair is closer than {start:g} Å, where the short-range table starts, or {cause}"
+            )
         return cause
 
     def compact_statistics(self) -> Statistics:

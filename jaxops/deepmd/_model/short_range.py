@@ -61,7 +61,11 @@ class ShortRange:
 def compact_table(statistics: Statistics) -> Statistics:
     table = statistics["pair_table"]
     grid = np.array([table[0, 0], table[1, 0] - table[0, 0]])
-    return {"spline": spline_of(table), "spline_grid": grid, "table_shift": statistics["table_shift"]}
+    return {
+        "spline": spline_of(table),
+        "spline_grid": grid,
+        "table_shift": statistics["table_shift"],
+    }
 
 
 def spline_of(table: np.ndarray) -> np.ndarray:

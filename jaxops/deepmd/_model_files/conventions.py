@@ -29,10 +29,14 @@ def from_backend(stored: Model, backend: str | None) -> Model:
 
 def to_backend(model: Model) -> tuple[Model, str]:
     """The inverse of `from_backend`: values to store, which suit every back end if any do."""
-    statistics, backend, _ = kind_of(DESCRIPTORS, model.architecture.descriptor).stored.to_backend(model)
+    statistics, backend, _ = kind_of(DESCRIPTORS, model.architecture.descriptor).stored.to_backend(
+        model
+    )
     # A stored atom_ener names every type, and then the back ends agree.
     biases = _with_shifted_bias(model, "jaxops", -1).statistics
-    return replace(model, statistics=statistics | {k: biases[k] for k in _BIASES if k in biases}), backend
+    return replace(
+        model, statistics=statistics | {k: biases[k] for k in _BIASES if k in biases}
+    ), backend
 
 
 def backend_warning(model: Model) -> str | None:
@@ -74,4 +78,6 @@ def _bias_shift(model: Model, zeroed_types: Sequence[int]) -> np.ndarray:
 
     statistics = replace(model, architecture=wide).compact_statistics()
     with jax.enable_x64(a.can_use_float64):
-        return np.asarray(difference(Operands(as_dtype(model.params, wide.dtype), statistics)), float)
+        return np.asarray(
+            difference(Operands(as_dtype(model.params, wide.dtype), statistics)), float
+        )

@@ -36,8 +36,8 @@ def deserialize(tree: Tree, folder: Path = Path()) -> Model:
         _check_part_of_mixture(table, "pairtab", a.ntypes)
         statistics |= short_range.read_table(table, a) | {"table_shift": statistics["bias"]}
     elif script.get("use_srtab"):
-        a = replace(a, short_range=short_range.read_mixing(script))
         statistics |= short_range.find_dropped_table(script, a, folder)
+        a = replace(a, short_range=short_range.read_mixing(script))
         is_bare = not script.get("srtab_add_bias", True)
         statistics["table_shift"] = (statistics["bias"] + _out_bias(net, a.ntypes)) * is_bare
     statistics["bias"] = statistics["bias"] + _out_bias(outer, a.ntypes)
@@ -58,7 +58,9 @@ def _read_net_model(net: Tree, outer: Tree) -> Model:
         descriptor,
         fitting,
         "float64" if is_double else "float32",
-        pair_exclude_types=tuple((int(i), int(j)) for i, j in outer.get("pair_exclude_types") or ()),
+        pair_exclude_types=tuple(
+            (int(i), int(j)) for i, j in outer.get("pair_exclude_types") or ()
+        ),
         atom_exclude_types=tuple(map(int, outer.get("atom_exclude_types") or ())),
     )
     _check_consistent(a, net["fitting"], len(statistics["bias"]))

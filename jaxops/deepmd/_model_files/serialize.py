@@ -4,16 +4,17 @@ deepmd-kit hands these keys to its constructors, so none may be added or left ou
 """
 
 from dataclasses import replace
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model_files.short_range import with_table
+
 import numpy as np
 
 from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._fittings import FITTINGS
+from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.protocols import Tree
 from jaxops.deepmd._model_files.conventions import to_backend
 from jaxops.deepmd._model_files.kinds import kind_of
+from jaxops.deepmd._model_files.short_range import with_table
 
 # Under deepmd-kit's own key, `dp compress` would ignore its training script after a conversion,
 # and then fail for want of one.
@@ -30,7 +31,7 @@ def serialize(model: Model) -> Tree:
     inner_bias = model.statistics.get("table_shift", model.bias * (not a.descriptor.mixes_types))
     inner = replace(model, statistics=model.statistics | {"bias": inner_bias})
     parts = {"descriptor": descriptor.to_tree(model), "fitting": fitting.to_tree(inner)}
-    stored = {"type": "standard", **parts}
+    stored: Tree = {"type": "standard", **parts}
     if a.short_range:
         stored = with_table(model, _common_keys(a) | stored, _common_keys(a))
     whole = _common_keys(a) | stored
@@ -63,5 +64,8 @@ def _common_keys(a: Architecture) -> Tree:
         "pair_exclude_types": [],
         "rcond": None,
         "preset_out_bias": None,
-        "@variables": {"out_bias": np.zeros((1, a.ntypes, 1)), "out_std": np.ones((1, a.ntypes, 1))},
+        "@variables": {
+            "out_bias": np.zeros((1, a.ntypes, 1)),
+            "out_std": np.ones((1, a.ntypes, 1)),
+        },
     }

@@ -67,5 +67,10 @@ def with_table(model: Model, net: Tree, common: Tree) -> Tree:
             "tab_data": spline_of(table)[np.maximum(columns, columns.T)].ravel(),
         },
     }
-    pair_model = common | {"type": "pairtab", "tab": tab, "rcut": a.rcut, "sel": sum(a.descriptor.sel)}
+    pair_model = common | {
+        "type": "pairtab",
+        "tab": tab,
+        "rcut": a.rcut,
+        "sel": sum(a.descriptor.sel),
+    }
     return {"type": "zbl", "models": [net, pair_model], "weights": "mean", **asdict(a.short_range)}

@@ -1,6 +1,5 @@
 """Taking over an existing model, which must be the one that the input describes."""
 
-from jaxops.deepmd._model.pairs import distinct_pairs
 import json
 import math
 import operator
@@ -16,6 +15,7 @@ from jaxops.deepmd._input import ModelInput
 from jaxops.deepmd._input.reader import read_model_section
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model, as_dtype
+from jaxops.deepmd._model.pairs import distinct_pairs
 from jaxops.deepmd._model_files.containers import read_model
 from jaxops.deepmd._model_files.kinds import kind_of
 from jaxops.deepmd._training.checkpoint import checkpoint_file, is_checkpoint, read_checkpoint
@@ -50,7 +50,10 @@ def check_described(section: ModelInput, model: Model, path: Path, source: Sourc
     stored = model.architecture
     type_map = section.type_map or stored.type_map
     _require_same([("type_map", type_map, stored.type_map)], path)
-    kinds = [kind_of(DESCRIPTORS, d).names[0] for d in (section.parts(stored.ntypes)[0], stored.descriptor)]
+    kinds = [
+        kind_of(DESCRIPTORS, d).names[0]
+        for d in (section.parts(stored.ntypes)[0], stored.descriptor)
+    ]
     _require_same([("descriptor.type", kinds[0], kinds[1])], path)
     wanted = section.completed(type_map, stored.descriptor).architecture()
     ours, theirs = _by_input_key(wanted), _by_input_key(stored)

@@ -1,6 +1,5 @@
 """Checkpoints: everything that a run needs in order to go on exactly as it would have."""
 
-from jaxops.deepmd._model.short_range import ShortRange
 import io
 import json
 from dataclasses import asdict, dataclass, replace
@@ -19,6 +18,7 @@ from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.network import Layer
 from jaxops.deepmd._model.protocols import Params
+from jaxops.deepmd._model.short_range import ShortRange
 from jaxops.deepmd._model_files.conventions import from_backend
 from jaxops.deepmd._model_files.kinds import kind_named, kind_of
 from jaxops.deepmd._outputs import write_atomically

@@ -1,7 +1,5 @@
 """What fine-tuning does to a model before its first step."""
 
-from jaxops.deepmd._model.pairs import renumbered_pairs
-from jaxops.deepmd._training.statistics import sample_data
 import logging
 import warnings
 from dataclasses import replace
@@ -14,8 +12,10 @@ from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import ModelInput, TrainingInput
 from jaxops.deepmd._model.model import Model, new_params
+from jaxops.deepmd._model.pairs import renumbered_pairs
 from jaxops.deepmd._model.protocols import Fitting, MixingDescriptor
 from jaxops.deepmd._training.bias import Mode, describe_change, fit_bias, with_bias
+from jaxops.deepmd._training.statistics import sample_data
 
 _log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """A whole training job: check the data, make or load the model, train it and write it."""
 
-from jaxops.deepmd._energy.parameters import check_parameters
 import contextlib
 import json
 import logging
@@ -11,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from jaxops.deepmd._backups import Backup
 from jaxops.deepmd._compilation import announced_compilations
 from jaxops.deepmd._data import TrainingData, load_data
 from jaxops.deepmd._data.survey import Survey, combined, survey_each
+from jaxops.deepmd._energy.parameters import check_parameters
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._model.architecture import Architecture
@@ -79,7 +78,9 @@ def _read_source(
     resumed = read_checkpoint(path) if source.restart else None
     model = resumed.model if resumed else adoption.read_model_or_checkpoint(path)
     if source.finetune and config.model.type_map:
-        model = finetuning.with_type_map(model, config.model.type_map, path, config.training.seed or 0)
+        model = finetuning.with_type_map(
+            model, config.model.type_map, path, config.training.seed or 0
+        )
     if source.use_pretrain_script:
         config = replace(config, model=adoption.with_stored_sections(config.model, model))
     adoption.check_described(config.model, model, path, source)

@@ -1,7 +1,5 @@
 """The state that a run starts from: a new model's, an existing one's, or a checkpoint."""
 
-from jaxops.deepmd._data.pair_table import load_pair_table
-from jaxops.deepmd._errors import InputError
 import functools
 import logging
 import math
@@ -12,7 +10,9 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._data import TrainingData
+from jaxops.deepmd._data.pair_table import load_pair_table
 from jaxops.deepmd._data.survey import Survey
+from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._input import ModelInput, TrainingInput
 from jaxops.deepmd._model.model import Model, new_params
 from jaxops.deepmd._training import finetuning

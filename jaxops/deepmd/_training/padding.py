@@ -3,9 +3,6 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxops.deepmd._energy.parameters import atom_parameters
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._input import LossInput
 import jax
 import numpy as np
 
@@ -13,7 +10,10 @@ from jaxops.deepmd._data import Frames
 from jaxops.deepmd._data.geometry import Geometry
 from jaxops.deepmd._data.neighbor_list import NeighborSearch, pad
 from jaxops.deepmd._energy.pair_sources import GivenPairs, Rows
+from jaxops.deepmd._energy.parameters import atom_parameters
 from jaxops.deepmd._energy.tiles import Tiles, sort_into_tiles
+from jaxops.deepmd._input import LossInput
+from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.shapes import Shape
 
@@ -56,9 +56,7 @@ def own_share(
     return Share(tiles, GivenPairs(rows))
 
 
-def targets(
-    frames: Frames, shape: Shape, loss: LossInput, bias: np.ndarray, dtype: str
-) -> Targets:
+def targets(frames: Frames, shape: Shape, loss: LossInput, bias: np.ndarray, dtype: str) -> Targets:
     def padded(values: Any, size: int, inner: tuple[int, ...] = (), fill: int = 0) -> np.ndarray:
         rows = np.zeros((0, *inner)) if values is None else values.reshape(-1, *inner)
         return pad(rows.astype(dtype), size, fill)

@@ -14,7 +14,9 @@ from jaxops.deepmd._parsing.values import MAX_INTEGER
 def steps_of_epochs(epochs: float, stream: BatchStream) -> int:
     """An epoch lasts until each system that is drawn can be expected to have given every batch."""
     drawn = stream.probabilities > 0
-    longest = (stream.batch_counts[drawn] / stream.probabilities[drawn]).max() / stream.draws_per_batch
+    longest = (
+        stream.batch_counts[drawn] / stream.probabilities[drawn]
+    ).max() / stream.draws_per_batch
     epoch = np.ceil(longest * (1 - 1e-14))  # A rounded probability must not add a step.
     steps = epochs * float(epoch)
     if steps > MAX_INTEGER:

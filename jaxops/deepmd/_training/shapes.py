@@ -82,5 +82,7 @@ def _covering_shape(
         frames=max(demand.frames for demand in demands),
         atoms=max(demand.frames * demand.natoms for demand in demands),
         neighbors=neighbors,
-        tiling=cheapest_tiling(architecture, batches, neighbors, chunk, devices, may_fix_types, most_types),
+        tiling=cheapest_tiling(
+            architecture, batches, neighbors, chunk, devices, may_fix_types, most_types
+        ),
     )

@@ -1,19 +1,18 @@
 """What a new model measures on the data: the descriptor's statistics and the energy bias."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxops.deepmd._energy.parameters import parameter_statistics
-from jaxops.deepmd._model.atom_energies import listed_pairs
 import jax
 import numpy as np
 
 from jaxops.deepmd._data import BatchStream, Frames
 from jaxops.deepmd._data.neighbor_list import NeighborSearch, pad
+from jaxops.deepmd._energy.parameters import parameter_statistics
 from jaxops.deepmd._energy.programs import programs_for
 from jaxops.deepmd._input import ModelInput, TrainingInput
 from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._model.atom_energies import listed_pairs
 from jaxops.deepmd._model.pairs import Pairs
 from jaxops.deepmd._model.protocols import Fitting, Statistics
 
@@ -34,11 +33,15 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
     def distinct_frames() -> Iterator[tuple[int, Frames]]:
         for system in range(len(stream.systems)):
             drawn = _drawn_frames(stream, system, config.model.data_stat_nbatch)
-            if a.descriptor.mixes_types:  # As in deepmd-kit's PyTorch back end, whose models they are.
+            if (
+                a.descriptor.mixes_types
+            ):  # As in deepmd-kit's PyTorch back end, whose models they are.
                 drawn = [(1, frame) for _, frame in drawn]
-            rows = [row for times, frame in drawn for row in energy_equations(frame, a.ntypes) * times]
+            rows = [
+                row for times, frame in drawn for row in energy_equations(frame, a.ntypes) * times
+            ]
             equations.extend([np.mean(rows, axis=0)] if rows and config.version == 1 else rows)
-            yield from drawn
+            yield from ((count, frame) for frame, count in times.items())
 
     sums, measure = np.zeros((a.ntypes, 2, 3)), programs_for(a).jit(_measure)
     for times, found in NeighborSearch(a.rcut).over(distinct_frames()):
@@ -59,20 +62,22 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
 def sample_parameters(fitting: Fitting, section: ModelInput, stream: BatchStream) -> Statistics:
     """The statistics of the frame and atomic parameters, on the same batches."""
     systems, batches = range(len(stream.systems)), section.data_stat_nbatch
-    frames = (frame for system in systems for _, frame in _drawn_frames(stream, system, batches))
+    frames = (
+        x for system in systems for x in dict.fromkeys(_drawn_frames(stream, system, batches))
+    )
     return parameter_statistics(fitting, frames, section.data_stat_protect)
 
 
-def _drawn_frames(stream: BatchStream, system: int, batches: int) -> list[tuple[int, Frames]]:
-    """Each frame of a system's first batches, after the number of times that they hold it."""
-    known, times = {}, Counter[tuple[str, int]]()
+def _drawn_frames(stream: BatchStream, system: int, batches: int) -> list[Frames]:
+    """The frames of a system's first batches. One that is drawn again is the same object."""
+    known, drawn = {}, []
     for frames in stream.sample(system, batches):
         assert frames.index is not None
         for row, position in enumerate(frames.index):
             if (key := (frames.source, position)) not in known:
                 known[key] = frames[row : row + 1]
-            times[key] += 1
-    return [(times[key], frame) for key, frame in known.items()]
+            drawn.append(known[key])
+    return drawn
 
 
 def _measure(architecture: Architecture, pairs: Pairs) -> jax.Array:

@@ -30,7 +30,12 @@ def environment_matrix(
 
 
 def environment_columns(
-    xyz: Sequence[jax.Array], filled: jax.Array, *, rcut: float, rcut_smth: float, protection: float = 0.0
+    xyz: Sequence[jax.Array],
+    filled: jax.Array,
+    *,
+    rcut: float,
+    rcut_smth: float,
+    protection: float = 0.0,
 ) -> list[jax.Array]:
     """`environment_matrix` on separate components, the form that XLA vectorises.
 

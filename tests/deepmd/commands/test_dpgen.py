@@ -1,6 +1,5 @@
 """The command lines of DP-GEN 0.14, and the files that it then fetches."""
 
-import os
 import shutil
 
 import numpy as np
@@ -29,7 +28,7 @@ def first(tmp_path_factory):
 
 
 def test_the_files_have_the_names_that_are_fetched(first):
-    assert set(os.listdir(first)) >= FETCHED
+    assert {path.name for path in first.iterdir()} >= FETCHED
     assert (first / "checkpoint").read_text() == "model.ckpt.jax\n"
     expected = weights(uninterrupted() / "model.dp")
     np.testing.assert_array_equal(weights(first / "frozen_model_compressed.savedmodel"), expected)

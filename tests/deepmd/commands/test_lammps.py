@@ -48,8 +48,9 @@ def test_an_earlier_file_is_kept(folder):
         (["-m", "missing.dp"], "missing.dp: cannot read the model"),
         (
             ["-m", "model.dp", "other.dp"],
-            "model.dp has ['C', 'H', 'O'] and other.dp ['O', 'H', 'C']",
+            "model.dp are ['C', 'H', 'O'] and those of other.dp are ['O', 'H', 'C']",
         ),
+        (["--fparam", "300"], "--fparam was given, but this model takes none"),
         (["-o", "model.dp"], "--model and --output are both model.dp"),
         (["-o", "other.dp"], "end its name in .pkl"),
         (["-o", "model.pt"], "end its name in .pkl"),

@@ -70,9 +70,9 @@ def test_a_large_lattice_and_a_shell_exactly_at_the_cutoff(box):
     coord = 2.0 * np.indices((30, 30, 30)).reshape(1, 3, -1).swapaxes(1, 2)
     cell = None if box is None else box * np.eye(3)[None]
     survey = surveyed(Frames(coord, np.zeros((1, 30**3), int), cell), 3.0, 1)
-    assert survey == Survey(NeighborCounts((6 + 12,), 6 + 12), (30**3,), pytest.approx(2.0))
+    assert survey == Survey(NeighborCounts((6 + 12,), 6 + 12), (30**3,), 1, pytest.approx(2.0))
     pair = Frames(coord[:, :2], np.zeros((1, 2), int))
-    assert surveyed(pair, 2.0, 1) == Survey(NeighborCounts((0,), 0), (2,), np.inf)
+    assert surveyed(pair, 2.0, 1) == Survey(NeighborCounts((0,), 0), (2,), 1, np.inf)
 
 
 @pytest.mark.parametrize(

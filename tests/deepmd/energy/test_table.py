@@ -197,6 +197,7 @@ def test_water_with_tripled_weights(tmp_path, water):
     assert_agree(*both_paths(sharpened(model, "embedding", 3), tmp_path), frame)
 
 
+@full_compilation()
 def test_float32_stays_near_the_rounding_of_the_direct_path(tmp_path, caplog, water):
     model, frame, reference = water
     model = dataclasses.replace(

@@ -200,7 +200,13 @@ def test_broken_files(tmp_path, name, content, message):
         ("training.training_data.systems", ABSENT, "is missing"),
         ("learning_rate.start_lr", ABSENT, "is missing"),
         ("model.fitting_net", ABSENT, "is missing"),
-        ("model.descriptor", {"attn": 1, "type": "se_atten"}, "'se_atten'"),
+        ("model.descriptor", {"repinit": {}, "type": "dpa2"}, "'dpa2'"),
+        ("model.descriptor", {"type": "se_atten", "attn_mask": True}, "not supported"),
+        ("model.descriptor", {"type": "se_atten", "set_davg_zero": False}, "order of the atoms"),
+        ("model.descriptor", {"type": "se_atten_v2", "tebd_input_mode": "strip"}, "unknown key"),
+        ("model.descriptor", {"type": "se_atten_v2", "sel": "many"}, "a number of neighbours"),
+        ("model.fitting_net", {"type": "dipole"}, "'dipole'"),
+        ("model.spin", {"use_spin": [True]}, "not supported"),
         ("model.descriptor.sel", [4], "each of the 2 types"),
         ("model.descriptor.sel", [0, 0], "its sum"),
         ("model.descriptor.sel", [10**6, 1], "100000"),
@@ -213,16 +219,17 @@ def test_broken_files(tmp_path, name, content, message):
         ("model.descriptor.exclude_types", [0, 1], "each entry is a list"),
         ("model.descriptor.activation_function", "tahn", "did you mean tanh?"),
         ("model.descriptor.precision", "float16", "float64 or float32"),
-        ("model.descriptor.env_protection", 0.01, "not supported"),
+        ("model.descriptor.env_protection", -0.01, "not negative"),
         ("model.fitting_net.neuron", [2.5], "whole number"),
-        ("model.fitting_net.numb_fparam", 1, "not supported"),
+        ("model.fitting_net.default_fparam", [1], "numb_fparam is 0"),
         ("model.fitting_net.trainable", [True], "needs 4"),
         ("model.fitting_net.atom_ener", [0, 0, 0], "2 types"),
         ("model.fitting_net.type", "dipole", "nothing else is supported"),
         ("model", {**MINIMAL["model"], "fitting_net": {"neuron": [16384] * 9}}, "the limit is"),
         ("model.type_map", ["H", "H"], "H more than once"),
-        ("model.use_srtab", "table.txt", "not supported"),
-        ("model.pair_exclude_types", [[0, 1]], "not supported"),
+        ("model.use_srtab", "table.txt", "needs both"),
+        ("model.pair_exclude_types", [[0, 2]], "from 0 to 1"),
+        ("model.atom_exclude_types", [2], "from 0 to 1"),
         ("learning_rate", {"start_lr": 1, "stop_lr": 0.1, "stop_lr_ratio": 0.1}, "keep one"),
         ("learning_rate.stop_lr", 0.1, "cannot exceed"),
         ("learning_rate.warmup_steps", 100, "below training.numb_steps"),
@@ -239,7 +246,7 @@ def test_broken_files(tmp_path, name, content, message):
         ("training.stat_file_mode", "read", "there is no training.stat_file"),
         ("training.disp_freq", 0, "from 1"),
         ("training.seed", True, "whole number"),
-        ("training.training_data.batch_size", "mixed:4", "nothing else is supported"),
+        ("training.training_data.batch_size", "mixed", "nothing else is supported"),
         ("training.training_data.batch_size", "auto:0", "n above 0"),
         ("training.training_data.auto_prob", "prob_sys_size;0:2:1;1:3:1", "overlap"),
     ],
@@ -290,9 +297,10 @@ def test_a_key_that_has_moved_is_still_read_in_training(home, key, value):
         parse_input(edited({f"training.{key}": value, f"{home}.{key}": 0}))
 
 
-def test_another_descriptor_is_not_taken_for_a_misspelling():
+@pytest.mark.parametrize("kind", ["se_e3", "dpa2", "dpa3"])
+def test_another_descriptor_is_not_taken_for_a_misspelling(kind):
     with pytest.raises(InputError, match=r"nothing else is supported$"):
-        read_model_section({"descriptor": {"type": "se_atten"}, "fitting_net": {}})
+        read_model_section({"descriptor": {"type": kind}, "fitting_net": {}})
 
 
 def test_features_that_are_off_and_keys_without_effect_change_nothing():

@@ -16,7 +16,7 @@ from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.curve_reader import read_curve
 from jaxops.deepmd._training.loss import curve_errors, mean_factors, squared_errors, weighted_mean
 from jaxops.deepmd._training.schedule import learning_rate
-from jaxops.deepmd._training.statistics import sample_data, statistics_of
+from jaxops.deepmd._training.statistics import sample_data
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
     TYPES,
@@ -60,7 +60,7 @@ def test_statistics_equal_deepmd_kits(shared):
     with contextlib.chdir(shared / "deepmd/models"):
         config = read_input("resnet_dt.json")
         sample = sample_data(model.architecture, config, load_data(config).training)
-    measured = statistics_of(model.architecture, sample)
+    measured = model.architecture.descriptor.statistics(sample.sums) | {"bias": sample.bias}
     assert measured.keys() == model.statistics.keys()
     for name, theirs in model.statistics.items():
         np.testing.assert_allclose(measured[name], theirs, rtol=1e-10, atol=1e-12)

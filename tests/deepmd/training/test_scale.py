@@ -88,7 +88,9 @@ def test_sigterm_during_start_up_ends_both_processes(tmp_path):
 
 def demand_of(atype, frames, ntypes):
     counts = tuple(np.bincount(atype, minlength=ntypes).tolist())
-    return shapes.Demand(frames, len(atype), Survey(NeighborCounts((8,) * ntypes, 16), counts))
+    return shapes.Demand(
+        frames, len(atype), Survey(NeighborCounts((8,) * ntypes, 16), counts, len(set(atype)))
+    )
 
 
 @pytest.mark.parametrize("devices", [1, 4, 6])

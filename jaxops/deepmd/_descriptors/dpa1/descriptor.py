@@ -1,6 +1,6 @@
 """The mathematics of DPA-1: ``sel`` slots for neighbours of any type.
 
-With s the first column of R̂, w the switch, and z the vectors of a pair's two types, the embedding is
+With s the first column of R̂, w the switch, and z the vectors of a pair's types, the embedding is
 
     concat:  G = net(s, z)        strip:  G = net(s)·(1 + g·strip(z)),  g = w if smooth, else 1
 
@@ -8,6 +8,7 @@ Attention layers then update G. Without them, strip's net has a single scalar in
 of it is summed over the neighbours of each type before the factor for that type is applied.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -23,7 +24,15 @@ from jaxops.deepmd._model.embedding.table import Table
 from jaxops.deepmd._model.embedding.tabulated import TableError, estimate_error, sum_each_group
 from jaxops.deepmd._model.initial_weights import new_nets
 from jaxops.deepmd._model.net_keys import layers_by_key
-from jaxops.deepmd._model.network import Layer, allows_shortcut, apply_net, count_weights, select_nets, stack_nets, trainable_flags
+from jaxops.deepmd._model.network import (
+    Layer,
+    allows_shortcut,
+    apply_net,
+    count_weights,
+    select_nets,
+    stack_nets,
+    trainable_flags,
+)
 from jaxops.deepmd._model.pairs import NeighborCounts, Pairs, distinct_pairs, renumbered_pairs
 from jaxops.deepmd._model.protocols import Descriptor, Params, Statistics
 from jaxops.primitives.matmul import batched_matmul
@@ -90,7 +99,9 @@ class DPA1(EnvironmentDescriptor):
 
     def new_weights(self, seed: int) -> Params:
         def new(layers: Any, stream: int, count: int = 1) -> Any:
-            return new_nets(layers, count, (seed, stream), 0.1) if layers and count else [[]] * count
+            return (
+                new_nets(layers, count, (seed, stream), 0.1) if layers and count else [[]] * count
+            )
 
         [[vectors]] = new([Layer(self.ntypes, self.tebd_dim, "none")], 2)
         vectors["w"] += self.type_shortcut
@@ -121,7 +132,9 @@ class DPA1(EnvironmentDescriptor):
     def count_weights(self) -> int:
         attention = count_weights([*self.projections.values()]) + 2 * self.layers[-1].n_out
         vectors = (self.ntypes + self.use_tebd_bias) * self.tebd_dim
-        return count_weights(self.layers + self.strip_layers) + vectors + self.attn_layer * attention
+        return (
+            count_weights(self.layers + self.strip_layers) + vectors + self.attn_layer * attention
+        )
 
     def values_per_atom(self, neighbors: int) -> int:
         attention = 4 * self.attn + 3 * self.layers[-1].n_out + 3 * neighbors
@@ -185,7 +198,7 @@ class DPA1(EnvironmentDescriptor):
             sums = self._sum_directly(params, pairs, entries)
         else:
             values, by_type, factors = self._sum_by_table(params, pairs, entries, table)
-            sums = sum(jnp.unstack(by_type * factors[:, :, None], axis=3))
+            sums = functools.reduce(jnp.add, jnp.unstack(by_type * factors[:, :, None], axis=3))
             scale = take(statistics["inverse_dstd"].max(axis=0), pairs.centre_type)
             kept = values, entries.r, scale, sums, factors
         features = self.features(sums)
@@ -259,7 +272,9 @@ class DPA1(EnvironmentDescriptor):
         g = apply_net(self.layers, select_nets(params["embedding"], 0), x.reshape(s.size, -1))
         g = g.reshape(*shape, g.shape[-1])
         smooth = self.smooth_type_embedding
-        weight = (self.switch(entries.r) if smooth else entries.filled.astype(s.dtype)).reshape(shape)
+        weight = (self.switch(entries.r) if smooth else entries.filled.astype(s.dtype)).reshape(
+            shape
+        )
         if self.strip_layers:
             g *= 1 + weight[..., None] * self._strip(params, centre, entries.types).reshape(g.shape)
         if self.attn_layer:

@@ -4,7 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxops.deepmd._descriptors.dpa1.descriptor import DPA1
-from jaxops.deepmd._descriptors.environment_inputs import ALIASES, ENVIRONMENT_KEYS, EnvironmentInput, checked
+from jaxops.deepmd._descriptors.environment_inputs import (
+    ALIASES,
+    ENVIRONMENT_KEYS,
+    EnvironmentInput,
+    checked,
+)
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.net_keys import MAX_LAYERS, width
 from jaxops.deepmd._model.pairs import NeighborCounts, auto_sel
@@ -30,13 +35,15 @@ SETTINGS = {
     "temperature": nullable(values.real),
     "trainable_ln": boolean,
 }
-V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True}
+V2: Tree = {"tebd_input_mode": "strip", "smooth_type_embedding": True}
 DEFAULT_LN_EPS = 1e-5
 
 
 def _sel(value: Any) -> tuple[int, ...] | float:
     try:
-        sel = values.sel(value if isinstance(value, list) or "auto" in str(value).lower() else [value])
+        sel = values.sel(
+            value if isinstance(value, list) or "auto" in str(value).lower() else [value]
+        )
     except Expected:
         raise Expected('a number of neighbours, "auto", or "auto:ratio" as in auto:1.2') from None
     return sel if isinstance(sel, float) else (sum(sel),)

@@ -1,12 +1,19 @@
 """DPA-1 in a .dp file. The settings of attention repeat at several depths; the innermost count."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxops.deepmd._descriptors import environment_files
 from jaxops.deepmd._descriptors.dpa1.descriptor import DPA1
-from jaxops.deepmd._descriptors.dpa1.inputs import DEFAULT_LN_EPS, ORDER_DEPENDENT, SETTINGS, V2, named
+from jaxops.deepmd._descriptors.dpa1.inputs import (
+    DEFAULT_LN_EPS,
+    ORDER_DEPENDENT,
+    SETTINGS,
+    V2,
+    named,
+)
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model import stored_nets
 from jaxops.deepmd._model.model import Model
@@ -21,14 +28,15 @@ def from_tree(tree: Tree) -> tuple[DPA1, Params, Statistics]:
         raise InputError(f"descriptor.lmax = {tree['lmax']!r} is not supported")
     tree = tree | V2 if tree["type"] == "se_atten_v2" else tree
     layers, [net] = stored_nets.read_nets(tree["embeddings"], "embedding")
-    strip_layers, strip = (), []
-    if tree["tebd_input_mode"] == "strip":
-        strip_layers, [strip] = stored_nets.read_nets(tree["embeddings_strip"], "strip")
+    is_stripped = tree["tebd_input_mode"] == "strip"
+    strip_layers, [strip] = (
+        stored_nets.read_nets(tree["embeddings_strip"], "strip") if is_stripped else ((), [[]])
+    )
     [vectors] = tree["type_embedding"]["embedding"]["layers"]
     if str(activation := vectors["activation_function"]).lower() not in ("linear", "none"):
         raise InputError(f"the activation {activation!r} of the type embedding is not supported")
     attention = tree["attention_layers"]["attention_layers"]
-    own = {name: tree.get(name) for name in (*SETTINGS, "smooth_type_embedding")}
+    own: Tree = {name: tree.get(name) for name in (*SETTINGS, "smooth_type_embedding")}
     own |= {"ln_eps": tree.get("ln_eps") or DEFAULT_LN_EPS, **_attention_settings(attention, own)}
     own |= {"attn_layer": len(attention), "use_tebd_bias": vectors["@variables"]["b"] is not None}
     d = DPA1(
@@ -67,7 +75,7 @@ def _attention_settings(layers: list[Tree], outer: Tree) -> Tree:
     return found[0] if found else {}
 
 
-def _read(layer: Tree, shapes: dict[str, tuple[int, ...]], where: str) -> Weights:
+def _read(layer: Tree, shapes: Mapping[str, tuple[int, ...]], where: str) -> Weights:
     return {k: stored_nets.read_array(layer["@variables"], k, s, where) for k, s in shapes.items()}
 
 
@@ -136,7 +144,9 @@ def _type_embedding_tree(d: DPA1, model: Model) -> Tree:
     a, vectors = model.architecture, model.params["type_embedding"]
     layer = Layer(d.ntypes, d.tebd_dim, "Linear", trainable=d.layers[0].trainable)
     weights = vectors | {"w": vectors["w"] - d.type_shortcut}
-    net = environment_files.embedding_tree([layer], [weights], a.dtype) | {"bias": d.use_tebd_bias}
+    net: Tree = environment_files.embedding_tree([layer], [weights], a.dtype) | {
+        "bias": d.use_tebd_bias
+    }
     net["layers"][0] |= {"bias": d.use_tebd_bias, "resnet": True}
     net["layers"][0]["@variables"].setdefault("b", None)
     return {

@@ -17,7 +17,13 @@ from jaxops.deepmd._model.embedding.tabulated import TableError, estimate_error,
 from jaxops.deepmd._model.initial_weights import new_nets
 from jaxops.deepmd._model.net_keys import layers_by_key
 from jaxops.deepmd._model.network import count_weights, stack_nets, trainable_flags
-from jaxops.deepmd._model.pairs import NeighborCounts, Pairs, distinct_pairs, pair_mask, rank_in_group
+from jaxops.deepmd._model.pairs import (
+    NeighborCounts,
+    Pairs,
+    distinct_pairs,
+    pair_mask,
+    rank_in_group,
+)
 from jaxops.deepmd._model.protocols import Descriptor, Params, Statistics
 
 

@@ -4,7 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxops.deepmd._descriptors.environment_inputs import ALIASES, ENVIRONMENT_KEYS, EnvironmentInput, checked
+from jaxops.deepmd._descriptors.environment_inputs import (
+    ALIASES,
+    ENVIRONMENT_KEYS,
+    EnvironmentInput,
+    checked,
+)
 from jaxops.deepmd._descriptors.se_a.descriptor import SeA
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._model.pairs import NeighborCounts, auto_sel

@@ -13,7 +13,14 @@ import numpy as np
 
 from jaxops.deepmd._model.initial_weights import new_nets
 from jaxops.deepmd._model.net_keys import layers_by_key
-from jaxops.deepmd._model.network import Layer, apply_net, count_weights, select_nets, stack_nets, trainable_flags
+from jaxops.deepmd._model.network import (
+    Layer,
+    apply_net,
+    count_weights,
+    select_nets,
+    stack_nets,
+    trainable_flags,
+)
 from jaxops.deepmd._model.protocols import Params
 
 PARAMETER_KEYS = ("numb_fparam", "numb_aparam", "default_fparam")
