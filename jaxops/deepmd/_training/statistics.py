@@ -1,5 +1,6 @@
 """What a new model measures on the data: the descriptor's statistics and the energy bias."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,13 +34,11 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
     def distinct_frames() -> Iterator[tuple[int, Frames]]:
         for system in range(len(stream.systems)):
             drawn = _drawn_frames(stream, system, config.model.data_stat_nbatch)
-            if (
-                a.descriptor.mixes_types
-            ):  # As in deepmd-kit's PyTorch back end, whose models they are.
-                drawn = [(1, frame) for _, frame in drawn]
-            rows = [
-                row for times, frame in drawn for row in energy_equations(frame, a.ntypes) * times
-            ]
+            if a.descriptor.mixes_types:  # As in deepmd-kit's PyTorch back end, no frame repeats.
+                drawn = list(dict.fromkeys(drawn))
+            times = Counter(drawn)
+            own = {frame: energy_equations(frame, a.ntypes) for frame in times}
+            rows = [row for frame in drawn for row in own[frame]]
             equations.extend([np.mean(rows, axis=0)] if rows and config.version == 1 else rows)
             yield from ((count, frame) for frame, count in times.items())
 
