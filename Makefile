@@ -10,6 +10,8 @@ JAX ?= jax
 PADDLE_VENV ?= .venv-paddle
 DEEPMD_KIT_VENV ?= .venv-deepmd-kit
 DEEPMD_KIT = deepmd-kit==3.2.0 tensorflow-cpu==2.21.0 numpy==2.4.6 h5py==3.14.0 protobuf==7.37.1
+TORCH_VENV ?= .venv-deepmd-torch
+DEEPMD_TORCH = deepmd-kit==3.2.0 torch==2.11.0 mpich==5.0.2 e3nn==0.6.0 vesin==0.7.0 vesin-torch==0.7.0 ase
 
 # The CUDA plug-in can trail JAX by a release, so the pair is pinned, with the compiler's two parts.
 H100_VENV ?= .venv-h100
@@ -26,14 +28,19 @@ PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
 END_TO_END = tests/test_notebooks.py tests/test_docs.py tests/test_examples.py \
 	tests/test_compiles_in_time.py
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
+TORCH_PEER = $(abspath $(TORCH_VENV))/bin/python
+PEERS = $(DEEPMD_KIT_VENV)/.has-deepmd-kit $(TORCH_VENV)/.has-deepmd-torch
 
-.PHONY: demo test test-end-to-end lint docs test-package test-paddle test-deepmd-kit test-device test-h100 \
-	test-lammps test-jax-releases bench bench-activations bench-sequences bench-pinn bench-normalisations \
-	bench-deepmd bench-lammps clean
+.PHONY: demo demo-lammps test test-end-to-end lint docs test-package test-paddle test-deepmd-kit \
+	test-device test-h100 test-lammps test-jax-releases bench bench-activations bench-sequences bench-pinn bench-normalisations \
+	bench-deepmd bench-dpa1 bench-committee bench-lammps clean
 
 demo: $(VENV)/.has-deepmd
 	$(RUN) examples/force_matching.py
 	$(RUN) examples/deepmd_demo.py $(if $(value DATA),--data "$$DATA")
+
+demo-lammps: $(LAMMPS_VENV)/.has-lammps
+	$(LAMMPS_VENV)/bin/python examples/active_learning.py $(ARGS)
 
 test: $(VENV)/.has-deepmd $(VENV)/.has-test
 	$(PYTEST) $(addprefix --ignore ,$(END_TO_END) tests/lammps) $(ARGS)
@@ -56,8 +63,9 @@ test-package: $(VENV)/.has-package
 test-paddle: $(PADDLE_VENV)/.has-paddle
 	JAXOPS_REQUIRE_PADDLE=1 $(PADDLE_VENV)/bin/python -m pytest tests/paddle $(ARGS)
 
-test-deepmd-kit: $(VENV)/.has-deepmd $(VENV)/.has-test $(DEEPMD_KIT_VENV)/.has-deepmd-kit
-	JAXOPS_DEEPMD_KIT="$(PEER)" $(RUN) -m pytest tests/deepmd/peer $(ARGS)
+test-deepmd-kit: $(VENV)/.has-deepmd $(VENV)/.has-test $(PEERS)
+	JAXOPS_DEEPMD_KIT="$(PEER)" JAXOPS_DEEPMD_TORCH="$(TORCH_PEER)" \
+		$(RUN) -m pytest tests/deepmd/peer $(ARGS)
 
 test-lammps: $(LAMMPS_VENV)/.has-lammps
 	JAXOPS_REQUIRE_LAMMPS=1 $(LAMMPS_VENV)/bin/python -m pytest tests/lammps $(ARGS)
@@ -93,6 +101,12 @@ bench-sequences: $(VENV)/.has-test
 bench-deepmd: $(VENV)/.has-deepmd $(DEEPMD_KIT_VENV)/.has-deepmd-kit
 	$(RUN) -m benchmarks.deepmd --peer "$(PEER)" $(ARGS)
 
+bench-dpa1: $(VENV)/.has-deepmd $(PEERS)
+	$(RUN) -m benchmarks.dpa1 --peer "tf=$(PEER)" --peer "pt=$(TORCH_PEER)" $(ARGS)
+
+bench-committee: $(VENV)/.has-deepmd
+	$(RUN) -m benchmarks.committee $(ARGS)
+
 bench-lammps: $(LAMMPS_VENV)/.has-lammps $(DEEPMD_KIT_VENV)/.has-pair-style
 	$(LAMMPS_VENV)/bin/python -m benchmarks.lammps --peer "$(PEER)" $(ARGS)
 
@@ -125,6 +139,10 @@ $(DEEPMD_KIT_VENV)/.has-deepmd-kit: | $(DEEPMD_KIT_VENV)/pyvenv.cfg
 	$(PEER) -m pip install --quiet $(DEEPMD_KIT)
 	touch $@
 
+$(TORCH_VENV)/.has-deepmd-torch: | $(TORCH_VENV)/pyvenv.cfg
+	$(TORCH_PEER) -m pip install --quiet $(DEEPMD_TORCH)
+	touch $@
+
 $(DEEPMD_KIT_VENV)/.has-pair-style: $(DEEPMD_KIT_VENV)/.has-deepmd-kit
 	$(PEER) -m pip install --quiet $(DEEPMD_KIT) "deepmd-kit[lmp]"
 	touch $@
@@ -133,5 +151,6 @@ $(LAMMPS_VENV)/bin/lmp:
 	micromamba create --quiet --yes --prefix "$(abspath $(LAMMPS_VENV))" --channel conda-forge $(LAMMPS)
 
 $(LAMMPS_VENV)/.has-lammps: pyproject.toml | $(LAMMPS_VENV)/bin/lmp
-	$(LAMMPS_VENV)/bin/python -m pip install --quiet "$(JAX)" pytest hypothesis --editable ".[deepmd]"
+	$(LAMMPS_VENV)/bin/python -m pip install --quiet "$(JAX)" pytest hypothesis nbclient ipykernel \
+		--editable ".[deepmd]"
 	touch $@

@@ -3,7 +3,7 @@
 Each folder holds the tiny job of `training_runs` at step 8 of 12, and the model that it ended with.
 expected.json is a frame, and deepmd-kit's results for that model on it. A new format version
 gets a new folder. Those named atom-ener hold the end of that job with exclude_types and atom_ener,
-which the formats store differently.
+which the formats store differently. Those named after a job in `models.jobs` are of that job.
 """
 
 import json
@@ -15,6 +15,7 @@ import pytest
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._training.checkpoint import read_checkpoint
+from tests.deepmd.models import jobs
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import command, train, weights, write_job
 
@@ -26,7 +27,8 @@ PINNED = sorted(STORED.glob("format-*-atom-ener"))
 def assert_as_expected(model, folder):
     expected = json.loads((folder / "expected.json").read_text())
     frame = [expected[key] for key in ("coord", "box", "atype")]
-    results = DeepPot(model, exact=True).eval(*frame)
+    parameters = {key: expected.get(key) for key in ("fparam", "aparam")}
+    results = DeepPot(model, exact=True).eval(*frame, **parameters)
     for key, result in zip(("energy", "force", "virial"), results, strict=True):
         assert_close(result.squeeze(), expected[key])
 
@@ -62,3 +64,10 @@ def test_a_checkpoint_keeps_the_energies_that_it_was_trained_to_give(folder, tmp
     assert train(write_job(tmp_path, **changes), "--restart", folder / "model.ckpt") == 0
     for name in ("frozen.dp", "model.dp"):
         assert_as_expected(tmp_path / name, folder)
+
+
+@pytest.mark.parametrize("name", jobs.JOBS)
+def test_a_checkpoint_of_dpa1_resumes_to_the_stored_model(name, tmp_path):
+    folder = STORED / f"format-3-{name}"
+    assert train(jobs.write_job(tmp_path, name), "--restart", folder / "model.ckpt") == 0
+    assert_close(weights(tmp_path / "model.dp"), weights(folder / "model.dp"), 1e-6)

@@ -48,6 +48,7 @@ pair_coeff * * mliap Cu NULL Au
 pair_coeff 1*2 2 zero
 pair_coeff 2 3 zero
 """
+DPA1_OPTIONS = {"format-3-attention": "--fparam 320 --aparam 0.25 0.75", "format-3-zbl": ""}
 WARM = "velocity all create 600 1 loop geom\ntimestep 0.001\n"
 
 
@@ -124,12 +125,20 @@ def stages_of_dynamics():
     ]
 
 
-def stage_of_stored_file(folder):
-    expected = json.loads((STORED / "format-2/expected.json").read_text())
-    frame = Frame(*(np.array(expected[key]) for key in ("coord", "box", "atype")))
-    write_data(folder / "stored.data", frame, ntypes=2)
+def stored_results(name):
+    return json.loads((STORED / name / "expected.json").read_text())
+
+
+def stages_of_stored_files(folder):
     shutil.copytree(STORED / "lammps-1", folder, dirs_exist_ok=True)
-    return [start("stored.data"), "include lines.in\n", recorded("stored")]
+    lines = {"format-2": "include lines.in\n"}
+    for name, options in DPA1_OPTIONS.items():
+        model = str(STORED / name / "model.dp")
+        lines[name] = printed_lines(folder, "-m", model, "-o", f"{name}.pkl", *options.split())
+    for name, pair_style in lines.items():
+        frame = Frame(*(np.array(stored_results(name)[key]) for key in ("coord", "box", "atype")))
+        write_data(folder / f"{name}.data", frame, ntypes=2)
+        yield start(f"{name}.data") + pair_style + recorded(name)
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +149,7 @@ def job(root):
     def outcome(ranks):
         (folder := root / f"on-{ranks}").mkdir()
         stages = stages_for_any_ranks(folder)
-        stages += {1: stage_of_stored_file(folder), 2: stages_of_dynamics(), 4: []}[ranks]
+        stages += {1: stages_of_stored_files(folder), 2: stages_of_dynamics(), 4: []}[ranks]
         cache = root / "cache"
         status, output = run_lammps(folder, "".join(stages), ranks, JAXOPS_CACHE_DIR=str(cache))
         (folder / "output").write_text(output)
@@ -286,12 +295,19 @@ def test_minimize_goes_downhill(job, pots):
 
 def test_the_stored_file_gives_what_deepmd_kit_made_of_its_model(job):
     """It holds format-2's model twice, and lines.in is what the command printed for it."""
-    expected = json.loads((STORED / "format-2/expected.json").read_text())
-    frame = last_frame(job(1), "stored")
+    expected, frame = stored_results("format-2"), last_frame(job(1), "format-2")
     assert_close(frame.energy, expected["energy"])
     assert_close(frame.force, expected["force"])
     assert_close(frame.virial.ravel(), expected["virial"])
     assert np.loadtxt(job(1) / "stored_devi.out").tolist() == [0] * 7
+
+
+@pytest.mark.parametrize("name", DPA1_OPTIONS)
+def test_dpa1_gives_what_deepmd_kit_does(job, name):
+    expected, frame = stored_results(name), last_frame(job(1), name)
+    assert_close(frame.energy, expected["energy"], TOLERANCE)
+    assert_close(frame.force, expected["force"], TOLERANCE)
+    assert_close(frame.virial.ravel(), expected["virial"], TOLERANCE)
 
 
 def reports(folder):

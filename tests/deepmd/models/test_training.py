@@ -1,0 +1,132 @@
+"""DPA-1 in training: restarts, devices, mixed batches, many types and fine-tuning."""
+
+import json
+
+import numpy as np
+import pytest
+from ase.data import chemical_symbols
+
+from jaxops.deepmd import DeepPot, InputError
+from jaxops.deepmd._data import load_data
+from jaxops.deepmd._input import parse_input, read_input
+from jaxops.deepmd._model_files.containers import read_model
+from tests.deepmd.data_files import write_npy
+from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, finished, held_out, write_job
+from tests.deepmd.potentials import assert_close
+from tests.deepmd.training_runs import INPUT, labelled_arrays, train, weights
+
+for_each_job = pytest.mark.parametrize("name", JOBS)
+
+
+@for_each_job
+def test_a_restart_ends_with_the_same_bits(tmp_path, name):
+    assert train(write_job(tmp_path, name), "--restart", finished(name) / "model.ckpt-8") == 0
+    whole = finished(name) / "model.dp"
+    np.testing.assert_array_equal(weights(tmp_path / "model.dp"), weights(whole))
+
+
+def test_several_devices_give_the_weights_of_one(tmp_path):
+    assert train(write_job(tmp_path, "attention"), devices=3) == 0
+    assert_close(weights(tmp_path / "model.dp"), weights(finished("attention") / "model.dp"), 1e-7)
+
+
+def test_the_table_trains_as_the_nets_do_also_on_several_devices(tmp_path):
+    assert train(write_job(tmp_path, "zbl"), "--exact", devices=2) == 0
+    assert_close(weights(tmp_path / "model.dp"), weights(finished("zbl") / "model.dp"), 1e-6)
+
+
+def test_a_mixed_batch_has_the_errors_of_its_frames(monkeypatch):
+    monkeypatch.chdir(finished("zbl"))
+    stream, pot = load_data(read_input("input.json"), None).training, DeepPot("model.dp")
+    stream.seek(12)
+    batch, errors = next(stream), {"e": [], "f": [], "v": []}
+    atoms = (batch.atype >= 0).sum(axis=1)
+    assert sorted(set(atoms)) == [4, 5]
+    for row, n in enumerate(atoms):
+        cell = batch.box[row] if n == 5 else None
+        energy, force, virial = pot.eval(batch.coord[row, :n], cell, batch.atype[row, :n])
+        errors["e"] += [(energy.item() - batch.energy[row]) / n]
+        errors["f"] += [*(force - batch.force[row, :n]).ravel()]
+        errors["v"] += [*(virial[0] - batch.virial[row].ravel()) / n] if n == 5 else []
+    names = (finished("zbl") / "lcurve.out").read_text().split("\n")[0].split()[1:]
+    last = dict(zip(names, np.loadtxt("lcurve.out")[-1], strict=True))
+    for key, values in errors.items():
+        assert last[f"rmse_{key}_trn"] == pytest.approx(np.sqrt(np.mean(np.square(values))), 6e-3)
+
+
+def test_of_sixty_types_any_may_meet(tmp_path):
+    """The table sums by the types that are present, of which here there are first 2 and then 9."""
+    names = ["O", "H", *chemical_symbols[20:78]]
+    changes = {"model__type_map": names, "model__use_srtab": None, "training__numb_steps": 0}
+    assert train(write_job(tmp_path, "zbl", **changes, training__disp_training=False)) == 0
+    pots = [DeepPot(tmp_path / "model.dp", exact=exact) for exact in (False, True)]
+    coord = np.array(list(np.ndindex(3, 2, 2))) * 1.7 + np.random.default_rng(0).random((12, 3)) / 3
+    for types in (np.arange(12) % 2 * 59, np.arange(12) % 9 * 7):
+        for ours, exact in zip(*(pot.eval(coord, None, types) for pot in pots), strict=True):
+            assert_close(ours, exact, 1e-6)
+    assert pots[0]._evaluator._tables.table is not None
+
+
+def test_fine_tuning_adds_and_reorders_elements(tmp_path, capsys):
+    old = finished("zbl")
+    data = {"systems": ["bulk", "new"], "batch_size": "mixed:3"}
+    changes = {"model__type_map": ["H", "C", "O"], "training__training_data": data}
+    write_job(tmp_path, "zbl", **changes, training__numb_steps=0, training__disp_training=False)
+    write_npy(tmp_path / "new", labelled_arrays(4, 5), types=(0, 1, 1, 0, 1), names=("C", "H"))
+    assert train(tmp_path, "--finetune", old / "model.dp") == 0
+    assert "does not know: C" in capsys.readouterr().err
+
+    frames = held_out(old) | {"atom_types": ["H", "O", "H", "H", "O"]}
+    before, after = (DeepPot(folder / "model.dp", exact=True) for folder in (old, tmp_path))
+    assert_close(after.eval(**frames)[1], before.eval(**frames)[1])
+    with_carbon = after.eval(**frames | {"atom_types": ["H", "C", "H", "H", "O"]})[1]
+    assert np.abs(with_carbon - before.eval(**frames)[1]).max() > 1e-4
+
+    assert train(tmp_path, "--init-model", old / "model.dp") == 1
+    assert "type_map" in capsys.readouterr().err
+
+
+def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(tmp_path):
+    descriptor, frames = DESCRIPTOR | {"set_davg_zero": True}, held_out(finished("zbl"))
+    quick = {"training__numb_steps": 0, "training__disp_training": False}
+    results = []
+    for sel, options in [(14, []), (30, ["--init-model", tmp_path / "14/model.dp"])]:
+        (folder := tmp_path / str(sel)).mkdir()
+        write_job(folder, "zbl", model__descriptor=descriptor | {"sel": sel}, **quick)
+        assert train(folder, *options) == 0
+        pot = DeepPot(folder / "model.dp", exact=True)
+        assert pot.get_sel() == [sel]
+        results.append(pot.eval(**frames))
+    for small, large in zip(*results, strict=True):
+        assert_close(large, small)
+
+
+def test_the_input_in_a_model_describes_it():
+    for name in JOBS:
+        model = read_model(finished(name) / "model.dp")
+        section = parse_input(INPUT | {"model": model.model_def_script}).model
+        assert section.architecture() == model.architecture
+
+
+@pytest.mark.parametrize(
+    ("section", "entries", "named"),
+    [
+        *(("descriptor", {"type": kind}, kind) for kind in ("dpa2", "dpa3", "se_e3", "hybrid")),
+        *(("fitting_net", {"type": kind}, kind) for kind in ("dipole", "polar", "dos")),
+        (None, {"spin": {"use_spin": [True, False]}}, "spin"),
+        ("descriptor", {"attn_mask": True}, "attn_mask"),
+        ("descriptor", {"use_econf_tebd": True}, "use_econf_tebd"),
+        ("descriptor", {"type": "se_atten", "set_davg_zero": False}, "order of the atoms"),
+        ("descriptor", {"tebd_input_mode": "concat"}, "tebd_input_mode"),
+        ("fitting_net", {"numb_fparam": 1, "atom_ener": [1.0]}, "atom_ener"),
+        ("fitting_net", {"numb_fparam": 1, "default_fparam": [1, 2]}, "default_fparam"),
+        (None, {"use_srtab": "zbl"}, "sw_rmin"),
+        (None, {"use_srtab": "zbl", "sw_rmin": 2, "sw_rmax": 1}, "below sw_rmax"),
+        (None, {"atom_exclude_types": [2]}, "atom_exclude_types"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(section, entries, named):
+    model = json.loads(json.dumps(INPUT["model"] | {"descriptor": DESCRIPTOR}))
+    (model[section] if section else model).update(entries)
+    with pytest.raises(InputError, match=named):
+        parse_input(INPUT | {"model": model})
