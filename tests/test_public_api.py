@@ -56,9 +56,23 @@ def options(command, parser):
             yield f"{command} {name}{default}"
 
 
+def extends(line, earlier):
+    """Whether a signature is an earlier one with optional arguments added at its end."""
+    added = line.removeprefix(f"{earlier[:-1]}, ")
+    return added != line and all(x == "*" or "=" in x for x in added.split(", "))
+
+
 def test_names_and_signatures_are_those_promised():
     """Add new lines to the file freely. Changing or removing one breaks users' programs."""
-    assert sorted(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+    present, promised = set(public_api()), (ROOT / "tests/public_api.txt").read_text().splitlines()
+    assert not present - {*promised}
+    assert not [x for x in {*promised} - present if not any(extends(new, x) for new in present)]
+
+
+def test_only_optional_arguments_extend_a_signature():
+    assert extends("f(x, *, y=1)", "f(x)")
+    assert not extends("f(x, y)", "f(x)")
+    assert not extends("f(y=1, x=2)", "f(x=2)")
 
 
 def test_pickles_name_no_private_module():
