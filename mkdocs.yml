@@ -8,9 +8,11 @@ nav:
   - porting.md
   - writing-an-operator.md
   - deepmd.md
+  - deepmd-models.md
   - deepmd-input.md
   - deepmd-inference.md
   - lammps.md
+  - active-learning.md
   - benchmarks.md
   - architecture.md
   - api.md
