@@ -9,7 +9,7 @@ JAX ?= jax
 # Paddle and deepmd-kit pin libraries of their own, so each lives apart.
 PADDLE_VENV ?= .venv-paddle
 DEEPMD_KIT_VENV ?= .venv-deepmd-kit
-DEEPMD_KIT = deepmd-kit==3.2.0 tensorflow-cpu==2.21.0 numpy==2.4.6 h5py==3.14.0 protobuf==7.37.1
+DEEPMD_KIT = deepmd-kit==3.2.0 tensorflow-cpu==2.21.0 numpy==2.4.6 h5py==3.14.0 protobuf==7.37.1 ase
 TORCH_VENV ?= .venv-deepmd-torch
 DEEPMD_TORCH = deepmd-kit==3.2.0 torch==2.11.0 mpich==5.0.2 e3nn==0.6.0 vesin==0.7.0 vesin-torch==0.7.0 ase
 

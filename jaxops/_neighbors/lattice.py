@@ -87,8 +87,12 @@ def reduce_box(box: jax.Array, rcut: float) -> Lattice:
 def reduce_boxes_on_host(boxes: np.ndarray, rcut: float) -> Lattice:
     """`reduce_box` for regular boxes (F, 3, 3) in NumPy. An unusable one is only flagged."""
     rows = np.concatenate([boxes, np.broadcast_to(np.eye(3), boxes.shape)], axis=-1)
-    idle = 0
-    for _ in range(_MAX_REDUCTION_STEPS):
+    products = boxes @ boxes.mT
+    squares = np.diagonal(products, axis1=1, axis2=2)
+    # No row can be shortened in a cell this close to a cuboid, as most are.
+    shear = np.abs(products * (1 - np.eye(3))).max(axis=(1, 2))
+    idle, is_compact = 0, (shear < squares.min(axis=1) / 4).all()
+    for _ in range(0 if is_compact else _MAX_REDUCTION_STEPS):
         rows, shortened = _shorten_last_and_rotate(np, rows)
         idle = 0 if shortened.any() else idle + 1
         if idle == 3:

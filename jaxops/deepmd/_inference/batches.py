@@ -21,6 +21,8 @@ from jaxops.deepmd._model.architecture import Architecture
 MEMORY_SHARE = 1 / 8  # Of an accelerator, for a chunk.
 _MOST_PAIRS_IN_TILE = 2**16
 USUAL_TYPES = 4
+# Only so large a tile keeps several cores busy. It pays once each type fills enough of them.
+_LARGEST_TILE, _LEAST_TILES = 256, 1.5
 
 
 class Batch(NamedTuple):
@@ -36,6 +38,8 @@ def tile_size(architecture: Architecture, atoms: int, neighbors: int) -> int:
         return 1
     ntypes = architecture.ntypes
     by_atoms = 128 if atoms > LEAST_ATOMS else 64 if atoms > 32 * ntypes else 32
+    if atoms > max(LEAST_ATOMS, _LEAST_TILES * _LARGEST_TILE * ntypes):
+        by_atoms = _LARGEST_TILE
     is_sparse = ntypes > 2 * USUAL_TYPES and atoms < 16 * ntypes
     return min(8 if is_sparse else by_atoms, round_down(_MOST_PAIRS_IN_TILE / max(neighbors, 1)))
 

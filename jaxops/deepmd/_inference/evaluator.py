@@ -28,7 +28,7 @@ from jaxops.deepmd._settings import own_settings
 _LEAST_NEIGHBORS = 64
 _HEADROOM = 1.06
 # A chunk of single atoms, for a CPU's cache.
-_PAIRS_ON_CPU, _VALUES_ON_CPU = 2**13, 2**22
+_PAIRS_ON_CPU, _VALUES_ON_CPU = 2**13, 2**23
 
 
 class Evaluator:

@@ -43,7 +43,8 @@ class Devices:
 
     def split(self, tree: Any) -> Any:
         """Give each of this process's devices its own row of each array."""
-        return self._place(tree, PartitionSpec(AXIS))
+        # A jitted call takes NumPy's arrays faster than device_put does.
+        return tree if self.count == 1 else self._place(tree, PartitionSpec(AXIS))
 
     def repeated(self, tree: Any) -> Any:
         """Each array as equal rows for `split`."""

@@ -16,7 +16,7 @@ MAX_SHAPES = 8
 _LEAST_RATIO, _LEAST_RATIO_OF_LARGE_NETS = 2.0, 1.3
 _LARGE_NET = 200_000
 # A gradient computes each of several chunks twice, so a usual batch should be a single one.
-_PAIRS_ON_CPU, _VALUES_ON_CPU = 2**16, 2**22
+_PAIRS_ON_CPU, _VALUES_ON_CPU = 2**16, 2**23
 _MEMORY_SHARE = 1 / 8
 
 
