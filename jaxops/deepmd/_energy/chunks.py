@@ -21,14 +21,12 @@ _LONGEST_LOOP = 16
 _USUAL_TILE = 64
 
 
-def fold_chunks(add: Callable[[Any, State], State], state: State, count: int | jax.Array) -> State:
-    """Call ``add(chunk, state)`` for each chunk. A fixed `count` must come from `whole_loops`.
+def fold_chunks(add: Callable[[Any, State], State], state: State, count: int) -> State:
+    """Call ``add(chunk, state)`` for each chunk. `count` must come from `whole_loops`.
 
-    With a fixed count the loop is differentiable, and a gradient's memory is bounded too, because
-    each chunk is computed again for it.
+    The loop is differentiable, and a gradient's memory is bounded too, because each chunk is
+    computed again for it.
     """
-    if not isinstance(count, int):
-        return lax.fori_loop(0, count, add, state)
     if count == 1:
         return add(0, state)
     recomputed = jax.checkpoint(add, prevent_cse=False)
@@ -57,11 +55,14 @@ def _loop_lengths(chunks: int) -> tuple[int, ...]:
     return length, *_loop_lengths(math.ceil(chunks / length))
 
 
+def default_device() -> Any:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+
+
 def device_memory() -> int | None:
     """The bytes that JAX may use on the default device. None for a CPU, or if it does not say."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if not isinstance(device, jax.Device):
-        device = jax.local_devices(backend=device)[0]
+    device = default_device()
     return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
 
 

@@ -34,13 +34,19 @@ class Prediction(NamedTuple):
     neighbor_counts: Any  # (T + 1,), for `NeighborCounts.of`
     table_error: TableError
 
+    def __or__(self, other: "Prediction") -> "Prediction":
+        """On the host, the results for the chunks of both."""
+        sums = jax.tree.map(np.add, self[:4], other[:4])
+        counts = np.maximum(self.neighbor_counts, other.neighbor_counts)
+        return Prediction._make([*sums, counts, self.table_error.joined(other.table_error, np)])
+
 
 def predict(
     architecture: Architecture,
     model: Operands,
     tiles: Tiles,
     source: PairSource,
-    used_chunks: jax.Array | None = None,
+    span: tuple[Any, Any] | None = None,
     *,
     tiling: Tiling,
     natoms: int,
@@ -50,7 +56,7 @@ def predict(
 
     With "forces" a pair's virial goes to its centre, which is cheap and gives the right total, and
     with "atom_virial" to the neighbour, as in deepmd-kit. "pair_gradient" replaces both results.
-    Unless `used_chunks` cuts the loop short, the results are differentiable in `model`.
+    Unless a `span` gives the first chunk and the end, the results are differentiable in `model`.
     """
     isolated = isolated_outputs(architecture, model)
     example, _ = jax.eval_shape(lambda: source.rows(0, tiles.centres[0].ravel()))
@@ -68,7 +74,7 @@ def predict(
         sums = sums._replace(
             atom_energy=add_to_atoms(sums.atom_energy, centres, energies),
             neighbor_counts=jnp.maximum(sums.neighbor_counts, counts),
-            table_error=sums.table_error | error,
+            table_error=sums.table_error.joined(error),
         )
         gradient = jax.lax.optimization_barrier(gradient).reshape(rows.xyz.shape)
         slope = jnp.moveaxis(gradient, 0, -1)
@@ -97,7 +103,9 @@ def predict(
     zeros = (shape and jnp.zeros(shape, dtype) for shape in shapes)
     counts = jnp.zeros(architecture.ntypes + 1, np.int32)
     start = Prediction._make([*zeros, counts, TableError.none(architecture.dtype)])
-    return fold_chunks(add_chunk, start, tiling.chunks if used_chunks is None else used_chunks)
+    if span is None:
+        return fold_chunks(add_chunk, start, tiling.chunks)
+    return jax.lax.fori_loop(*span, add_chunk, start)
 
 
 def _add_virial(

@@ -1,8 +1,9 @@
 """The host's side of inference: capacities that grow, the table's tolerance, and errors."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,10 +20,10 @@ from jaxops.deepmd._energy.tiles import Tiling
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.batches import MEMORY_SHARE, USUAL_TYPES, Batch, Batcher
 from jaxops.deepmd._inference.table_keeper import TableKeeper
+from jaxops.deepmd._inference.threads import side_by_side, thread_count
 from jaxops.deepmd._model.atom_energies import Operands
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model.pairs import NeighborCounts
-from jaxops.deepmd._settings import own_settings
 
 # Rows of up to so many slots are cheap beside a second compilation for denser atoms.
 _LEAST_NEIGHBORS = 64
@@ -91,12 +92,17 @@ class Evaluator:
         together = math.gcd(round_down((chunk or 0) / tile), size // tile)
         tiling = Tiling(size // (together * tile), together, tile, most_types=most_types)
         tiles = tiling.fill(centres, types).with_parameters(parameters)
-        used = np.int32(math.ceil(len(types) / together))
+        used = math.ceil(len(types) / together)
+        ends = np.linspace(used, 0, max(1, min(thread_count(), used)) + 1).astype(np.int32)
+        spans = list(zip(ends[1:], ends, strict=False))
         static: dict[str, Any] = {"tiling": tiling, "natoms": size, "results": results}
 
         def run() -> Prediction:
-            operands = self._operands._replace(table=trial.table)
-            return jax.device_get(self._predict(operands, tiles, source(), used, **static))
+            operands = self._operands._replace(table=trial.table), tiles, source()
+            parts = side_by_side(
+                lambda span: jax.device_get(self._predict(*operands, span, **static)), spans
+            )
+            return functools.reduce(operator.or_, parts)
 
         with jax.enable_x64(a.can_use_float64):
             trial = self._tables.trial(int(np.count_nonzero(centres >= 0)))
@@ -143,14 +149,8 @@ def evaluate_frames(
 
 
 def _on_batch(evaluators: Sequence[Evaluator], batch: Batch, atom_virial: bool) -> list[Prediction]:
-    """On a CPU the models run side by side, since one alone leaves most cores idle."""
-    [device, *_] = batch.neighbors.slots.index.devices()
-    if len(set(evaluators)) < max(2, len(evaluators)) or device.platform != "cpu":
-        return [evaluator.on_batch(batch, atom_virial) for evaluator in evaluators]
-
     def run(evaluator: Evaluator) -> Prediction:
-        with own_settings(), jax.default_device(device):  # Each thread has its own settings.
-            return evaluator.on_batch(batch, atom_virial)
+        return evaluator.on_batch(batch, atom_virial)
 
-    with ThreadPoolExecutor(len(evaluators)) as threads:
-        return list(threads.map(run, evaluators))
+    is_repeated = len(set(evaluators)) < len(evaluators)  # One evaluator serves one thread.
+    return list(map(run, evaluators)) if is_repeated else side_by_side(run, evaluators)

@@ -45,8 +45,12 @@ def attend(d: "DPA1", layers: list[Any], g: jax.Array, slots: Slots) -> jax.Arra
         logits *= scale
         if d.smooth_type_embedding:  # The softmax ignores the shift back by _OFF.
             logits = (logits - _OFF) * both
-        mixed = batched_matmul(softmax(logits + multiplicity) * factor, value)
-        g += _project(mixed, layer["out"]["w"], layer["out"]["b"])
+        weights, out = softmax(logits + multiplicity) * factor, layer["out"]
+        if d.attn < g.shape[-1]:
+            g += _project(batched_matmul(weights, value), out["w"], out["b"])
+        else:  # Projecting the values' weights first makes both products narrower.
+            folded = batched_matmul(jnp.vstack([w[2], b[2]]), out["w"])
+            g += batched_matmul(weights, _project(g, folded[:-1], folded[-1])) + out["b"]
         g = layer_norm(g, g.shape[-1], layer["norm"]["w"], layer["norm"]["b"], d.ln_eps)
     return g
 

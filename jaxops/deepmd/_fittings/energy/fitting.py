@@ -93,7 +93,7 @@ class EnergyFitting:
         nets = [params[_STACKED]] if _STACKED in params else params["fitting"]
         start = jnp.ones((), nets[0][0]["w"].dtype)
         largest = [
-            functools.reduce(jnp.maximum, (jnp.abs(net[i]["w"]).max() for net in nets), start)
+            functools.reduce(jnp.maximum, (_largest(net[i]["w"]) for net in nets), start)
             for i in range(len(self.layers) - 1)
         ]
         return math.prod(largest, start=start)
@@ -113,3 +113,9 @@ class EnergyFitting:
         energies = [*self.atom_ener_of_all, None]
         atom_ener = tuple(energies[kind] for kind in earlier) if self.atom_ener else ()
         return replace(self, ntypes=len(earlier), atom_ener=atom_ener)
+
+
+def _largest(w: jax.Array) -> jax.Array:
+    """XLA's reduction is slow on a CPU, so a fused loop first takes the largest of some slices."""
+    slices = jnp.unstack(w.reshape(math.gcd(w.size, 32), -1))
+    return jax.lax.optimization_barrier(functools.reduce(jnp.maximum, map(jnp.abs, slices))).max()

@@ -23,10 +23,10 @@ class TableError(NamedTuple):
     def none(cls, dtype: Any) -> "TableError":
         return cls(*jnp.array([0, 0, -np.inf], dtype))
 
-    def __or__(self, other: "TableError") -> "TableError":
+    def joined(self, other: "TableError", xp: Any = jnp) -> "TableError":
         """The error for the atoms of both."""
-        largest_input = jnp.maximum(self.largest_input, other.largest_input)
-        return TableError(jnp.maximum(self.force, other.force), self[1] + other[1], largest_input)
+        largest_input = xp.maximum(self.largest_input, other.largest_input)
+        return TableError(xp.maximum(self.force, other.force), self[1] + other[1], largest_input)
 
 
 def sum_by_table(
