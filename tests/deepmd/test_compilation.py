@@ -120,7 +120,7 @@ def test_a_slow_compilation_is_announced_once_while_it_lasts(monkeypatch, caplog
 
 def test_out_of_memory_is_told_by_its_status_and_not_by_its_words(caplog):
     with pytest.raises(jax.errors.JaxRuntimeError) as caught:
-        jax.numpy.zeros(2**60, "int8").block_until_ready()
+        jax.numpy.zeros(2**50, "int8").block_until_ready()
     report_fault(caught.value)
     report_fault(ValueError("RESOURCE_EXHAUSTED/type.raw: the file is empty"))
     assert [message.startswith("out of memory") for message in caplog.messages] == [True, False]

@@ -140,7 +140,7 @@ def _energy(
     start = jnp.zeros(tiling.chunks, coord.dtype), frame.valid
     energies, sound = fold_chunks(add_chunk, start, tiling.chunks)
     energy = energies.sum()
-    poison = jnp.where(sound, 0.0, np.nan).astype(coord.dtype)
+    poison = jnp.where(sound & jnp.isfinite(energy), 0.0, np.nan).astype(coord.dtype)
     # The sine carries a NaN into the derivatives of every order, for every atom and the cell.
     everything = coord.sum() + (0 if box is None else box.sum())
     return energy * (1 + poison) + poison * jnp.sin(everything)

@@ -21,6 +21,7 @@ from jaxops.deepmd._model_files.kinds import kind_of
 from jaxops.deepmd._training.checkpoint import checkpoint_file, is_checkpoint, read_checkpoint
 from jaxops.deepmd._training.source import Source
 
+_SWITCH = "the switch to use_srtab"
 _OWN_KEYS = ("trainable", "seed", "rcond")
 
 
@@ -30,12 +31,15 @@ def read_model_or_checkpoint(path: Path) -> Model:
 
 
 def with_stored_sections(section: ModelInput, model: Model) -> ModelInput:
-    """The model's descriptor and fitting, but for the input's say on how they are trained."""
+    """The model's descriptor and fitting, but for the input's say on how they train and on sel."""
     a, given = model.architecture, section.as_json()
     stored = {
         "descriptor": kind_of(DESCRIPTORS, a.descriptor).stored.settings(model),
         "fitting_net": kind_of(FITTINGS, a.fitting).stored.settings(model),
     }
+    sel, least = given["descriptor"]["sel"], a.descriptor.sel
+    if isinstance(sel, str) or (len(sel) == len(least) and all(map(operator.ge, sel, least))):
+        stored["descriptor"]["sel"] = sel
     for name, settings in stored.items():
         given[name] = settings | {key: given[name][key] for key in _OWN_KEYS if key in given[name]}
     return read_model_section(given)
@@ -62,8 +66,17 @@ def check_described(section: ModelInput, model: Model, path: Path, source: Sourc
     )
     if not source.restart and all(map(operator.ge, wanted.descriptor.sel, stored.descriptor.sel)):
         ignored.add("descriptor.sel")
-    if not source.restart and wanted.short_range:
-        ignored.add("use_srtab's switch")
+    if stored.short_range and not wanted.short_range:
+        needed = {
+            "use_srtab": model.model_def_script.get("use_srtab"),
+            **asdict(stored.short_range),
+        }
+        raise InputError(
+            f"{path} has a short-range table, which cannot be dropped; give the input's model "
+            f"section {json.dumps(needed)[1:-1]}"
+        )
+    if not source.restart:
+        ignored.add(_SWITCH)
     if source.has_new_fitting:
         ignored.update(key for key in ours if key.startswith("fitting_net."))
     else:
@@ -95,7 +108,7 @@ def _by_input_key(a: Architecture) -> dict[str, Any]:
     settings = {f"{name}.{key}": x for name, part in parts.items() for key, x in part.items()}
     return settings | {
         "precision": a.dtype,
-        "use_srtab's switch": a.short_range and asdict(a.short_range),
+        _SWITCH: a.short_range and asdict(a.short_range),
         "pair_exclude_types": distinct_pairs(a.pair_exclude_types),
         "atom_exclude_types": sorted(set(a.atom_exclude_types)),
     }

@@ -21,7 +21,7 @@ from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model
 from jaxops.deepmd._model_files.containers import warn_if_converted_wrongly, write_model
-from jaxops.deepmd._training import adoption, earlier_run, finetuning, origin
+from jaxops.deepmd._training import adoption, earlier_run, finetuning, origin, short_range
 from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.feed import Feed
@@ -116,6 +116,7 @@ def _prepare(
         model = origin.fresh_model(config, data, combined(training), devices.writes_files)
     else:
         model = origin.inherited_model(config, data, combined(training), model, source, exact)
+    short_range.check_table_covers(model, systems, surveys)
     start = origin.starting_point(config, data, combined(training), model, resumed, exact)
     feed = Feed(data, training, validation, model, devices)
 

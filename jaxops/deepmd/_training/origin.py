@@ -10,12 +10,10 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._data import TrainingData
-from jaxops.deepmd._data.pair_table import load_pair_table
 from jaxops.deepmd._data.survey import Survey
-from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import ModelInput, TrainingInput
+from jaxops.deepmd._input import TrainingInput
 from jaxops.deepmd._model.model import Model, new_params
-from jaxops.deepmd._training import finetuning
+from jaxops.deepmd._training import finetuning, short_range
 from jaxops.deepmd._training.adoption import adopted_model
 from jaxops.deepmd._training.bias import Mode
 from jaxops.deepmd._training.changes import decisive_settings, warn_of_changes
@@ -45,17 +43,9 @@ def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey, write
     params = new_params(architecture, *_seeds(config))
     statistics = architecture.descriptor.statistics(sample.sums) | {"bias": sample.bias}
     statistics |= sample_parameters(architecture.fitting, section, data.training)
-    return _with_table(Model(architecture, params, statistics, section.as_json()), section)
-
-
-def _with_table(model: Model, section: ModelInput) -> Model:
-    """The model with the short-range table that the input names, if it names one."""
-    a = model.architecture
-    if section.use_srtab is None or a.short_range is None:
-        return model
-    table = load_pair_table(section.use_srtab, a.type_map, a.ntypes, a.rcut, a.short_range.sw_rmax)
-    shift = {"table_shift": model.bias * (not section.srtab_add_bias)}
-    return replace(model, statistics=shift | model.statistics | table)
+    return short_range.with_table(
+        Model(architecture, params, statistics, section.as_json()), section
+    )
 
 
 def inherited_model(
@@ -68,28 +58,31 @@ def inherited_model(
 ) -> Model:
     """An existing model, which has passed `check_described`, made ready for this run."""
     earlier, section = model.architecture.descriptor, config.model
-    if not source.restart:
+    if source.restart:
+        section = short_range.with_stored_keys(section, model)
+    else:
         descriptor = section.descriptor.with_sel_from(earlier, survey.neighbors)
         section = replace(section, type_map=model.architecture.type_map, descriptor=descriptor)
     section = section.completed(model.architecture.type_map, earlier)
     wanted = section.architecture()
     if not source.restart:
-        mixed = replace(model.architecture, short_range=wanted.short_range)
-        model = _with_table(replace(model, architecture=mixed), section)
+        model = short_range.with_table(model, section)
     if source.finetune:
         model = finetuning.with_measured_new_types(model, config, data.training)
-    if wanted.descriptor.sel != earlier.sel:
-        model = with_larger_sel(model, wanted.descriptor, data.training.systems)
     if source.has_new_fitting:
-        model = replace(model, architecture=replace(model.architecture, dtype=wanted.dtype))
+        a = replace(model.architecture, descriptor=wanted.descriptor, dtype=wanted.dtype)
+        grown = wanted.descriptor.grown_from(earlier, model.statistics)[0]
+        model = replace(model, architecture=a, statistics=grown)
         model = finetuning.with_new_fitting(model, wanted.fitting, _seeds(config)[1])
         measured = sample_parameters(wanted.fitting, section, data.training)
         model = replace(model, statistics=model.statistics | measured)
+    elif wanted.descriptor.sel != earlier.sel:
+        model = with_larger_sel(model, wanted.descriptor, data.training.systems)
     model = adopted_model(section, model)
     if source.finetune:
         mode: Mode = "set" if source.has_new_fitting else "change"
         model = finetuning.with_fitted_bias(model, section, data.training, mode, exact)
-    return model
+    return model if source.restart else short_range.with_shift(model, section)
 
 
 def _seeds(config: TrainingInput) -> list[int]:
@@ -109,8 +102,6 @@ def starting_point(
 ) -> Checkpoint:
     """The checkpoint that the run goes on from. Without `resumed`, that of step 0."""
     closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
-    if model.architecture.short_range:
-        _check_table_start(model, survey.min_distance)
     model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
     settings = decisive_settings(config, data)
     edges = None if exact else resumed.edges if resumed else first_edges(model)
@@ -121,11 +112,3 @@ def starting_point(
         _log.info("using the direct embedding, as the run that wrote the checkpoint did")
     warn_of_changes(resumed, config, settings)
     return replace(resumed, model=model, edges=edges, settings=settings)
-
-
-def _check_table_start(model: Model, closest: float) -> None:
-    if closest < (start := model.statistics["pair_table"][0, 0]):
-        raise InputError(
-            f"the training data has a pair {closest:g} Å apart, but the table of model.use_srtab "
-            f"starts at {start:g} Å"
-        )

@@ -1,6 +1,5 @@
 """What a new model measures on the data: the descriptor's statistics and the energy bias."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,11 +35,10 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
             drawn = _drawn_frames(stream, system, config.model.data_stat_nbatch)
             if a.descriptor.mixes_types:  # As in deepmd-kit's PyTorch back end, no frame repeats.
                 drawn = list(dict.fromkeys(drawn))
-            times = Counter(drawn)
-            own = {frame: energy_equations(frame, a.ntypes) for frame in times}
+            own = {frame: energy_equations(frame, a.ntypes) for frame in dict.fromkeys(drawn)}
             rows = [row for frame in drawn for row in own[frame]]
             equations.extend([np.mean(rows, axis=0)] if rows and config.version == 1 else rows)
-            yield from ((count, frame) for frame, count in times.items())
+            yield from _counted(drawn)
 
     sums, measure = np.zeros((a.ntypes, 2, 3)), programs_for(a).jit(_measure)
     for times, found in NeighborSearch(a.rcut).over(distinct_frames()):
@@ -77,6 +75,15 @@ def _drawn_frames(stream: BatchStream, system: int, batches: int) -> list[Frames
                 known[key] = frames[row : row + 1]
             drawn.append(known[key])
     return drawn
+
+
+def _counted(frames: Sequence[Frames]) -> Iterator[tuple[int, Frames]]:
+    """Each geometry once, with the times that it occurs, however the data repeats it."""
+    alike: dict[bytes, list[Frames]] = {}
+    for frame in frames:
+        arrays = (x.tobytes() for x in (frame.coord, frame.atype, frame.box) if x is not None)
+        alike.setdefault(b"".join(arrays), []).append(frame)
+    return ((len(each), each[0]) for each in alike.values())
 
 
 def _measure(architecture: Architecture, pairs: Pairs) -> jax.Array:

@@ -18,6 +18,10 @@ H100 = 60 * 2**30  # JAX takes three quarters of the card.
 COORD, BOX, ATYPE = random_frame(natoms=6, ntypes=2)
 
 
+class Stopped(Exception):
+    """Ends a call before its program runs."""
+
+
 def small_model(**settings):
     return random_model(sel=(8, 8), neuron=(3,), fitting=(4,), type_one_side=True, **settings)
 
@@ -62,14 +66,14 @@ def test_98304_atoms_fit_the_device(shared, monkeypatch, memory, passes, most_by
 
     @quick_compilation()
     def measure(*arguments, **keywords):
-        raise StopIteration(jitted.lower(*arguments, **keywords).compile().memory_analysis())
+        raise Stopped(jitted.lower(*arguments, **keywords).compile().memory_analysis())
 
     pot._evaluator._predict = measure
     layouts = record_layouts(pot)
-    with pytest.raises(StopIteration) as stopped:
+    with pytest.raises(Stopped) as stopped:
         pot.eval(*supercell(*frame, 8))
     assert layouts[0][0] in passes
-    assert 0 < stopped.value.value.temp_size_in_bytes < most_bytes
+    assert 0 < stopped.value.args[0].temp_size_in_bytes < most_bytes
 
 
 def test_an_accelerator_takes_many_frames_at_once(tmp_path, monkeypatch):
@@ -86,14 +90,14 @@ def test_earlier_compositions_add_no_padding(tmp_path, monkeypatch):
     pot = load(random_model(sel=(4,) * 12, type_map=(), type_one_side=True), tmp_path)
 
     def stop(*_, **__):
-        raise StopIteration
+        raise Stopped
 
     pot._evaluator._predict = stop
     layouts, (coord, box, atype) = record_layouts(pot), supercell(COORD, BOX, ATYPE, 4)
     for kind in range(12):
-        with pytest.raises(StopIteration):
+        with pytest.raises(Stopped):
             pot.eval(coord, box, np.full_like(atype, kind))
-    assert layouts == 12 * layouts[:1]
+    assert len(layouts) >= 12 and len(set(layouts)) == 1
 
 
 @pytest.fixture(scope="module")

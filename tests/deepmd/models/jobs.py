@@ -20,7 +20,7 @@ DESCRIPTOR = {
 }
 JOBS = {
     "attention": {
-        "model__descriptor": DESCRIPTOR | {"attn_layer": 1, "attn": 4, "env_protection": 0.125},
+        "model__descriptor": DESCRIPTOR | {"attn_layer": 1, "attn": 8, "env_protection": 0.125},
         "model__fitting_net": {"neuron": [4], "numb_fparam": 1, "numb_aparam": 2},
         "model__pair_exclude_types": [[0, 0]],
     },

@@ -1,5 +1,6 @@
 """The short-range table: ZBL against its formula, and tables as people write them."""
 
+import jax
 import mpmath
 import numpy as np
 import pytest
@@ -99,3 +100,45 @@ def test_a_pair_below_the_table_is_refused(tmp_path):
     assert train(write_job(tmp_path, "zbl", model__use_srtab="table.txt", **QUICK)) == 0
     with pytest.raises(InputError, match=r"closer than 0\.25 Å, where the short-range table"):
         dimer(DeepPot(tmp_path / "model.dp", exact=True), 0.2)
+
+    energy = (pot := DeepPot(tmp_path / "model.dp")).energy_function(np.eye(2, 3), None, [0, 1])
+    with jax.enable_x64(True):
+        assert np.isnan(jax.grad(energy, 1)(pot.params, np.eye(2, 3) / 10, None)).all()
+
+
+@pytest.mark.parametrize("excluded", [[], [[0, 1]]])
+def test_such_a_pair_in_any_data_is_named_unless_it_is_excluded(tmp_path, capsys, excluded):
+    (tmp_path / "table.txt").write_text("\n".join(ROWS[1:]))
+    changes = {"model__use_srtab": "table.txt", "model__pair_exclude_types": excluded}
+    path = write_job(tmp_path, "zbl", **changes, **QUICK) / "held out/set.000/coord.npy"
+    coord = np.load(path)
+    coord[2, 3:6] = coord[2, :3] + 0.1
+    np.save(path, coord)
+    assert train(tmp_path) == (0 if excluded else 1)
+    message = "held out/set.000, frame 2: a pair is closer than 0.25"
+    assert (message in capsys.readouterr().err) == (not excluded)
+
+
+def test_fine_tuning_keeps_a_table_with_its_types_and_without_the_bias(tmp_path, capsys):
+    (tmp_path / "table.txt").write_text("\n".join(ROWS))
+    changes = {"model__use_srtab": "table.txt", **QUICK}
+    assert train(write_job(tmp_path, "zbl", **changes), "-o", "old.dp") == 0
+    (folder := tmp_path / "new").mkdir()
+    changes |= {"model__type_map": ["H", "O"], "model__srtab_add_bias": False}
+    write_job(folder, "zbl", **changes | {"model__use_srtab": "../table.txt"})
+    assert train(folder, "--finetune", "../old.dp") == 1
+    assert "put its columns in the new order" in capsys.readouterr().err
+
+    np.savetxt(tmp_path / "table.txt", np.loadtxt(ROWS)[:, [0, 3, 2, 1]])
+    assert train(folder, "--finetune", "../old.dp") == 0
+    energy = DeepPot(folder / "model.dp", exact=True).eval(
+        np.diag([0.25, 0, 0])[:2], None, ["O"] * 2
+    )
+    assert energy[0].item() == pytest.approx(2.75, 1e-12)
+
+
+def test_a_restart_keeps_its_table_and_says_so(tmp_path, capsys):
+    write_job(tmp_path, "zbl", model__use_srtab="other.txt")
+    assert train(tmp_path, "--restart", finished("zbl") / "model.ckpt") == 0
+    assert "a restart keeps the checkpoint's 'zbl'" in capsys.readouterr().err
+    assert read_model(tmp_path / "model.dp").model_def_script["use_srtab"] == "zbl"

@@ -101,6 +101,17 @@ def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(tmp_path):
         assert_close(large, small)
 
 
+def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(tmp_path):
+    quick = {"training__numb_steps": 0, "training__disp_training": False}
+    old, descriptor = finished("attention") / "model.dp", JOBS["attention"]["model__descriptor"]
+    changes = {"model__descriptor": descriptor | {"sel": 20}, "model__fitting_net": {"neuron": [4]}}
+    write_job(tmp_path, "attention", **changes, **quick)
+    for option, fparam in [("--model-branch=RANDOM", 0), ("--use-pretrain-script", 1)]:
+        assert train(tmp_path, "--finetune", old, option) == 0
+        pot = DeepPot(tmp_path / "model.dp")
+        assert (pot.get_sel(), pot.get_dim_fparam()) == ([20], fparam)
+
+
 def test_the_input_in_a_model_describes_it():
     for name in JOBS:
         model = read_model(finished(name) / "model.dp")
