@@ -188,7 +188,11 @@ def calc_model_devi(
 
 def _labelled(frames: Frames, real_data: Mapping[str, ArrayLike]) -> Frames:
     count, atoms = len(frames), (frames.atype >= 0).sum(axis=1, keepdims=True)
-    layouts = {"energy": (1, atoms), "force": (3 * frames.natoms, 1), "virial": (9, atoms)}
+    layouts: dict[str, Any] = {
+        "energy": (1, atoms),
+        "force": (3 * frames.natoms, 1),
+        "virial": (9, atoms),
+    }
     if not real_data or not real_data.keys() <= layouts.keys():
         raise InputError(f"real_data has the keys {list(real_data)}; it takes {list(layouts)}")
     labels: dict[str, Any] = {}

@@ -10,7 +10,8 @@ import jax
 from jaxops.deepmd._energy.chunks import default_device
 from jaxops.deepmd._settings import own_settings
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _MAX_THREADS = 4  # Each has its own copy of the results, and XLA spreads it over further cores.
 
 

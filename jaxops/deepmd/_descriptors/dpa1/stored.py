@@ -39,8 +39,9 @@ def from_tree(tree: Tree) -> tuple[DPA1, Params, Statistics]:
     own: Tree = {name: tree.get(name) for name in (*SETTINGS, "smooth_type_embedding")}
     own |= {"ln_eps": tree.get("ln_eps") or DEFAULT_LN_EPS, **_attention_settings(attention, own)}
     own |= {"attn_layer": len(attention), "use_tebd_bias": vectors["@variables"]["b"] is not None}
+    own["sel"] = (sum(fields["sel"]),)
     d = DPA1(
-        **fields | own | {"sel": (sum(fields["sel"]),)},
+        **fields | own,
         ntypes=int(tree["ntypes"]),
         type_one_side=bool(tree["type_one_side"]),
         layers=layers,
