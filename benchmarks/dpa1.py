@@ -76,21 +76,28 @@ def types_table(folder, data):
     timing.print_row("compilations of the step", *(run["compiled"] for run in trained), "")
 
 
+def held_out_errors(library, folder, config, seed, systems):
+    """In meV/atom and meV/Å."""
+    config["model"]["descriptor"]["seed"] = config["model"]["fitting_net"]["seed"] = seed
+    config["training"]["seed"] = 9 + seed
+    trained = library.train(folder, config, STEPS.value)["folder"]
+    model = trained / "model.dp" if library is OURS else library.freeze(trained)
+    report = library.test(trained, model, systems)
+    labels = "Energy RMSE/Natoms", "Force  RMSE"
+    return [1e3 * float(re.findall(rf"{label} *: (\S+)", report)[-1]) for label in labels]
+
+
 def errors_table(folder, data):
     timing.print_header(f"alloy, small nets, {STEPS.value} steps", "", "meV/atom", "meV/Å")
-    plain = read_config(data / "alloy/small.json")
-    by_name = {peer.name: peer for peer in peers()}
-    models = {"se_a": (plain, "tf"), "DPA-1": (as_dpa1(data / "alloy/small.json", "auto", 0), "pt")}
-    for name, (config, backend) in models.items():
+    path, by_name = data / "alloy/small.json", {peer.name: peer for peer in peers()}
+    for name, config, backend, seeds in [
+        ("se_a", read_config(path), "tf", [1]),
+        ("DPA-1", as_dpa1(path, "auto", 0), "pt", [1, 2, 3]),
+    ]:
         for library in (by_name[backend], OURS):
-            trained = library.train(folder, config, STEPS.value)["folder"]
-            model = trained / "model.dp" if library is OURS else library.freeze(trained)
-            report = library.test(trained, model, data / "alloy/test")
-            errors = (
-                float(re.findall(rf"{label} *: (\S+)", report)[-1])
-                for label in ("Energy RMSE/Natoms", "Force  RMSE")
-            )
-            timing.print_row(name, library.name, *(f"{1e3 * error:.1f}" for error in errors))
+            runs = [held_out_errors(library, folder, config, x, data / "alloy/test") for x in seeds]
+            cells = (", ".join(f"{x:.1f}" for x in column) for column in zip(*runs, strict=True))
+            timing.print_row(name, library.name, *cells)
 
 
 def main(_):
