@@ -107,6 +107,15 @@ def training(library, config, launched, *options):
     return {"seconds": step_time(ends), "first": first, "last": last, "compiled": len(compilations)}
 
 
+def initial_weights(_, section, path):
+    """Write the model that deepmd-kit's PyTorch back end would start with."""
+    from deepmd.dpmodel.utils.serialization import save_dp_model
+    from deepmd.pt.model.model import get_model
+
+    save_dp_model(path, {"model": get_model(json.loads(section)).serialize()})
+    return {}
+
+
 def step_time(ends):
     """The mean interval after the first six. Those that hold a compilation are left out."""
     intervals = np.diff(ends)[min(6, len(ends) // 3) :]
@@ -114,7 +123,7 @@ def step_time(ends):
 
 
 if __name__ == "__main__":
-    tasks = {"inference": inference, "dynamics": dynamics, "training": training}
+    tasks = {task.__name__: task for task in (inference, dynamics, training, initial_weights)}
     result = tasks[sys.argv[1]](*sys.argv[2:])
     result["mebibytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps(result))

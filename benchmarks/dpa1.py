@@ -1,7 +1,9 @@
 """Print the speed and the errors of DPA-1 on water and an alloy, beside deepmd-kit."""
 
+import json
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -10,6 +12,7 @@ from ase.data import chemical_symbols
 
 from benchmarks import timing
 from benchmarks.deepmd_jobs import ROOT, Library, compare, read_config
+from jaxops.deepmd._model_files.containers import read_model, write_model
 
 PEERS = flags.DEFINE_multi_string(
     "peer", [], "A back end and its Python, as in tf=PATH or pt=PATH."
@@ -76,11 +79,25 @@ def types_table(folder, data):
     timing.print_row("compilations of the step", *(run["compiled"] for run in trained), "")
 
 
-def held_out_errors(library, folder, config, seed, systems):
-    """In meV/atom and meV/Å."""
+def seeded(config, seed):
     config["model"]["descriptor"]["seed"] = config["model"]["fitting_net"]["seed"] = seed
     config["training"]["seed"] = 9 + seed
-    trained = library.train(folder, config, STEPS.value)["folder"]
+    return config
+
+
+def with_weights_of(peer, folder, config):
+    """An untrained model with jaxops's statistics and the weights that the peer starts with."""
+    own = OURS.train(folder, config, 2)["folder"]
+    model = read_model(own / "model.dp")
+    peer.measure(own, "initial_weights", json.dumps(model.model_def_script), "initial.dp")
+    write_model(replace(model, params=read_model(own / "initial.dp").params), own / "start.dp")
+    return own / "start.dp"
+
+
+def held_out_errors(library, folder, config, systems, start):
+    """In meV/atom and meV/Å."""
+    options = ["--init-model", with_weights_of(start, folder, config)] if start else []
+    trained = library.train(folder, config, STEPS.value, options=options)["folder"]
     model = trained / "model.dp" if library is OURS else library.freeze(trained)
     report = library.test(trained, model, systems)
     labels = "Energy RMSE/Natoms", "Force  RMSE"
@@ -88,16 +105,19 @@ def held_out_errors(library, folder, config, seed, systems):
 
 
 def errors_table(folder, data):
-    timing.print_header(f"alloy, small nets, {STEPS.value} steps", "", "meV/atom", "meV/Å")
-    path, by_name = data / "alloy/small.json", {peer.name: peer for peer in peers()}
-    for name, config, backend, seeds in [
-        ("se_a", read_config(path), "tf", [1]),
-        ("DPA-1", as_dpa1(path, "auto", 0), "pt", [1, 2, 3]),
+    timing.print_header(f"alloy, small nets, {STEPS.value} steps", "meV/atom", "meV/Å")
+    path, peer = data / "alloy/small.json", {peer.name: peer for peer in peers()}
+    se_a, dpa1, systems = read_config(path), as_dpa1(path, "auto", 0), data / "alloy/test"
+    for name, config, library, start, seeds in [
+        ("se_a, deepmd-kit", se_a, peer["tf"], None, [1]),
+        ("se_a, jaxops", se_a, OURS, None, [1]),
+        ("DPA-1, deepmd-kit", dpa1, peer["pt"], None, [1, 2, 3]),
+        ("DPA-1, jaxops from the same first weights", dpa1, OURS, peer["pt"], [1, 2, 3]),
+        ("DPA-1, jaxops from its own", dpa1, OURS, None, [1, 2, 3]),
     ]:
-        for library in (by_name[backend], OURS):
-            runs = [held_out_errors(library, folder, config, x, data / "alloy/test") for x in seeds]
-            cells = (", ".join(f"{x:.1f}" for x in column) for column in zip(*runs, strict=True))
-            timing.print_row(name, library.name, *cells)
+        runs = [held_out_errors(library, folder, seeded(config, x), systems, start) for x in seeds]
+        cells = (", ".join(f"{x:.1f}" for x in column) for column in zip(*runs, strict=True))
+        timing.print_row(name, *cells)
 
 
 def main(_):
