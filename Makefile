@@ -24,9 +24,10 @@ LAMMPS = python=3.12 "lammps=2025.07.22=cpu_py312*openmpi*" h5py pip
 
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
-# These repeat what the other tests cover, as whole programs, and take minutes.
+# These run whole programs, and take minutes.
 END_TO_END = tests/test_notebooks.py tests/test_docs.py tests/test_examples.py \
-	tests/test_compiles_in_time.py
+	tests/test_compiles_in_time.py tests/deepmd/training/test_scale.py \
+	tests/deepmd/training/test_second_run.py tests/deepmd/inference/test_compiled_programs.py
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
 TORCH_PEER = $(abspath $(TORCH_VENV))/bin/python
 PEERS = $(DEEPMD_KIT_VENV)/.has-deepmd-kit $(TORCH_VENV)/.has-deepmd-torch
