@@ -17,6 +17,7 @@ _LEAST_RATIO, _LEAST_RATIO_OF_LARGE_NETS = 2.0, 1.3
 _LARGE_NET = 200_000
 # A gradient computes each of several chunks twice, so a usual batch should be a single one.
 _PAIRS_ON_CPU, _VALUES_ON_CPU = 2**16, 2**23
+_VALUES_IN_ONE_CHUNK = 2**24
 _MEMORY_SHARE = 1 / 8
 
 
@@ -75,7 +76,9 @@ def _covering_shape(
 ) -> Shape:
     neighbors = 4 * math.ceil(max(1, *(demand.survey.neighbors.total for demand in demands)) / 4)
     in_memory = atoms_in_memory(architecture, neighbors, _MEMORY_SHARE)
-    chunk = in_memory or atoms_on_cpu(architecture, neighbors, _PAIRS_ON_CPU, _VALUES_ON_CPU)
+    chunk = in_memory or atoms_on_cpu(architecture, neighbors, _PAIRS_ON_CPU, _VALUES_IN_ONE_CHUNK)
+    if not in_memory and max(demand.atoms for demand in demands) > devices * chunk:
+        chunk = atoms_on_cpu(architecture, neighbors, _PAIRS_ON_CPU, _VALUES_ON_CPU)
     batches = [(d.atoms, tuple(d.frames * n for n in d.survey.max_type_counts)) for d in demands]
     most_types = max(demand.survey.most_types for demand in demands)
     return Shape(
