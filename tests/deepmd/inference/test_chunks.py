@@ -87,6 +87,7 @@ def test_an_accelerator_takes_many_frames_at_once(tmp_path, monkeypatch):
 
 def test_earlier_compositions_add_no_padding(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "device_memory", lambda: 2**28)
+    monkeypatch.setattr("jaxops.deepmd._inference.threads._MAX_THREADS", 1)  # One call for each.
     pot = load(random_model(sel=(4,) * 12, type_map=(), type_one_side=True), tmp_path)
 
     def stop(*_, **__):
@@ -97,7 +98,7 @@ def test_earlier_compositions_add_no_padding(tmp_path, monkeypatch):
     for kind in range(12):
         with pytest.raises(Stopped):
             pot.eval(coord, box, np.full_like(atype, kind))
-    assert len(layouts) >= 12 and len(set(layouts)) == 1
+    assert layouts == 12 * layouts[:1]
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ DESCRIPTOR = {
     "tebd_dim": 3,
     "attn_layer": 0,
 }
+QUICK = {"training__numb_steps": 0, "training__disp_training": False}  # Compiles no step.
 JOBS = {
     "attention": {
         "model__descriptor": DESCRIPTOR | {"attn_layer": 1, "attn": 8, "env_protection": 0.125},

@@ -9,11 +9,10 @@ from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._data.pair_table import load_pair_table
 from jaxops.deepmd._model_files.containers import read_model
 from tests.deepmd import training_runs
-from tests.deepmd.models.jobs import finished, write_job
+from tests.deepmd.models.jobs import QUICK, finished, write_job
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import train
 
-QUICK = {"training__numb_steps": 0, "training__disp_training": False}
 ROWS = [f"{r:.2f} {3 - r:.2f} {6 - 2 * r:.2f} {9 - 3 * r:.2f}" for r in np.arange(13) / 4]
 
 

@@ -11,7 +11,7 @@ from jaxops.deepmd._data import load_data
 from jaxops.deepmd._input import parse_input, read_input
 from jaxops.deepmd._model_files.containers import read_model
 from tests.deepmd.data_files import write_npy
-from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, finished, held_out, write_job
+from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, QUICK, finished, held_out, write_job
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import INPUT, labelled_arrays, train, weights
 
@@ -57,8 +57,8 @@ def test_a_mixed_batch_has_the_errors_of_its_frames(monkeypatch):
 def test_of_sixty_types_any_may_meet(tmp_path):
     """The table sums by the types that are present, of which here there are first 2 and then 9."""
     names = ["O", "H", *chemical_symbols[20:78]]
-    changes = {"model__type_map": names, "model__use_srtab": None, "training__numb_steps": 0}
-    assert train(write_job(tmp_path, "zbl", **changes, training__disp_training=False)) == 0
+    changes = {"model__type_map": names, "model__use_srtab": None}
+    assert train(write_job(tmp_path, "zbl", **changes, **QUICK)) == 0
     pots = [DeepPot(tmp_path / "model.dp", exact=exact) for exact in (False, True)]
     coord = np.array(list(np.ndindex(3, 2, 2))) * 1.7 + np.random.default_rng(0).random((12, 3)) / 3
     for types in (np.arange(12) % 2 * 59, np.arange(12) % 9 * 7):
@@ -71,7 +71,7 @@ def test_fine_tuning_adds_and_reorders_elements(tmp_path, capsys):
     old = finished("zbl")
     data = {"systems": ["bulk", "new"], "batch_size": "mixed:3"}
     changes = {"model__type_map": ["H", "C", "O"], "training__training_data": data}
-    write_job(tmp_path, "zbl", **changes, training__numb_steps=0, training__disp_training=False)
+    write_job(tmp_path, "zbl", **changes, **QUICK)
     write_npy(tmp_path / "new", labelled_arrays(4, 5), types=(0, 1, 1, 0, 1), names=("C", "H"))
     assert train(tmp_path, "--finetune", old / "model.dp") == 0
     assert "does not know: C" in capsys.readouterr().err
@@ -88,11 +88,10 @@ def test_fine_tuning_adds_and_reorders_elements(tmp_path, capsys):
 
 def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(tmp_path):
     descriptor, frames = DESCRIPTOR | {"set_davg_zero": True}, held_out(finished("zbl"))
-    quick = {"training__numb_steps": 0, "training__disp_training": False}
     results = []
     for sel, options in [(14, []), (30, ["--init-model", tmp_path / "14/model.dp"])]:
         (folder := tmp_path / str(sel)).mkdir()
-        write_job(folder, "zbl", model__descriptor=descriptor | {"sel": sel}, **quick)
+        write_job(folder, "zbl", model__descriptor=descriptor | {"sel": sel}, **QUICK)
         assert train(folder, *options) == 0
         pot = DeepPot(folder / "model.dp", exact=True)
         assert pot.get_sel() == [sel]
@@ -102,10 +101,9 @@ def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(tmp_path):
 
 
 def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(tmp_path):
-    quick = {"training__numb_steps": 0, "training__disp_training": False}
     old, descriptor = finished("attention") / "model.dp", JOBS["attention"]["model__descriptor"]
     changes = {"model__descriptor": descriptor | {"sel": 20}, "model__fitting_net": {"neuron": [4]}}
-    write_job(tmp_path, "attention", **changes, **quick)
+    write_job(tmp_path, "attention", **changes, **QUICK)
     for option, fparam in [("--model-branch=RANDOM", 0), ("--use-pretrain-script", 1)]:
         assert train(tmp_path, "--finetune", old, option) == 0
         pot = DeepPot(tmp_path / "model.dp")
