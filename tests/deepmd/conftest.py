@@ -3,6 +3,8 @@
 Those on real models or large frames ask for `full_compilation`, which the end-to-end tests have.
 """
 
+from pathlib import Path
+
 import jax
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
@@ -10,6 +12,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jaxops.deepmd._compilation import cache_folder
 from jaxops.deepmd._model.initial_weights import _draw
 from tests.compiling import quick_compilation
+from tests.deepmd.training_runs import finished_job, write_job
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -24,6 +27,15 @@ def _shared_compilations():
     with quick_compilation():
         yield
     _configure(before)
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(_shared_compilations):
+    """The folder of the tiny job, run from start to end on one device. Tests only read it.
+
+    As a fixture it runs before a test patches anything, and so is a reference for patched runs.
+    """
+    return Path(finished_job(write_job).name)
 
 
 def _configure(settings):

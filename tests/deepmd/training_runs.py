@@ -165,19 +165,13 @@ def weights(path):
 
 
 @functools.cache
-def _finished_job():
+def finished_job(write, *arguments):
+    """A temporary folder in which the job that `write` puts there has run. It is for fixtures."""
     folder = tempfile.TemporaryDirectory()
-    assert train(write_job(Path(folder.name))) == 0
+    assert train(write(Path(folder.name), *arguments)) == 0
     return folder
 
 
-def uninterrupted():
-    """The folder of the job, run from start to end on one device. Tests only read it."""
-    return Path(_finished_job().name)
-
-
-def assert_ends_as_uninterrupted(folder):
-    np.testing.assert_array_equal(
-        weights(folder / "model.dp"), weights(uninterrupted() / "model.dp")
-    )
-    assert (folder / "lcurve.out").read_text() == (uninterrupted() / "lcurve.out").read_text()
+def assert_ends_as(reference, folder):
+    np.testing.assert_array_equal(weights(folder / "model.dp"), weights(reference / "model.dp"))
+    assert (folder / "lcurve.out").read_text() == (reference / "lcurve.out").read_text()

@@ -20,7 +20,6 @@ from tests.deepmd.training_runs import (
     command,
     labelled_arrays,
     train,
-    uninterrupted,
     weights,
     write_input,
 )
@@ -75,7 +74,7 @@ def test_figures_and_details_equal_deepmd_kits(shared, tmp_path, capsys):
     assert headers == [f"# {formats / name}: data_e pred_e" for name in ("nopbc", "npy")]
 
 
-def test_padding_atoms_of_mixed_type_data_do_not_count(tmp_path, capsys):
+def test_padding_atoms_of_mixed_type_data_do_not_count(uninterrupted, tmp_path, capsys):
     plain = labelled_arrays(2)
     padded = {**plain, "real_atom_types": np.tile([*TYPES, -1], (2, 1))}
     for name, width in (("coord", 3), ("force", 3), ("atom_ener", 1)):
@@ -83,7 +82,7 @@ def test_padding_atoms_of_mixed_type_data_do_not_count(tmp_path, capsys):
     longer = {name: np.concatenate([values, values[:1]]) for name, values in plain.items()}
     write_npy(tmp_path / "a", longer, types=TYPES)
     write_npy(tmp_path / "b", padded, types=[0] * 6)
-    arguments = ("-m", uninterrupted() / "model.dp", "-s", ".", "-n", 2, "--plot", "parity.PNG")
+    arguments = ("-m", uninterrupted / "model.dp", "-s", ".", "-n", 2, "--plot", "parity.PNG")
     assert command(tmp_path, "test", *arguments) == 0
     first, second, _ = figures(capsys.readouterr().out)
     assert first == second and "Atomic ener RMSE" in first
@@ -103,9 +102,9 @@ def test_parity_plot_samples_all_chunks_alike(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["frozen.dp", "frozen.yaml"])
-def test_freeze_gives_the_trained_model(tmp_path, name):
-    assert command(tmp_path, "freeze", "-c", uninterrupted(), "-o", name) == 0
-    np.testing.assert_array_equal(weights(tmp_path / name), weights(uninterrupted() / "model.dp"))
+def test_freeze_gives_the_trained_model(uninterrupted, tmp_path, name):
+    assert command(tmp_path, "freeze", "-c", uninterrupted, "-o", name) == 0
+    np.testing.assert_array_equal(weights(tmp_path / name), weights(uninterrupted / "model.dp"))
 
 
 def test_neighbor_stat_reports_the_counts_of_the_water_data(shared, tmp_path, capsys):
@@ -176,8 +175,8 @@ def test_curve_reader_takes_resaved_and_unfinished_files(tmp_path):
         read_curve(path)
 
 
-def test_plot_draws_each_quantity_of_the_curve(tmp_path):
-    path = uninterrupted() / "lcurve.out"
+def test_plot_draws_each_quantity_of_the_curve(uninterrupted, tmp_path):
+    path = uninterrupted / "lcurve.out"
     lines = [line for axes in draw_curve(read_curve(path)).axes for line in axes.lines]
     table = np.loadtxt(path)
     assert sorted(line.get_ydata().tolist() for line in lines) == sorted(table.T[1:].tolist())
@@ -213,8 +212,8 @@ def test_an_option_out_of_range_is_a_usage_error(tmp_path, capsys, option):
     assert f"not {option[-1]}" in capsys.readouterr().err
 
 
-def test_a_model_is_no_input_and_data_without_labels_no_test(tmp_path, capsys):
-    model = uninterrupted() / "model.dp"
+def test_a_model_is_no_input_and_data_without_labels_no_test(uninterrupted, tmp_path, capsys):
+    model = uninterrupted / "model.dp"
     assert command(tmp_path, "train", model) == 1
     assert "this is a model, a checkpoint or data" in capsys.readouterr().err
     arrays = labelled_arrays(1)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd._training.checkpoint import read_checkpoint
-from tests.deepmd.training_runs import command, flat, uninterrupted, weights, write_job
+from tests.deepmd.training_runs import command, flat, weights, write_job
 
 FETCHED = {
     *("lcurve.out", "checkpoint", "model.ckpt.jax"),
@@ -27,10 +27,10 @@ def first(tmp_path_factory):
     return folder
 
 
-def test_the_files_have_the_names_that_are_fetched(first):
+def test_the_files_have_the_names_that_are_fetched(uninterrupted, first):
     assert {path.name for path in first.iterdir()} >= FETCHED
     assert (first / "checkpoint").read_text() == "model.ckpt.jax\n"
-    expected = weights(uninterrupted() / "model.dp")
+    expected = weights(uninterrupted / "model.dp")
     np.testing.assert_array_equal(weights(first / "frozen_model_compressed.savedmodel"), expected)
     assert dp(first, "--jax train input.json --restart model.ckpt") == 0
 
@@ -64,8 +64,8 @@ def test_model_devi_takes_the_linked_models(first, tmp_path):
     assert (rows[:, 1:] > 0).all()
 
 
-def test_without_the_flag_the_names_are_jaxops_own(tmp_path, capsys):
-    shutil.copy(uninterrupted() / "model.ckpt", tmp_path)
+def test_without_the_flag_the_names_are_jaxops_own(uninterrupted, tmp_path, capsys):
+    shutil.copy(uninterrupted / "model.ckpt", tmp_path)
     assert dp(tmp_path, "freeze") == dp(tmp_path, "compress") == 0
     assert dp(tmp_path, "compress -i model.dp -o other.yaml -s 0.01 -t input.json") == 0
     for name in ("model_compressed.dp", "other.yaml"):

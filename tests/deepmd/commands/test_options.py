@@ -1,5 +1,6 @@
 """The options that ``jaxops-dp`` shares with deepmd-kit's ``dp``, and the files that they write."""
 
+import functools
 import os
 import re
 import shutil
@@ -16,15 +17,15 @@ from tests.deepmd.training_runs import (
     command,
     labelled_arrays,
     train,
-    uninterrupted,
     weights,
     write_input,
     write_job,
 )
 
 
-def run_test(folder, *arguments):
-    return command(folder, "test", "-m", uninterrupted() / "model.dp", *arguments)
+@pytest.fixture
+def run_test(uninterrupted, tmp_path):
+    return functools.partial(command, tmp_path, "test", "-m", uninterrupted / "model.dp")
 
 
 @pytest.mark.parametrize(
@@ -70,32 +71,32 @@ def test_copies_weigh_the_energy_bias_of_a_training(tmp_path):
     assert bias[list(TYPES)].sum() == pytest.approx(-(9 * 4 + 8 + 12 + 16) / 12)
 
 
-def test_a_datafile_lists_systems(tmp_path, capsys):
+def test_a_datafile_lists_systems(run_test, tmp_path, capsys):
     write_npy(tmp_path / "my water", labelled_arrays(2), types=TYPES)
     write_hdf5(tmp_path / "b.h5", labelled_arrays(2, 1) | {"spin": [0, 0]}, TYPES, "ice")
     (tmp_path / "list").write_text('\ufeff# tests\r\n"my water" \r\n\r\nb.h5#/ice', newline="")
-    assert run_test(tmp_path, "-s", "my water", "b.h5#/ice") == 0
+    assert run_test("-s", "my water", "b.h5#/ice") == 0
     expected = capsys.readouterr()
     assert "warning: passing over spin.npy" in expected.err
-    assert run_test(tmp_path, "--datafile", "list", "--atomic") == 0
+    assert run_test("--datafile", "list", "--atomic") == 0
     assert capsys.readouterr().out == expected.out and len(figures(expected.out)) == 3
     (tmp_path / "list").write_text("\n")
-    assert run_test(tmp_path, "-f", "list") == 1
+    assert run_test("-f", "list") == 1
     assert "list: it lists no system" in capsys.readouterr().err
 
 
-def test_atomic_needs_atomic_energies_in_every_set(tmp_path, capsys):
+def test_atomic_needs_atomic_energies_in_every_set(run_test, tmp_path, capsys):
     lacking = labelled_arrays(2)
     del lacking["atom_ener"]
     write_npy(tmp_path / "s", labelled_arrays(2), lacking, types=TYPES)
-    assert run_test(tmp_path, "-s", "s", "-a") == 1
+    assert run_test("-s", "s", "-a") == 1
     assert "s/set.001 has no atom_ener" in capsys.readouterr().err
 
 
-def test_freeze_takes_a_checkpoint_folder(tmp_path):
-    assert command(tmp_path, "freeze", "--checkpoint-folder", uninterrupted()) == 0
+def test_freeze_takes_a_checkpoint_folder(uninterrupted, tmp_path):
+    assert command(tmp_path, "freeze", "--checkpoint-folder", uninterrupted) == 0
     np.testing.assert_array_equal(
-        weights(tmp_path / "model.dp"), weights(uninterrupted() / "model.dp")
+        weights(tmp_path / "model.dp"), weights(uninterrupted / "model.dp")
     )
 
 
@@ -170,13 +171,13 @@ def test_the_log_is_no_other_file_of_the_command(tmp_path, capsys, arguments, lo
         assert contents(tmp_path) == before
 
 
-def test_a_test_that_fails_midway_leaves_the_earlier_details(tmp_path, capsys):
+def test_a_test_that_fails_midway_leaves_the_earlier_details(run_test, tmp_path, capsys):
     faulty = labelled_arrays(2)
     faulty["force"][1] = np.nan
     write_npy(tmp_path / "s", labelled_arrays(2), faulty, types=TYPES)
     (tmp_path / "x.e.out").write_text("earlier")
     before = contents(tmp_path)
-    assert run_test(tmp_path, "-s", "s", "-d", "x") == 1
+    assert run_test("-s", "s", "-d", "x") == 1
     assert "set.001/force.npy, frame 1" in capsys.readouterr().err
     assert contents(tmp_path) == before
 
@@ -184,20 +185,20 @@ def test_a_test_that_fails_midway_leaves_the_earlier_details(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("options", "file"), [(("-d", "x"), "x.f.out"), (("--plot", "x.png"), "x.png"), ((), "x.png")]
 )
-def test_a_full_disk_leaves_the_earlier_files(tmp_path, capsys, options, file):
+def test_a_full_disk_leaves_the_earlier_files(uninterrupted, tmp_path, capsys, options, file):
     write_npy(tmp_path / "s", labelled_arrays(2), types=TYPES)
     for name in ("x.e.out", "x.f.out", "x.png"):
         (tmp_path / name).write_text("earlier")
-    run, before = uninterrupted(), contents(tmp_path)
-    tested = ("test", "-m", run / "model.dp", "-s", "s", *options)
-    arguments = tested if options else ("plot", run / "lcurve.out", "-o", file)
+    before = contents(tmp_path)
+    tested = ("test", "-m", uninterrupted / "model.dp", "-s", "s", *options)
+    arguments = tested if options else ("plot", uninterrupted / "lcurve.out", "-o", file)
     with files_limited_to(1000):
         status = command(tmp_path, *arguments)
     assert status == 1 and f"cannot write {file}: File too large" in capsys.readouterr().err
     assert contents(tmp_path) == before
 
 
-def test_an_xyz_file_is_tested_as_one_system_in_its_own_order(tmp_path, capsys):
+def test_an_xyz_file_is_tested_as_one_system_in_its_own_order(run_test, tmp_path, capsys):
     arrays, lines = labelled_arrays(3), []
     write_npy(tmp_path / "npy", arrays, types=TYPES)
     for frame in range(3):
@@ -207,11 +208,11 @@ def test_an_xyz_file_is_tested_as_one_system_in_its_own_order(tmp_path, capsys):
         rows = np.hstack([arrays[stem][frame].reshape(5, 3) for stem in ("coord", "force")])
         lines += [" ".join(["OH"[t], *map(str, row)]) for t, row in zip(TYPES, rows, strict=True)]
     (tmp_path / "a.xyz").write_text("\n".join(lines) + "\n")
-    assert run_test(tmp_path, "-s", "a.xyz", "--label-keys", "E") == 1
+    assert run_test("-s", "a.xyz", "--label-keys", "E") == 1
     assert "each entry must be LABEL=KEY" in capsys.readouterr().err
-    assert run_test(tmp_path, "-s", "a.xyz", "--label-keys", "energy=E", "force=F", "-d", "x") == 0
+    assert run_test("-s", "a.xyz", "--label-keys", "energy=E", "force=F", "-d", "x") == 0
     assert "system : a.xyz\n# number of test data : 3\n" in capsys.readouterr().out
-    assert run_test(tmp_path, "-s", "npy", "-d", "n") == 0
+    assert run_test("-s", "npy", "-d", "n") == 0
     for name, periodic in (("e", [0, 2]), ("f", np.r_[:5, 10:15])):
         found, expected = (np.loadtxt(tmp_path / f"{prefix}.{name}.out") for prefix in "xn")
         np.testing.assert_array_equal(found[:, 0], expected[:, 0])

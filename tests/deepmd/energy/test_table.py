@@ -28,7 +28,7 @@ from tests.deepmd.model_by_hand import (
     with_parts,
 )
 from tests.deepmd.potentials import assert_close
-from tests.deepmd.training_runs import flat, train, uninterrupted, weights, write_job
+from tests.deepmd.training_runs import flat, train, weights, write_job
 
 FRAME = random_frame(ntypes=2)
 
@@ -213,18 +213,20 @@ def test_float32_stays_near_the_rounding_of_the_direct_path(tmp_path, caplog, wa
     assert "direct" not in caplog.text
 
 
-def test_training_follows_the_direct_path(tmp_path, capsys):
-    assert read_checkpoint(uninterrupted() / "model.ckpt").edges is not None
+def test_training_follows_the_direct_path(uninterrupted, tmp_path, capsys):
+    assert read_checkpoint(uninterrupted / "model.ckpt").edges is not None
     assert train(write_job(tmp_path), "--exact") == 0
     assert read_checkpoint(tmp_path / "model.ckpt").edges is None
-    assert_close(weights(tmp_path / "model.dp"), weights(uninterrupted() / "model.dp"), 1e-6)
+    assert_close(weights(tmp_path / "model.dp"), weights(uninterrupted / "model.dp"), 1e-6)
 
     assert train(tmp_path, "--restart", "model.ckpt-8") == 0
     assert read_checkpoint(tmp_path / "model.ckpt").edges is None
     assert "direct embedding, as the run that wrote the checkpoint" in capsys.readouterr().err
 
 
-def test_an_inexact_step_is_refined_redone_and_resumed(tmp_path, monkeypatch, capsys):
+def test_an_inexact_step_is_refined_redone_and_resumed(
+    uninterrupted, tmp_path, monkeypatch, capsys
+):
     usual = origin.first_edges
 
     def lopsided(model):
@@ -234,7 +236,7 @@ def test_an_inexact_step_is_refined_redone_and_resumed(tmp_path, monkeypatch, ca
     monkeypatch.setattr(origin, "first_edges", lopsided)
     assert train(write_job(tmp_path)) == 0
     assert "step 0: refined the embedding table" in capsys.readouterr().err
-    assert_close(weights(tmp_path / "model.dp"), weights(uninterrupted() / "model.dp"), 1e-6)
+    assert_close(weights(tmp_path / "model.dp"), weights(uninterrupted / "model.dp"), 1e-6)
 
     whole = read_checkpoint(tmp_path / "model.ckpt")
     assert train(tmp_path, "--restart", "model.ckpt-8") == 0

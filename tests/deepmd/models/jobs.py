@@ -1,13 +1,9 @@
 """Two tiny DPA-1 jobs that between them use every option of a model."""
 
-import functools
-import tempfile
-from pathlib import Path
-
 import numpy as np
 
 from tests.deepmd.data_files import write_npy
-from tests.deepmd.training_runs import TYPES, labelled_arrays, train, write_input
+from tests.deepmd.training_runs import TYPES, labelled_arrays, write_input
 
 DESCRIPTOR = {
     "type": "se_atten_v2",
@@ -52,18 +48,6 @@ def write_job(folder, name, **changes):
     data = {"training__training_data": {"systems": ["bulk"], "batch_size": 2}}
     write_input(folder, **data | JOBS[name] | changes)
     return folder
-
-
-@functools.cache
-def _finished(name):
-    folder = tempfile.TemporaryDirectory()
-    assert train(write_job(Path(folder.name), name)) == 0
-    return folder
-
-
-def finished(name):
-    """The folder of a job that has run on one device. Tests only read it."""
-    return Path(_finished(name).name)
 
 
 def held_out(folder):

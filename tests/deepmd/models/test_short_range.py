@@ -9,7 +9,7 @@ from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._data.pair_table import load_pair_table
 from jaxops.deepmd._model_files.containers import read_model
 from tests.deepmd import training_runs
-from tests.deepmd.models.jobs import QUICK, finished, write_job
+from tests.deepmd.models.jobs import QUICK, write_job
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import train
 
@@ -29,15 +29,15 @@ def dimer(pot, r):
 
 
 @pytest.mark.parametrize("r", [0.1013, 0.2571, 0.4932])
-def test_close_atoms_repel_as_zbl_says(r):
-    path = finished("zbl") / "model.dp"
+def test_close_atoms_repel_as_zbl_says(zbl_run, r):
+    path = zbl_run / "model.dp"
     energy, force = dimer(DeepPot(path, exact=True), r)
     assert energy - read_model(path).bias.sum() == pytest.approx(float(zbl(r)), rel=1e-6)
     assert force == pytest.approx(-float(mpmath.diff(zbl, r)), rel=1e-4)
 
 
-def test_se_a_gains_a_table_and_cannot_lose_it(tmp_path, capsys):
-    bare = training_runs.uninterrupted() / "model.dp"
+def test_se_a_gains_a_table_and_cannot_lose_it(uninterrupted, tmp_path, capsys):
+    bare = uninterrupted / "model.dp"
     table = {"model__use_srtab": "ZBL", "model__sw_rmin": 0.5, "model__sw_rmax": 1.0}
     assert train(training_runs.write_job(tmp_path, **table, **QUICK), "--init-model", bare) == 0
     assert "runs only in jaxops" in capsys.readouterr().err
@@ -136,8 +136,8 @@ def test_fine_tuning_keeps_a_table_with_its_types_and_without_the_bias(tmp_path,
     assert energy[0].item() == pytest.approx(2.75, 1e-12)
 
 
-def test_a_restart_keeps_its_table_and_says_so(tmp_path, capsys):
+def test_a_restart_keeps_its_table_and_says_so(zbl_run, tmp_path, capsys):
     write_job(tmp_path, "zbl", model__use_srtab="other.txt")
-    assert train(tmp_path, "--restart", finished("zbl") / "model.ckpt") == 0
+    assert train(tmp_path, "--restart", zbl_run / "model.ckpt") == 0
     assert "a restart keeps the checkpoint's 'zbl'" in capsys.readouterr().err
     assert read_model(tmp_path / "model.dp").model_def_script["use_srtab"] == "zbl"

@@ -11,7 +11,7 @@ from jaxops.deepmd._data import load_data
 from jaxops.deepmd._input import parse_input, read_input
 from jaxops.deepmd._model_files.containers import read_model
 from tests.deepmd.data_files import write_npy
-from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, QUICK, finished, held_out, write_job
+from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, QUICK, held_out, write_job
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import INPUT, labelled_arrays, train, weights
 
@@ -19,24 +19,24 @@ for_each_job = pytest.mark.parametrize("name", JOBS)
 
 
 @for_each_job
-def test_a_restart_ends_with_the_same_bits(tmp_path, name):
-    assert train(write_job(tmp_path, name), "--restart", finished(name) / "model.ckpt-8") == 0
-    whole = finished(name) / "model.dp"
-    np.testing.assert_array_equal(weights(tmp_path / "model.dp"), weights(whole))
+def test_a_restart_ends_with_the_same_bits(tmp_path, request, name):
+    whole = request.getfixturevalue(f"{name}_run")
+    assert train(write_job(tmp_path, name), "--restart", whole / "model.ckpt-8") == 0
+    np.testing.assert_array_equal(weights(tmp_path / "model.dp"), weights(whole / "model.dp"))
 
 
-def test_several_devices_give_the_weights_of_one(tmp_path):
+def test_several_devices_give_the_weights_of_one(attention_run, tmp_path):
     assert train(write_job(tmp_path, "attention"), devices=3) == 0
-    assert_close(weights(tmp_path / "model.dp"), weights(finished("attention") / "model.dp"), 1e-7)
+    assert_close(weights(tmp_path / "model.dp"), weights(attention_run / "model.dp"), 1e-7)
 
 
-def test_the_table_trains_as_the_nets_do_also_on_several_devices(tmp_path):
+def test_the_table_trains_as_the_nets_do_also_on_several_devices(zbl_run, tmp_path):
     assert train(write_job(tmp_path, "zbl"), "--exact", devices=2) == 0
-    assert_close(weights(tmp_path / "model.dp"), weights(finished("zbl") / "model.dp"), 1e-6)
+    assert_close(weights(tmp_path / "model.dp"), weights(zbl_run / "model.dp"), 1e-6)
 
 
-def test_a_mixed_batch_has_the_errors_of_its_frames(monkeypatch):
-    monkeypatch.chdir(finished("zbl"))
+def test_a_mixed_batch_has_the_errors_of_its_frames(zbl_run, monkeypatch):
+    monkeypatch.chdir(zbl_run)
     stream, pot = load_data(read_input("input.json"), None).training, DeepPot("model.dp")
     stream.seek(12)
     batch, errors = next(stream), {"e": [], "f": [], "v": []}
@@ -48,7 +48,7 @@ def test_a_mixed_batch_has_the_errors_of_its_frames(monkeypatch):
         errors["e"] += [(energy.item() - batch.energy[row]) / n]
         errors["f"] += [*(force - batch.force[row, :n]).ravel()]
         errors["v"] += [*(virial[0] - batch.virial[row].ravel()) / n] if n == 5 else []
-    names = (finished("zbl") / "lcurve.out").read_text().split("\n")[0].split()[1:]
+    names = (zbl_run / "lcurve.out").read_text().split("\n")[0].split()[1:]
     last = dict(zip(names, np.loadtxt("lcurve.out")[-1], strict=True))
     for key, values in errors.items():
         assert last[f"rmse_{key}_trn"] == pytest.approx(np.sqrt(np.mean(np.square(values))), 6e-3)
@@ -67,27 +67,26 @@ def test_of_sixty_types_any_may_meet(tmp_path):
     assert pots[0]._evaluator._tables.table is not None
 
 
-def test_fine_tuning_adds_and_reorders_elements(tmp_path, capsys):
-    old = finished("zbl")
+def test_fine_tuning_adds_and_reorders_elements(zbl_run, tmp_path, capsys):
     data = {"systems": ["bulk", "new"], "batch_size": "mixed:3"}
     changes = {"model__type_map": ["H", "C", "O"], "training__training_data": data}
     write_job(tmp_path, "zbl", **changes, **QUICK)
     write_npy(tmp_path / "new", labelled_arrays(4, 5), types=(0, 1, 1, 0, 1), names=("C", "H"))
-    assert train(tmp_path, "--finetune", old / "model.dp") == 0
+    assert train(tmp_path, "--finetune", zbl_run / "model.dp") == 0
     assert "does not know: C" in capsys.readouterr().err
 
-    frames = held_out(old) | {"atom_types": ["H", "O", "H", "H", "O"]}
-    before, after = (DeepPot(folder / "model.dp", exact=True) for folder in (old, tmp_path))
+    frames = held_out(zbl_run) | {"atom_types": ["H", "O", "H", "H", "O"]}
+    before, after = (DeepPot(folder / "model.dp", exact=True) for folder in (zbl_run, tmp_path))
     assert_close(after.eval(**frames)[1], before.eval(**frames)[1])
     with_carbon = after.eval(**frames | {"atom_types": ["H", "C", "H", "H", "O"]})[1]
     assert np.abs(with_carbon - before.eval(**frames)[1]).max() > 1e-4
 
-    assert train(tmp_path, "--init-model", old / "model.dp") == 1
+    assert train(tmp_path, "--init-model", zbl_run / "model.dp") == 1
     assert "type_map" in capsys.readouterr().err
 
 
-def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(tmp_path):
-    descriptor, frames = DESCRIPTOR | {"set_davg_zero": True}, held_out(finished("zbl"))
+def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(zbl_run, tmp_path):
+    descriptor, frames = DESCRIPTOR | {"set_davg_zero": True}, held_out(zbl_run)
     results = []
     for sel, options in [(14, []), (30, ["--init-model", tmp_path / "14/model.dp"])]:
         (folder := tmp_path / str(sel)).mkdir()
@@ -100,8 +99,10 @@ def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(tmp_path):
         assert_close(large, small)
 
 
-def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(tmp_path):
-    old, descriptor = finished("attention") / "model.dp", JOBS["attention"]["model__descriptor"]
+def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(
+    attention_run, tmp_path
+):
+    old, descriptor = attention_run / "model.dp", JOBS["attention"]["model__descriptor"]
     changes = {"model__descriptor": descriptor | {"sel": 20}, "model__fitting_net": {"neuron": [4]}}
     write_job(tmp_path, "attention", **changes, **QUICK)
     for option, fparam in [("--model-branch=RANDOM", 0), ("--use-pretrain-script", 1)]:
@@ -110,9 +111,9 @@ def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(tmp
         assert (pot.get_sel(), pot.get_dim_fparam()) == ([20], fparam)
 
 
-def test_the_input_in_a_model_describes_it():
-    for name in JOBS:
-        model = read_model(finished(name) / "model.dp")
+def test_the_input_in_a_model_describes_it(attention_run, zbl_run):
+    for folder in (attention_run, zbl_run):
+        model = read_model(folder / "model.dp")
         section = parse_input(INPUT | {"model": model.model_def_script}).model
         assert section.architecture() == model.architecture
 

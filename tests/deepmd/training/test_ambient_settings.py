@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.deepmd.training_runs import assert_ends_as_uninterrupted, train, write_job
+from tests.deepmd.training_runs import assert_ends_as, train, write_job
 
 SETTINGS = {
     "no_grad": jaxops.no_grad,
@@ -26,14 +26,14 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_a_setting_changes_no_weight(tmp_path, name):
+def test_a_setting_changes_no_weight(uninterrupted, tmp_path, name):
     write_job(tmp_path)
     with SETTINGS[name]():
         assert train(tmp_path) == 0
-    assert_ends_as_uninterrupted(tmp_path)
+    assert_ends_as(uninterrupted, tmp_path)
 
 
-def test_nor_do_all_together_with_those_that_make_jax_compile_again(tmp_path):
+def test_nor_do_all_together_with_those_that_make_jax_compile_again(uninterrupted, tmp_path):
     write_job(tmp_path)
     with contextlib.ExitStack() as settings:
         for setting in SETTINGS.values():
@@ -43,4 +43,4 @@ def test_nor_do_all_together_with_those_that_make_jax_compile_again(tmp_path):
         settings.enter_context(jax.checking_leaks())
         settings.enter_context(jax.default_device(jax.devices()[-1]))
         assert train(tmp_path) == 0
-    assert_ends_as_uninterrupted(tmp_path)
+    assert_ends_as(uninterrupted, tmp_path)

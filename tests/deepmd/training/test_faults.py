@@ -14,7 +14,7 @@ import pytest
 from jaxops.deepmd._training.checkpoint import FORMAT_KEY, read_checkpoint
 from jaxops.deepmd._training.interrupts import deferred_interrupts
 from tests.deepmd.training_runs import (
-    assert_ends_as_uninterrupted,
+    assert_ends_as,
     before_batch,
     command,
     contents,
@@ -22,25 +22,26 @@ from tests.deepmd.training_runs import (
     flat,
     start_process,
     train,
-    uninterrupted,
     weights,
     write_input,
     write_job,
 )
 
 
-def assert_restart_matches(folder):
+def assert_restart_matches(uninterrupted, folder):
     assert train(folder, "--restart", "model.ckpt") == 0
-    assert_ends_as_uninterrupted(folder)
+    assert_ends_as(uninterrupted, folder)
 
 
 @pytest.fixture
-def finished(tmp_path):
-    return shutil.copytree(uninterrupted(), tmp_path / "job")
+def finished(uninterrupted, tmp_path):
+    return shutil.copytree(uninterrupted, tmp_path / "job")
 
 
 @pytest.mark.parametrize(("number", "when"), [(signal.SIGINT, 1), (signal.SIGTERM, 5)])
-def test_a_signal_saves_and_the_restart_is_exact(tmp_path, monkeypatch, capsys, number, when):
+def test_a_signal_saves_and_the_restart_is_exact(
+    uninterrupted, tmp_path, monkeypatch, capsys, number, when
+):
     handler = signal.getsignal(number)
     with monkeypatch.context() as patch:
         before_batch(patch, when, lambda _: signal.raise_signal(number))
@@ -49,10 +50,10 @@ def test_a_signal_saves_and_the_restart_is_exact(tmp_path, monkeypatch, capsys, 
     assert when < step <= when + 2 and not (tmp_path / "model.dp").exists()
     assert f"stopped at step {step}; go on with --restart model.ckpt" in capsys.readouterr().err
     assert signal.getsignal(number) is handler
-    assert_restart_matches(tmp_path)
+    assert_restart_matches(uninterrupted, tmp_path)
 
 
-def test_the_restart_of_a_killed_process_is_exact(tmp_path):
+def test_the_restart_of_a_killed_process_is_exact(uninterrupted, tmp_path):
     statuses, _ = finish(start_process(write_job(tmp_path), signal=signal.SIGKILL, at_step=7))
     assert statuses == [-signal.SIGKILL]
     assert read_checkpoint(tmp_path / "model.ckpt").step == 4
@@ -60,7 +61,7 @@ def test_the_restart_of_a_killed_process_is_exact(tmp_path):
     assert curve.read_text().splitlines()[-1].split()[0] == "6"
     curve.write_text(curve.read_text() + "      9      1.2")  # As if cut off in mid-row.
     assert (tmp_path / ".model.ckpt.lock").exists()
-    assert_restart_matches(tmp_path)
+    assert_restart_matches(uninterrupted, tmp_path)
     assert not list(tmp_path.glob("*.lock"))
 
 
@@ -73,8 +74,8 @@ def test_a_second_ctrl_c_acts_at_once_and_a_second_sigterm_does_not():
             signal.raise_signal(signal.SIGINT)
 
 
-def test_old_checkpoints_are_deleted_and_a_first_run_needs_no_backup():
-    names = {path.name for path in uninterrupted().iterdir()} - {
+def test_old_checkpoints_are_deleted_and_a_first_run_needs_no_backup(uninterrupted):
+    names = {path.name for path in uninterrupted.iterdir()} - {
         "input.json",
         "données d'eau",
         "held out",
@@ -223,16 +224,18 @@ def test_a_longer_run_goes_on_and_says_what_changed(finished, capsys):
 
 
 @pytest.mark.parametrize(("when", "saved"), [(5, 4), (8, 4)])
-def test_a_non_finite_loss_leaves_the_last_good_files(finished, monkeypatch, capsys, when, saved):
+def test_a_non_finite_loss_leaves_the_last_good_files(
+    uninterrupted, finished, monkeypatch, capsys, when, saved
+):
     before_batch(monkeypatch, when, lambda work: work.frames.force.fill(1e200))
     assert train(finished) == 1
     message = capsys.readouterr().err
     assert f"error: the loss is inf at step {when}, on the batch that starts with donn" in message
     assert f"model.ckpt holds step {saved}" in message
-    assert (finished / "model.dp").read_bytes() == (uninterrupted() / "model.dp").read_bytes()
+    assert (finished / "model.dp").read_bytes() == (uninterrupted / "model.dp").read_bytes()
     monkeypatch.undo()
     assert read_checkpoint(finished / "model.ckpt").step == saved
-    assert_restart_matches(finished)
+    assert_restart_matches(uninterrupted, finished)
 
 
 def test_a_diverging_run_saves_no_ruined_weights(tmp_path, capsys):
@@ -243,7 +246,9 @@ def test_a_diverging_run_saves_no_ruined_weights(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("mode", "file"), [("xb", "model.ckpt-8"), ("a", "lcurve.out")])
-def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, capsys, mode, file):
+def test_a_full_disk_is_named_and_loses_nothing(
+    uninterrupted, tmp_path, monkeypatch, capsys, mode, file
+):
     real_open = Path.open
 
     def no_space(_):
@@ -260,7 +265,7 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, capsys, m
         assert train(write_job(tmp_path)) == 1
     assert f"error: cannot write {file}: No space left on device" in capsys.readouterr().err
     assert not list(tmp_path.glob("*.partial"))
-    assert_restart_matches(tmp_path)
+    assert_restart_matches(uninterrupted, tmp_path)
 
 
 @pytest.mark.parametrize("start", ["model.ckpt", "model.ckpt-8", "another run", None])
@@ -337,14 +342,16 @@ def test_a_checkpoint_of_a_later_format_is_refused(finished, capsys):
         ({}, ["--coordinator", "x", "--processes", "2", "--process-id", "2"], "count from 0"),
     ],
 )
-def test_bad_input_is_one_line_and_touches_no_file(finished, capsys, changes, arguments, message):
+def test_bad_input_is_one_line_and_touches_no_file(
+    uninterrupted, finished, capsys, changes, arguments, message
+):
     write_input(finished, **changes)
     capsys.readouterr()
     assert train(finished, *arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("jaxops-dp: error: ") and message in line
     for name in ("model.dp", "model.ckpt", "lcurve.out"):
-        assert (finished / name).read_bytes() == (uninterrupted() / name).read_bytes()
+        assert (finished / name).read_bytes() == (uninterrupted / name).read_bytes()
 
 
 @pytest.mark.parametrize("arguments", [("train", "input.json"), ("test", "-s", "held out")])

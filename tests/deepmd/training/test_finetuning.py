@@ -20,7 +20,6 @@ from tests.deepmd.training_runs import (
     flat,
     labelled_arrays,
     train,
-    uninterrupted,
     write_input,
 )
 
@@ -30,8 +29,8 @@ ON_NEW_DATA = {"training__training_data__systems": ["new"], "training__validatio
 
 
 @pytest.fixture(scope="module")
-def old():
-    return read_model(uninterrupted() / "model.dp")
+def old(uninterrupted):
+    return read_model(uninterrupted / "model.dp")
 
 
 def energies_by_hand(model, arrays, types):
@@ -40,10 +39,10 @@ def energies_by_hand(model, arrays, types):
 
 
 @pytest.fixture
-def folder(tmp_path, old):
+def folder(uninterrupted, tmp_path, old):
     """The old model, and data whose energies are its own but for `SHIFT` on each type."""
-    shutil.copy(uninterrupted() / "model.dp", tmp_path / "old.dp")
-    shutil.copy(uninterrupted() / "model.ckpt", tmp_path / "old.ckpt")
+    shutil.copy(uninterrupted / "model.dp", tmp_path / "old.dp")
+    shutil.copy(uninterrupted / "model.ckpt", tmp_path / "old.ckpt")
     for seed, (name, types) in enumerate(COMPOSITIONS.items()):
         arrays = labelled_arrays(4, seed)
         arrays["atom_ener"] = energies_by_hand(old, arrays, types) + SHIFT[list(types)]

@@ -11,10 +11,9 @@ from jaxops.deepmd import InputError, train
 from jaxops.deepmd._training.checkpoint import read_checkpoint
 from tests.deepmd.training_runs import (
     INPUT,
-    assert_ends_as_uninterrupted,
+    assert_ends_as,
     before_batch,
     flat,
-    uninterrupted,
     weights,
     write_job,
 )
@@ -25,37 +24,37 @@ def _in_the_jobs_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(write_job(tmp_path))
 
 
-def test_a_path_gives_the_commands_files_with_the_model_and_the_curve(tmp_path):
+def test_a_path_gives_the_commands_files_with_the_model_and_the_curve(uninterrupted, tmp_path):
     model, curve = train("input.json", devices=1)
-    assert_ends_as_uninterrupted(tmp_path)
-    np.testing.assert_array_equal(flat(model.params), weights(uninterrupted() / "model.dp"))
+    assert_ends_as(uninterrupted, tmp_path)
+    np.testing.assert_array_equal(flat(model.params), weights(uninterrupted / "model.dp"))
     names = Path("lcurve.out").read_text().splitlines()[0].split()[1:]
     np.testing.assert_equal(curve, dict(zip(names, np.loadtxt("lcurve.out").T, strict=True)))
 
 
-def test_a_dict_may_hold_paths_tuples_and_numpys_values(tmp_path):
+def test_a_dict_may_hold_paths_tuples_and_numpys_values(uninterrupted, tmp_path):
     settings = copy.deepcopy(INPUT)
     settings["model"]["type_map"] = ("O", "H")
     settings["model"]["descriptor"] |= {"sel": np.array([8, 8]), "rcut": np.float32(3)}
     settings["training"]["validation_data"]["systems"] = [Path("held out")]
     before = repr(settings)
     result = train(settings, tmp_path / "model.dp", devices=1)
-    assert_ends_as_uninterrupted(tmp_path)
+    assert_ends_as(uninterrupted, tmp_path)
     assert result.curve["step"].tolist() == [0, 3, 6, 9, 12]
     assert repr(settings) == before
 
 
-def test_ctrl_c_saves_a_checkpoint_from_which_the_run_goes_on(tmp_path):
+def test_ctrl_c_saves_a_checkpoint_from_which_the_run_goes_on(uninterrupted, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         before_batch(patch, 5, lambda _: signal.raise_signal(signal.SIGINT))
         train(INPUT, devices=1)
     assert 5 <= read_checkpoint(tmp_path).step < 12 and not Path("model.dp").exists()
     train(INPUT, restart="model.ckpt", devices=1)
-    assert_ends_as_uninterrupted(tmp_path)
+    assert_ends_as(uninterrupted, tmp_path)
 
 
-def test_without_a_curve_that_of_an_earlier_run_is_not_returned():
-    Path("lcurve.out").write_bytes((uninterrupted() / "lcurve.out").read_bytes())
+def test_without_a_curve_that_of_an_earlier_run_is_not_returned(uninterrupted):
+    Path("lcurve.out").write_bytes((uninterrupted / "lcurve.out").read_bytes())
     training = INPUT["training"] | {"disp_training": False}
     assert train(INPUT | {"training": training}, devices=1).curve == {}
 

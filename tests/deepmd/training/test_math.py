@@ -23,7 +23,6 @@ from tests.deepmd.training_runs import (
     flat,
     labelled_arrays,
     train,
-    uninterrupted,
     weights,
     write_input,
     write_job,
@@ -200,9 +199,9 @@ def loss_by_definition(model_path, arrays, fraction):
     )
 
 
-def test_validation_column_is_the_saved_models_loss_on_the_whole_batch():
-    expected = loss_by_definition(uninterrupted() / "model.dp", labelled_arrays(3, 2), 0.1)
-    curve = read_curve(uninterrupted() / "lcurve.out")
+def test_validation_column_is_the_saved_models_loss_on_the_whole_batch(uninterrupted):
+    expected = loss_by_definition(uninterrupted / "model.dp", labelled_arrays(3, 2), 0.1)
+    curve = read_curve(uninterrupted / "lcurve.out")
     assert curve["step"].tolist() == [0, 3, 6, 9, 12]
     assert curve["rmse_val"][-1] == float(f"{np.sqrt(expected):.2e}")
 
@@ -244,7 +243,9 @@ def test_first_step_is_adam_on_the_gradient_of_the_loss(tmp_path, weight):
 
 
 @pytest.mark.parametrize("default", [False, True])
-def test_weights_come_from_the_file_or_else_from_use_default_pf(tmp_path, capsys, default):
+def test_weights_come_from_the_file_or_else_from_use_default_pf(
+    uninterrupted, tmp_path, capsys, default
+):
     write_job(tmp_path, **WEIGHTED, loss__use_default_pf=default)
     arrays = {**labelled_arrays(3, 2), "atom_pref": np.arange(15.0).reshape(3, 5)}
     np.save(tmp_path / "held out/set.000/atom_pref.npy", arrays["atom_pref"])
@@ -261,7 +262,7 @@ def test_weights_come_from_the_file_or_else_from_use_default_pf(tmp_path, capsys
     assert curve["rmse_pf_val"][-1] == float(f"{np.sqrt(squares.mean()):.2e}")
     np.testing.assert_array_equal(curve["rmse_pf_trn"], curve["rmse_f_trn"] if default else np.nan)
     if not default:
-        expected = weights(uninterrupted() / "model.dp")
+        expected = weights(uninterrupted / "model.dp")
         np.testing.assert_allclose(weights(tmp_path / "model.dp"), expected, rtol=0, atol=1e-11)
 
 

@@ -26,20 +26,21 @@ from tests.deepmd.training_runs import (
     labelled_arrays,
     start_process,
     train,
-    uninterrupted,
     weights,
     write_input,
     write_job,
 )
 
 
-def assert_same_run(folder, tolerance):
-    expected = weights(uninterrupted() / "model.dp")
+def assert_same_run(uninterrupted, folder, tolerance):
+    expected = weights(uninterrupted / "model.dp")
     np.testing.assert_allclose(weights(folder / "model.dp"), expected, rtol=0, atol=tolerance)
-    assert (folder / "lcurve.out").read_text() == (uninterrupted() / "lcurve.out").read_text()
+    assert (folder / "lcurve.out").read_text() == (uninterrupted / "lcurve.out").read_text()
 
 
-def test_four_devices_with_padding_give_the_weights_of_one(tmp_path, monkeypatch, capsys):
+def test_four_devices_with_padding_give_the_weights_of_one(
+    uninterrupted, tmp_path, monkeypatch, capsys
+):
     covering = shapes._covering_shape
 
     def padded(*arguments, **keywords):
@@ -50,7 +51,7 @@ def test_four_devices_with_padding_give_the_weights_of_one(tmp_path, monkeypatch
     monkeypatch.setattr(shapes, "_covering_shape", padded)
     assert train(write_job(tmp_path), devices=4) == 0
     assert "on 4 cpu devices" in capsys.readouterr().err
-    assert_same_run(tmp_path, 1e-11)
+    assert_same_run(uninterrupted, tmp_path, 1e-11)
 
 
 def two_processes(tmp_path, **second):
@@ -61,22 +62,22 @@ def two_processes(tmp_path, **second):
     )
 
 
-def test_two_processes_give_the_weights_of_one_and_only_the_first_writes(tmp_path):
+def test_two_processes_give_the_weights_of_one_and_only_the_first_writes(uninterrupted, tmp_path):
     statuses, messages = two_processes(tmp_path)
     assert statuses == [0, 0], messages
     assert "on 2 cpu devices in 2 processes" in messages[0] and "step 0/" not in messages[1]
-    assert_same_run(tmp_path / "first", 1e-11)
+    assert_same_run(uninterrupted, tmp_path / "first", 1e-11)
     assert [path.name for path in (tmp_path / "second").iterdir() if path.is_file()] == [
         "input.json"
     ]
 
 
-def test_a_signal_to_one_process_stops_both_at_one_step(tmp_path):
+def test_a_signal_to_one_process_stops_both_at_one_step(uninterrupted, tmp_path):
     statuses, messages = two_processes(tmp_path, signal=signal.SIGTERM, at_step=5)
     assert statuses == [128 + signal.SIGTERM] * 2, messages
     assert read_checkpoint(tmp_path / "first/model.ckpt").step == 7
     assert train(tmp_path / "first", "--restart", "model.ckpt") == 0
-    assert_same_run(tmp_path / "first", 1e-11)
+    assert_same_run(uninterrupted, tmp_path / "first", 1e-11)
 
 
 def test_sigterm_during_start_up_ends_both_processes(tmp_path):
@@ -156,7 +157,7 @@ def test_compositions_of_similar_size_compile_one_training_step_and_one_predicti
     assert_resumes_to_the_same_bits(tmp_path)
 
 
-def test_a_batch_in_chunks_has_the_gradient_of_a_whole_one(tmp_path, monkeypatch):
+def test_a_batch_in_chunks_has_the_gradient_of_a_whole_one(uninterrupted, tmp_path, monkeypatch):
     tilings, choose = [], shapes.cheapest_tiling
     monkeypatch.setattr(shapes, "_PAIRS_ON_CPU", 32)
     monkeypatch.setattr(
@@ -164,9 +165,9 @@ def test_a_batch_in_chunks_has_the_gradient_of_a_whole_one(tmp_path, monkeypatch
     )
     assert train(write_job(tmp_path)) == 0
     assert tilings[0].chunks > 2
-    assert_same_run(tmp_path, 1e-11)
+    assert_same_run(uninterrupted, tmp_path, 1e-11)
     # Unlike the weights, Adam's mean of the gradients would show a wrong factor.
-    chunked, whole = (flat(read_checkpoint(x).first_moment) for x in (tmp_path, uninterrupted()))
+    chunked, whole = (flat(read_checkpoint(x).first_moment) for x in (tmp_path, uninterrupted))
     assert_close(chunked, whole, 1e-11 * np.abs(whole).max())
     assert_resumes_to_the_same_bits(tmp_path)
 
@@ -196,14 +197,14 @@ def test_500_systems_train_with_one_compilation_for_each_shape(tmp_path, monkeyp
     assert errors[-5:].mean() < errors[0] / 5
 
 
-def test_the_program_without_gradient_changes_no_result(tmp_path, monkeypatch):
+def test_the_program_without_gradient_changes_no_result(uninterrupted, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "_BORROWED_RUNS", 4)
     assert train(write_job(tmp_path)) == 0
-    assert_same_run(tmp_path, 1e-11)
+    assert_same_run(uninterrupted, tmp_path, 1e-11)
 
 
-def test_float32_fine_tuning_keeps_frozen_layers_and_resolves_energies(tmp_path):
-    source = read_model(uninterrupted() / "model.dp")
+def test_float32_fine_tuning_keeps_frozen_layers_and_resolves_energies(uninterrupted, tmp_path):
+    source = read_model(uninterrupted / "model.dp")
     write_job(
         tmp_path,
         model__descriptor__precision="float32",
@@ -211,7 +212,7 @@ def test_float32_fine_tuning_keeps_frozen_layers_and_resolves_energies(tmp_path)
         model__fitting_net__precision="float32",
         model__fitting_net__trainable=[False, True],
     )
-    assert train(tmp_path, "--init-model", uninterrupted() / "model.dp") == 0
+    assert train(tmp_path, "--init-model", uninterrupted / "model.dp") == 0
     tuned = read_model(tmp_path / "model.dp")
     assert flat(tuned.params).dtype == np.float32 and not jax.config.jax_enable_x64
     np.testing.assert_array_equal(tuned.bias, source.bias)
@@ -221,7 +222,7 @@ def test_float32_fine_tuning_keeps_frozen_layers_and_resolves_energies(tmp_path)
     )
     unchanged = [(b.astype(np.float32) == a).all() for b, a in zip(before, after, strict=True)]
     assert unchanged == [True, True, False]
-    first, last = read_curve(tmp_path / "lcurve.out"), read_curve(uninterrupted() / "lcurve.out")
+    first, last = read_curve(tmp_path / "lcurve.out"), read_curve(uninterrupted / "lcurve.out")
     assert all(
         first[f"rmse_{x}_val"][0] == last[f"rmse_{x}_val"][-1] for x in ("e", "f", "v", "ae")
     )

@@ -15,10 +15,9 @@ from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
     INPUT,
     TYPES,
-    assert_ends_as_uninterrupted,
+    assert_ends_as,
     labelled_arrays,
     train,
-    uninterrupted,
     weights,
     write_input,
     write_job,
@@ -78,9 +77,9 @@ def test_the_curve_of_a_run_that_is_shorter_than_decay_steps(tmp_path, changes, 
     ],
     ids=["systems beside validation_data", "opt_type", "no clipping", "epochs"],
 )
-def test_another_spelling_of_the_input_gives_the_same_run(tmp_path, changes):
+def test_another_spelling_of_the_input_gives_the_same_run(uninterrupted, tmp_path, changes):
     assert train(write_job(tmp_path, **changes)) == 0
-    assert_ends_as_uninterrupted(tmp_path)
+    assert_ends_as(uninterrupted, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -151,8 +150,8 @@ def test_a_run_of_0_1_0_is_told_if_its_schedule_is_corrected(
     assert warnings_of_restart(tmp_path, capsys, "model.ckpt") == []
 
 
-def test_other_copies_of_frames_count_as_other_data(tmp_path, capsys):
-    folder = shutil.copytree(uninterrupted(), tmp_path / "job")
+def test_other_copies_of_frames_count_as_other_data(uninterrupted, tmp_path, capsys):
+    folder = shutil.copytree(uninterrupted, tmp_path / "job")
     np.save(folder / "données d'eau/set.001/numb_copy.npy", [9, 1, 1, 1])
     (warning,) = warnings_of_restart(folder, capsys, "model.ckpt-8")
     assert warning.endswith("on: training_data")

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from tests.deepmd.training_runs import (
-    assert_ends_as_uninterrupted,
+    assert_ends_as,
     before_batch,
     cluster_options,
     contents,
@@ -22,30 +22,34 @@ from tests.deepmd.training_runs import (
 )
 
 
-def during_a_run(folder, monkeypatch, action):
+@pytest.fixture
+def during_a_run(uninterrupted, monkeypatch):
     """The result of an action at step 5 of a run, whose files it must not change."""
 
-    def once():
-        monkeypatch.undo()
-        before = contents(folder)
-        result = action()
-        # JAX may abort the second process of a refused job, which then leaves its lock file.
-        for lock in folder.glob(".process-1-*.lock"):
-            lock.unlink()
-        assert contents(folder) == before
-        return result
+    def run(folder, action):
+        def once():
+            monkeypatch.undo()
+            before = contents(folder)
+            result = action()
+            # JAX may abort the second process of a refused job, which then leaves its lock file.
+            for lock in folder.glob(".process-1-*.lock"):
+                lock.unlink()
+            assert contents(folder) == before
+            return result
 
-    once = functools.cache(once)
-    before_batch(monkeypatch, 5, lambda _: once())
-    assert train(write_job(folder)) == 0
-    assert_ends_as_uninterrupted(folder)
-    assert not [*folder.glob("backup-*"), *folder.glob("*.lock")]
-    return once()
+        once = functools.cache(once)
+        before_batch(monkeypatch, 5, lambda _: once())
+        assert train(write_job(folder)) == 0
+        assert_ends_as(uninterrupted, folder)
+        assert not [*folder.glob("backup-*"), *folder.glob("*.lock")]
+        return once()
+
+    return run
 
 
 @pytest.mark.parametrize("arguments", [[], ["--restart", "model.ckpt"], ["-o", "other.dp"]])
-def test_in_the_same_folder_it_is_refused(tmp_path, monkeypatch, capsys, arguments):
-    assert during_a_run(tmp_path, monkeypatch, lambda: train(tmp_path, *arguments)) == 1
+def test_in_the_same_folder_it_is_refused(during_a_run, tmp_path, capsys, arguments):
+    assert during_a_run(tmp_path, lambda: train(tmp_path, *arguments)) == 1
     assert "error: another training is running and writes model." in capsys.readouterr().err
 
 
@@ -58,32 +62,32 @@ def test_in_the_same_folder_it_is_refused(tmp_path, monkeypatch, capsys, argumen
     ],
 )
 def test_from_another_folder_it_is_refused_for_any_shared_file(
-    tmp_path, monkeypatch, capsys, changes, arguments, role
+    during_a_run, tmp_path, capsys, changes, arguments, role
 ):
     second = write_job(tmp_path / "second", **changes)
     (second / "link").symlink_to(tmp_path / "first/lcurve.out")
-    assert during_a_run(tmp_path / "first", monkeypatch, lambda: train(second, *arguments)) == 1
+    assert during_a_run(tmp_path / "first", lambda: train(second, *arguments)) == 1
     assert f"({role}); stop it" in capsys.readouterr().err
     assert not list(second.glob("*.lock"))
 
 
-def test_with_files_of_its_own_it_may_share_the_folder(tmp_path, monkeypatch):
+def test_with_files_of_its_own_it_may_share_the_folder(uninterrupted, tmp_path, monkeypatch):
     first = tmp_path / "first"
     names = {"training__save_ckpt": "../first/b.ckpt", "training__disp_file": "../first/b.out"}
     second = write_job(tmp_path / "second", **names)
     once = functools.cache(lambda: monkeypatch.undo() or train(second, "-o", "../first/b.dp"))
     before_batch(monkeypatch, 5, lambda _: once())
     assert (train(write_job(first)), once()) == (0, 0)
-    assert_ends_as_uninterrupted(first)
+    assert_ends_as(uninterrupted, first)
     assert (first / "b.out").read_text() == (first / "lcurve.out").read_text()
 
 
-def test_as_a_cluster_job_it_is_refused_and_all_its_processes_end(tmp_path, monkeypatch):
+def test_as_a_cluster_job_it_is_refused_and_all_its_processes_end(during_a_run, tmp_path):
     def cluster_job():
         options = cluster_options()
         return finish(*(start_process(tmp_path / "job", *options, index) for index in (0, 1)))
 
-    statuses, messages = during_a_run(tmp_path / "job", monkeypatch, cluster_job)
+    statuses, messages = during_a_run(tmp_path / "job", cluster_job)
     assert statuses[0] == 1 and statuses[1] != 0, messages
     assert "error: another training is running and writes model.dp" in messages[0]
 
@@ -107,11 +111,13 @@ def test_a_repeated_cluster_command_is_refused_and_ctrl_c_ends_the_wait_for_othe
     assert statuses == [-signal.SIGINT]
 
 
-def test_a_file_system_without_locks_gets_a_warning_and_trains(tmp_path, monkeypatch, capsys):
+def test_a_file_system_without_locks_gets_a_warning_and_trains(
+    uninterrupted, tmp_path, monkeypatch, capsys
+):
     def unsupported(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     assert train(write_job(tmp_path)) == 0
     assert "warning: cannot lock .model.ckpt.lock (No locks available)" in capsys.readouterr().err
-    assert_ends_as_uninterrupted(tmp_path)
+    assert_ends_as(uninterrupted, tmp_path)

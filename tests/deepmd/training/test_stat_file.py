@@ -8,7 +8,7 @@ from jaxops.deepmd._model_files.containers import read_model
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
     TYPES,
-    assert_ends_as_uninterrupted,
+    assert_ends_as,
     labelled_arrays,
     train,
     write_input,
@@ -86,11 +86,11 @@ def test_what_it_lacks_is_added_and_the_rest_stays(tmp_path, name):
     assert read_model(tmp_path / "model.dp").bias.tolist() == [1, 2]
 
 
-def test_writing_it_or_reading_it_back_changes_no_weight(tmp_path):
+def test_writing_it_or_reading_it_back_changes_no_weight(uninterrupted, tmp_path):
     write_job(tmp_path, training__stat_file="stats.h5")
     for _ in range(2):
         assert train(tmp_path) == 0
-        assert_ends_as_uninterrupted(tmp_path)
+        assert_ends_as(uninterrupted, tmp_path)
 
 
 @in_both_forms
