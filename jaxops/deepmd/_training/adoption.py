@@ -4,6 +4,7 @@ import json
 import math
 import operator
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,8 @@ def with_stored_sections(section: ModelInput, model: Model) -> ModelInput:
         "descriptor": kind_of(DESCRIPTORS, a.descriptor).stored.settings(model),
         "fitting_net": kind_of(FITTINGS, a.fitting).stored.settings(model),
     }
-    sel, least = given["descriptor"]["sel"], a.descriptor.sel
-    if isinstance(sel, str) or (len(sel) == len(least) and all(map(operator.ge, sel, least))):
+    sel = given["descriptor"]["sel"]
+    if isinstance(sel, str) or _holds(sel, a.descriptor.sel):
         stored["descriptor"]["sel"] = sel
     for name, settings in stored.items():
         given[name] = settings | {key: given[name][key] for key in _OWN_KEYS if key in given[name]}
@@ -61,11 +62,6 @@ def check_described(section: ModelInput, model: Model, path: Path, source: Sourc
     _require_same([("descriptor.type", kinds[0], kinds[1])], path)
     wanted = section.completed(type_map, stored.descriptor).architecture()
     ours, theirs = _by_input_key(wanted), _by_input_key(stored)
-    ignored = (
-        set() if source.restart else {"precision", "descriptor.trainable", "fitting_net.trainable"}
-    )
-    if not source.restart and all(map(operator.ge, wanted.descriptor.sel, stored.descriptor.sel)):
-        ignored.add("descriptor.sel")
     if stored.short_range and not wanted.short_range:
         needed = {
             "use_srtab": model.model_def_script.get("use_srtab"),
@@ -75,8 +71,11 @@ def check_described(section: ModelInput, model: Model, path: Path, source: Sourc
             f"{path} has a short-range table, which cannot be dropped; give the input's model "
             f"section {json.dumps(needed)[1:-1]}"
         )
+    ignored = set()
     if not source.restart:
-        ignored.add(_SWITCH)
+        ignored = {"precision", "descriptor.trainable", "fitting_net.trainable", _SWITCH}
+        if _holds(wanted.descriptor.sel, stored.descriptor.sel):
+            ignored.add("descriptor.sel")
     if source.has_new_fitting:
         ignored.update(key for key in ours if key.startswith("fitting_net."))
     else:
@@ -89,6 +88,11 @@ def adopted_model(section: ModelInput, model: Model) -> Model:
     wanted = section.architecture()
     params = as_dtype(model.params, wanted.dtype)
     return replace(model, architecture=wanted, params=params, model_def_script=section.as_json())
+
+
+def _holds(sel: Sequence[int], earlier: Sequence[int]) -> bool:
+    """Whether `sel` has a slot for every neighbour that an earlier one has."""
+    return len(sel) == len(earlier) and all(map(operator.ge, sel, earlier))
 
 
 def _warn_if_atom_ener_is_missed(model: Model, source: Path) -> None:

@@ -57,16 +57,15 @@ def inherited_model(
     exact: bool,
 ) -> Model:
     """An existing model, which has passed `check_described`, made ready for this run."""
-    earlier, section = model.architecture.descriptor, config.model
+    earlier, type_map = model.architecture.descriptor, model.architecture.type_map
     if source.restart:
-        section = short_range.with_stored_keys(section, model)
-    else:
-        descriptor = section.descriptor.with_sel_from(earlier, survey.neighbors)
-        section = replace(section, type_map=model.architecture.type_map, descriptor=descriptor)
-    section = section.completed(model.architecture.type_map, earlier)
+        section = short_range.with_stored_keys(config.model, model)
+        return adopted_model(section.completed(type_map, earlier), model)
+    descriptor = config.model.descriptor.with_sel_from(earlier, survey.neighbors)
+    section = replace(config.model, type_map=type_map, descriptor=descriptor)
+    section = section.completed(type_map, earlier)
     wanted = section.architecture()
-    if not source.restart:
-        model = short_range.with_table(model, section)
+    model = short_range.with_table(model, section)
     if source.finetune:
         model = finetuning.with_measured_new_types(model, config, data.training)
     if source.has_new_fitting:
@@ -82,7 +81,7 @@ def inherited_model(
     if source.finetune:
         mode: Mode = "set" if source.has_new_fitting else "change"
         model = finetuning.with_fitted_bias(model, section, data.training, mode, exact)
-    return model if source.restart else short_range.with_shift(model, section)
+    return short_range.with_shift(model, section)
 
 
 def _seeds(config: TrainingInput) -> list[int]:
