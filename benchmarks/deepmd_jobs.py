@@ -38,13 +38,13 @@ class Library:
         worker = ROOT / "benchmarks/deepmd_worker.py"
         return json.loads(self.run(folder, worker, task, self.name, *arguments).splitlines()[-1])
 
-    def train(self, parent, config, steps, cache=None, options=()):
+    def train(self, parent, config, steps, cache=None):
         """Without the folder of a `cache`, jaxops compiles everything."""
         folder = Path(tempfile.mkdtemp(dir=parent))
         config = config | {"training": config["training"] | {"numb_steps": steps}}
         (folder / "input.json").write_text(json.dumps(config))
         library = Library(self.name, self.python, {"JAXOPS_CACHE_DIR": str(cache or folder)})
-        result = library.measure(folder, "training", "input.json", time.time(), *options)
+        result = library.measure(folder, "training", "input.json", time.time())
         return result | {"folder": folder}
 
     def freeze(self, folder):

@@ -61,7 +61,7 @@ def dynamics(library, model, cells, steps):
     return {"seconds": step_time(ends)}
 
 
-def training(library, config, launched, *options):
+def training(library, config, launched):
     """Run the library's own command, noting the time whenever a step has ended."""
     ends, compilations = [], []
 
@@ -89,7 +89,7 @@ def training(library, config, launched, *options):
 
         note_after(Trainer, "_finish_step")
         jax.monitoring.register_event_duration_secs_listener(note_compilation)
-        sys.argv[1:] = "train", config, *options
+        sys.argv[1:] = "train", config
         main()
     else:
         from deepmd.main import main
@@ -102,18 +102,9 @@ def training(library, config, launched, *options):
             import torch
 
             note_after(torch.optim.Adam, "step")
-        main([f"--{library}", "train", config, *options])
+        main([f"--{library}", "train", config])
     first, last = (end - float(launched) for end in (ends[0], ends[-1]))
     return {"seconds": step_time(ends), "first": first, "last": last, "compiled": len(compilations)}
-
-
-def initial_weights(_, section, path):
-    """Write the model that deepmd-kit's PyTorch back end would start with."""
-    from deepmd.dpmodel.utils.serialization import save_dp_model
-    from deepmd.pt.model.model import get_model
-
-    save_dp_model(path, {"model": get_model(json.loads(section)).serialize()})
-    return {}
 
 
 def step_time(ends):
@@ -123,7 +114,7 @@ def step_time(ends):
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (inference, dynamics, training, initial_weights)}
+    tasks = {task.__name__: task for task in (inference, dynamics, training)}
     result = tasks[sys.argv[1]](*sys.argv[2:])
     result["mebibytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps(result))

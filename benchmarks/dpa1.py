@@ -1,9 +1,8 @@
 """Print the speed and the errors of DPA-1 on water and an alloy, beside deepmd-kit."""
 
-import json
 import re
+import statistics
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -12,7 +11,6 @@ from ase.data import chemical_symbols
 
 from benchmarks import timing
 from benchmarks.deepmd_jobs import ROOT, Library, compare, read_config
-from jaxops.deepmd._model_files.containers import read_model, write_model
 
 PEERS = flags.DEFINE_multi_string(
     "peer", [], "A back end and its Python, as in tf=PATH or pt=PATH."
@@ -20,6 +18,7 @@ PEERS = flags.DEFINE_multi_string(
 DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared/deepmd"), "The reference data.")
 TABLES = flags.DEFINE_list("tables", "speed,types,errors", "Which tables to print.")
 STEPS = flags.DEFINE_integer("steps", 2000, "Training steps before the errors.", lower_bound=1)
+SEEDS = flags.DEFINE_integer("seeds", 9, "Trainings of DPA-1 by each library.", lower_bound=1)
 
 OURS = Library("jaxops")
 # For each material: its input, its sel, and a system with the repeats of the supercell for forces.
@@ -85,19 +84,9 @@ def seeded(config, seed):
     return config
 
 
-def with_weights_of(peer, folder, config):
-    """An untrained model with jaxops's statistics and the weights that the peer starts with."""
-    own = OURS.train(folder, config, 2)["folder"]
-    model = read_model(own / "model.dp")
-    peer.measure(own, "initial_weights", json.dumps(model.model_def_script), "initial.dp")
-    write_model(replace(model, params=read_model(own / "initial.dp").params), own / "start.dp")
-    return own / "start.dp"
-
-
-def held_out_errors(library, folder, config, systems, start):
+def held_out_errors(library, folder, config, systems):
     """In meV/atom and meV/Å."""
-    options = ["--init-model", with_weights_of(start, folder, config)] if start else []
-    trained = library.train(folder, config, STEPS.value, options=options)["folder"]
+    trained = library.train(folder, config, STEPS.value)["folder"]
     model = trained / "model.dp" if library is OURS else library.freeze(trained)
     report = library.test(trained, model, systems)
     labels = "Energy RMSE/Natoms", "Force  RMSE"
@@ -108,16 +97,19 @@ def errors_table(folder, data):
     timing.print_header(f"alloy, small nets, {STEPS.value} steps", "meV/atom", "meV/Å")
     path, peer = data / "alloy/small.json", {peer.name: peer for peer in peers()}
     se_a, dpa1, systems = read_config(path), as_dpa1(path, "auto", 0), data / "alloy/test"
-    for name, config, library, start, seeds in [
-        ("se_a, deepmd-kit", se_a, peer["tf"], None, [1]),
-        ("se_a, jaxops", se_a, OURS, None, [1]),
-        ("DPA-1, deepmd-kit", dpa1, peer["pt"], None, [1, 2, 3]),
-        ("DPA-1, jaxops from the same first weights", dpa1, OURS, peer["pt"], [1, 2, 3]),
-        ("DPA-1, jaxops from its own", dpa1, OURS, None, [1, 2, 3]),
+    for name, config, library, seeds in [
+        ("se_a, deepmd-kit", se_a, peer["tf"], [1]),
+        ("se_a, jaxops", se_a, OURS, [1]),
+        ("DPA-1, deepmd-kit", dpa1, peer["pt"], range(1, SEEDS.value + 1)),
+        ("DPA-1, jaxops", dpa1, OURS, range(1, SEEDS.value + 1)),
     ]:
-        runs = [held_out_errors(library, folder, seeded(config, x), systems, start) for x in seeds]
-        cells = (", ".join(f"{x:.1f}" for x in column) for column in zip(*runs, strict=True))
-        timing.print_row(name, *cells)
+        runs = [held_out_errors(library, folder, seeded(config, x), systems) for x in seeds]
+        timing.print_row(name, *map(mean_and_range, zip(*runs, strict=True)))
+
+
+def mean_and_range(errors):
+    spread = f" ({min(errors):.3g} to {max(errors):.3g})" if len(errors) > 1 else ""
+    return f"{statistics.mean(errors):#.3g}".rstrip(".") + spread
 
 
 def main(_):
