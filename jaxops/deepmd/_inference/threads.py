@@ -1,5 +1,6 @@
 """Compiled calls side by side on a CPU, where one alone leaves most cores idle."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +15,15 @@ from jaxops.deepmd._settings import own_settings
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MAX_THREADS = 4  # Each has its own copy of the results, and XLA spreads it over further cores.
-_is_worker = ContextVar("is_worker", default=False)
+_share: ContextVar[int] = ContextVar("share")
 
 
 def thread_count() -> int:
-    """It is one within `side_by_side`, which already keeps the cores busy."""
-    if _is_worker.get() or default_device().platform != "cpu":
+    """Within `side_by_side`, the caller's share of the threads."""
+    if default_device().platform != "cpu":
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
+    return _share.get(min(cores or 1, _MAX_THREADS))
 
 
 def side_by_side(call: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -35,5 +36,6 @@ def side_by_side(call: Callable[[Item], Result], items: Sequence[Item]) -> list[
         with own_settings(), jax.default_device(device), jax.enable_x64(is_x64):
             return call(item)
 
-    with ThreadPoolExecutor(workers, initializer=_is_worker.set, initargs=(True,)) as threads:
+    share = math.ceil(thread_count() / workers)
+    with ThreadPoolExecutor(workers, initializer=_share.set, initargs=(share,)) as threads:
         return list(threads.map(run, items))
