@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError, _ArgumentGroup
 from collections.abc import Callable
 from pathlib import Path
@@ -43,6 +44,8 @@ def make_parser() -> ArgumentParser:
             description=f"{summary[0].upper()}{summary[1:]}.",
             allow_abbrev=False,
         )
+        # Before Python 3.14, argparse takes a value such as -2e2 for an option.
+        command._negative_number_matcher = re.compile(r"-\.?\d")
         command.set_defaults(module=module)
         add_arguments(command)
         _add_logging(command)

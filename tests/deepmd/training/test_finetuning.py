@@ -97,9 +97,9 @@ def test_a_pinned_type_keeps_its_energy(folder, old):
 
 
 def test_a_checkpoint_stays_one(folder):
-    assert command(folder, "change-bias", "old.ckpt", "-b", -1.5, 2) == 0
+    assert command(folder, "change-bias", "old.ckpt", "-b", -1.5, "-2e2") == 0
     before, after = (read_checkpoint(folder / name) for name in ("old.ckpt", "old_updated.ckpt"))
-    assert (after.step, after.model.bias.tolist()) == (before.step, [-1.5, 2])
+    assert (after.step, after.model.bias.tolist()) == (before.step, [-1.5, -200])
     assert_close(flat(after.second_moment), flat(before.second_moment), 0)
 
 
