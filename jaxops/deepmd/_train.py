@@ -66,6 +66,7 @@ def train(
     """
     # optax is slow to import, and inference has no need of it.
     from jaxops.deepmd._training import job
+    from jaxops.deepmd._training.adoption import implied_keys
     from jaxops.deepmd._training.curve_reader import read_curve
     from jaxops.deepmd._training.devices import Devices
     from jaxops.deepmd._training.run_files import named_paths
@@ -76,9 +77,9 @@ def train(
     if devices is not None and not (isinstance(devices, int) and devices > 0):
         raise InputError(f"devices must be a whole number above 0, got {devices!r}")
     if isinstance(input, Mapping):
-        config = parse_input(json.loads(json.dumps(input, default=_as_json)))
+        config = parse_input(json.loads(json.dumps(input, default=_as_json)), implied_keys(source))
     else:
-        config = read_input(input)
+        config = read_input(input, implied_keys(source))
         check_distinct({"the input": Path(input), **named_paths(config, Path(output))})
     with own_settings():
         stop_signal = job.train(config, Path(output), Devices(devices), source, exact=exact)

@@ -14,9 +14,10 @@ import jax
 from jaxops.deepmd._commands import backend_names
 from jaxops.deepmd._commands.messages import FAULTS, is_out_of_memory, log, report_fault
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import read_input
+from jaxops.deepmd._input import TrainingInput, read_input
 from jaxops.deepmd._outputs import check_distinct
 from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._training.adoption import implied_keys
 from jaxops.deepmd._training.devices import Devices, connect_processes
 from jaxops.deepmd._training.interrupts import fatal_interrupts
 from jaxops.deepmd._training.job import train
@@ -26,7 +27,6 @@ from jaxops.deepmd._training.source import Source
 
 
 def run(options: Namespace) -> int:
-    config = backend_names.with_checkpoint_name(options, read_input(options.input))
     restart, init_model, finetune = (
         path and backend_names.found_checkpoint(options, path)
         for path in (options.restart, options.init_model, options.finetune)
@@ -34,14 +34,23 @@ def run(options: Namespace) -> int:
     source = Source(
         restart, init_model, finetune, options.use_pretrain_script, options.model_branch
     )
-    pointer = {"the file of --jax": backend_names.POINTER} if options.jax else {}
-    check_distinct({"the input": options.input, **named_paths(config, options.output), **pointer})
+    # Opening a model may start JAX's devices, which has to wait until the cluster is joined.
+    config = None if source.use_pretrain_script else _checked_input(options, source)
     with own_settings(), _cluster(options):
+        config = config or _checked_input(options, source)
         devices = Devices(options.devices)
         stop_signal = train(config, options.output, devices, source, exact=options.exact)
         if options.jax and devices.writes_files:
             backend_names.write_pointer(config)
     return 128 + stop_signal if stop_signal else 0
+
+
+def _checked_input(options: Namespace, source: Source) -> TrainingInput:
+    config = read_input(options.input, implied_keys(source))
+    config = backend_names.with_checkpoint_name(options, config)
+    pointer = {"the file of --jax": backend_names.POINTER} if options.jax else {}
+    check_distinct({"the input": options.input, **named_paths(config, options.output), **pointer})
+    return config
 
 
 @contextlib.contextmanager

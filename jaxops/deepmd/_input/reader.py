@@ -26,18 +26,21 @@ from jaxops.deepmd._parsing.checking import Keys
 from jaxops.deepmd._parsing.document import load_document
 from jaxops.deepmd._parsing.values import choice, closest
 
+# For "descriptor" and "fitting_net", values that take the place of the usual defaults.
+Implied = dict[str, dict[str, Any]]
+
 checked_entries = functools.partial(checking.checked_entries, sections=keys.SECTIONS)
 
 
-def read_input(path: str | os.PathLike[str]) -> TrainingInput:
+def read_input(path: str | os.PathLike[str], implied: Implied | None = None) -> TrainingInput:
     """Read a JSON or YAML input of either version. Any fault is an `InputError` that names it."""
     try:
-        return parse_input(load_document(Path(path)))
+        return parse_input(load_document(Path(path)), implied)
     except InputError as error:
         raise InputError(f"{os.fspath(path)}: {error}") from None
 
 
-def parse_input(document: Any) -> TrainingInput:
+def parse_input(document: Any, implied: Implied | None = None) -> TrainingInput:
     """`read_input` for a document that is already in memory."""
     top = checked_entries(document, keys.TOP, required=("model", "training"))
     is_flat = _has_flat_data_keys(top["training"])
@@ -49,7 +52,7 @@ def parse_input(document: Any) -> TrainingInput:
     optimizer["gradient_max_norm"] = run.pop("gradient_max_norm", None) or None
     config = TrainingInput(
         version=version,
-        model=read_model_section(top["model"], version),
+        model=read_model_section(top["model"], version, implied),
         learning_rate=_learning_rate(rate, version, is_flat),
         loss=_loss(top.get("loss")),
         optimizer=OptimizerInput(**optimizer),
@@ -60,15 +63,19 @@ def parse_input(document: Any) -> TrainingInput:
     return config if config.training.numb_epoch else config.with_steps(config.training.numb_steps)
 
 
-def read_model_section(section: Any, version: int = 2) -> ModelInput:
+def read_model_section(
+    section: Any, version: int = 2, implied: Implied | None = None
+) -> ModelInput:
     """The ``model`` section alone."""
     entries = checked_entries(section, keys.MODEL, required=("descriptor", "fitting_net"))
     names = entries.get("type_map") or ()
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"model.type_map names {name} more than once")
-    descriptor = _part(DESCRIPTORS, entries.pop("descriptor"), version)
-    fitting = _part(FITTINGS, entries.pop("fitting_net"), version)
+    descriptor, fitting = (
+        _part(kinds, entries.pop(name), version, (implied or {}).get(name, {}))
+        for name, kinds in (("descriptor", DESCRIPTORS), ("fitting_net", FITTINGS))
+    )
     return ModelInput(descriptor=descriptor, fitting=fitting, **_without_nulls(entries))
 
 
@@ -103,13 +110,14 @@ def _without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value is not None}
 
 
-def _part(kinds: Sequence[Kind[Any]], section: Any, version: int) -> Any:
+def _part(kinds: Sequence[Kind[Any]], section: Any, version: int, implied: dict[str, Any]) -> Any:
     """A descriptor's or a fitting's section, read by the kind that its type names."""
     by_name = {name: kind for kind in kinds for name in kind.names}
-    given = section.get("type") if isinstance(section, dict) else None
+    given = (implied | section).get("type") if isinstance(section, dict) else None
     kind = by_name.get(str(given).strip().lower(), kinds[0])
     table = replace(kind.keys, supported={"type": choice(*by_name), **kind.keys.supported})
-    return kind.read_input(checked_entries(section, table), version)
+    defaults = {key: value for key, value in implied.items() if key != "type"}
+    return kind.read_input(defaults | checked_entries(section, table), version)
 
 
 def _learning_rate(entries: dict[str, Any], version: int, is_flat: bool) -> LearningRateInput:

@@ -13,12 +13,13 @@ from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._input import ModelInput
-from jaxops.deepmd._input.reader import read_model_section
+from jaxops.deepmd._input.reader import Implied, read_model_section
 from jaxops.deepmd._model.architecture import Architecture
 from jaxops.deepmd._model.model import Model, as_dtype
 from jaxops.deepmd._model.pairs import distinct_pairs
 from jaxops.deepmd._model_files.containers import read_model
 from jaxops.deepmd._model_files.kinds import kind_of
+from jaxops.deepmd._settings import own_settings
 from jaxops.deepmd._training.checkpoint import checkpoint_file, is_checkpoint, read_checkpoint
 from jaxops.deepmd._training.source import Source
 
@@ -31,15 +32,23 @@ def read_model_or_checkpoint(path: Path) -> Model:
     return read_checkpoint(path).model if is_checkpoint(path) else read_model(path)
 
 
+@own_settings()
+def implied_keys(source: Source) -> Implied:
+    """What the input's sel and trainable depend on, if it leaves the rest to the model."""
+    if not (source.use_pretrain_script and source.path):
+        return {}
+    stored = _stored_sections(read_model_or_checkpoint(source.path))
+    return {
+        "descriptor": {"type": stored["descriptor"]["type"]},
+        "fitting_net": {"neuron": tuple(stored["fitting_net"]["neuron"])},
+    }
+
+
 def with_stored_sections(section: ModelInput, model: Model) -> ModelInput:
     """The model's descriptor and fitting, but for the input's say on how they train and on sel."""
-    a, given = model.architecture, section.as_json()
-    stored = {
-        "descriptor": kind_of(DESCRIPTORS, a.descriptor).stored.settings(model),
-        "fitting_net": kind_of(FITTINGS, a.fitting).stored.settings(model),
-    }
+    stored, given = _stored_sections(model), section.as_json()
     sel = given["descriptor"]["sel"]
-    if isinstance(sel, str) or _holds(sel, a.descriptor.sel):
+    if isinstance(sel, str) or _holds(sel, model.architecture.descriptor.sel):
         stored["descriptor"]["sel"] = sel
     for name, settings in stored.items():
         given[name] = settings | {key: given[name][key] for key in _OWN_KEYS if key in given[name]}
@@ -88,6 +97,14 @@ def adopted_model(section: ModelInput, model: Model) -> Model:
     wanted = section.architecture()
     params = as_dtype(model.params, wanted.dtype)
     return replace(model, architecture=wanted, params=params, model_def_script=section.as_json())
+
+
+def _stored_sections(model: Model) -> dict[str, dict[str, Any]]:
+    a = model.architecture
+    return {
+        "descriptor": kind_of(DESCRIPTORS, a.descriptor).stored.settings(model),
+        "fitting_net": kind_of(FITTINGS, a.fitting).stored.settings(model),
+    }
 
 
 def _holds(sel: Sequence[int], earlier: Sequence[int]) -> bool:

@@ -111,6 +111,18 @@ def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(
         assert (pot.get_sel(), pot.get_dim_fparam()) == ([20], fparam)
 
 
+def test_a_pretrained_model_gives_sel_and_trainable_their_meaning(attention_run, tmp_path):
+    sections = {
+        "model__descriptor": {"sel": 20},
+        "model__fitting_net": {"trainable": [False, True]},
+    }
+    write_job(tmp_path, "attention", **sections, **QUICK)
+    assert train(tmp_path, "--init-model", attention_run / "model.dp", "--use-pretrain-script") == 0
+    a = read_model(tmp_path / "model.dp").architecture
+    assert (a.descriptor.sel, a.descriptor.attn_layer) == ((20,), 1)
+    assert [(x.n_out, x.trainable) for x in a.fitting.layers] == [(4, False), (1, True)]
+
+
 def test_the_input_in_a_model_describes_it(attention_run, zbl_run):
     for folder in (attention_run, zbl_run):
         model = read_model(folder / "model.dp")

@@ -15,6 +15,7 @@ from jaxops.deepmd._model_files.containers import read_model
 from jaxops.deepmd._training import shapes, trainer
 from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.curve_reader import read_curve
+from tests.checkout import ROOT
 from tests.compiling import compilations
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.model_by_hand import atom_energies_by_hand, random_model
@@ -70,6 +71,17 @@ def test_two_processes_give_the_weights_of_one_and_only_the_first_writes(uninter
     assert [path.name for path in (tmp_path / "second").iterdir() if path.is_file()] == [
         "input.json"
     ]
+
+
+def test_two_processes_take_the_sections_of_a_model_that_jax_has_to_convert(tmp_path):
+    old = ROOT / "tests/deepmd/stored/format-1-atom-ener/model.ckpt"
+    sections = {"model__descriptor": {}, "model__fitting_net": {}}
+    write_job(tmp_path, **sections, training__numb_steps=0, training__disp_training=False)
+    options = "--init-model", old, "--use-pretrain-script", *cluster_options()
+    statuses, messages = finish(*(start_process(tmp_path, *options, index) for index in (0, 1)))
+    assert statuses == [0, 0], messages
+    expected = flat(read_checkpoint(old).model.params)
+    np.testing.assert_array_equal(weights(tmp_path / "model.dp"), expected)
 
 
 def test_a_signal_to_one_process_stops_both_at_one_step(uninterrupted, tmp_path):
