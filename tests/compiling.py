@@ -4,8 +4,13 @@ import contextlib
 from functools import partial
 
 import jax
+import pytest
 
 quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+# One worker may read a cache entry that another is still writing. JAX then warns, and compiles.
+warnings_are_errors = pytest.mark.filterwarnings(
+    "error", "ignore:Error (reading|writing) persistent compilation"
+)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,10 @@ from jaxops.deepmd import _compilation
 from jaxops.deepmd._commands import accuracy
 from jaxops.deepmd._commands.messages import report_fault
 from jaxops.deepmd._compilation import announced_compilations, compilation_cache
+from tests.compiling import warnings_are_errors
 from tests.deepmd.training_runs import command
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = warnings_are_errors
 
 
 @pytest.fixture(scope="module")

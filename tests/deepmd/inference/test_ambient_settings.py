@@ -12,10 +12,11 @@ import jaxops
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._model_files.containers import write_model
 from jaxops.deepmd.calculator import DP
+from tests.compiling import warnings_are_errors
 from tests.deepmd.model_by_hand import by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = warnings_are_errors
 
 COORD, BOX, ATYPE = random_frame(natoms=6, ntypes=2)
 

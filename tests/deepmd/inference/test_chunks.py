@@ -9,6 +9,7 @@ import pytest
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._energy import chunks
+from jaxops.deepmd._inference import threads
 from jaxops.deepmd._model.architecture import Architecture
 from tests.compiling import full_compilation, quick_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
@@ -61,6 +62,7 @@ def test_98304_atoms_fit_the_device(shared, monkeypatch, memory, passes, most_by
     reference = np.load(shared / "deepmd/models/water_full_eval.npz")
     frame = reference["coord"][0], reference["box"][0].reshape(3, 3), reference["atype"]
     monkeypatch.setattr(chunks, "device_memory", lambda: memory)
+    monkeypatch.setattr(threads, "_MAX_THREADS", 1)  # `measure` changes a global setting.
     pot = DeepPot(shared / "deepmd/models/water_full.dp", exact=True)
     jitted = pot._evaluator._predict.jitted
 
@@ -87,7 +89,7 @@ def test_an_accelerator_takes_many_frames_at_once(tmp_path, monkeypatch):
 
 def test_earlier_compositions_add_no_padding(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "device_memory", lambda: 2**28)
-    monkeypatch.setattr("jaxops.deepmd._inference.threads._MAX_THREADS", 1)  # One call for each.
+    monkeypatch.setattr(threads, "_MAX_THREADS", 1)  # One call for each.
     pot = load(random_model(sel=(4,) * 12, type_map=(), type_one_side=True), tmp_path)
 
     def stop(*_, **__):

@@ -8,7 +8,7 @@ import pytest
 
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._model_files.containers import write_model
-from tests.compiling import compilations, full_compilation
+from tests.compiling import compilations, full_compilation, warnings_are_errors
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
     by_hand,
@@ -18,7 +18,7 @@ from tests.deepmd.model_by_hand import (
 )
 from tests.deepmd.potentials import assert_close, load, supercell
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = warnings_are_errors
 
 MODEL_NAMES = ["one_side", "two_side", "resnet_dt", "seed_smth58", "pt_trained", "water_full"]
 OUTPUTS = ["energy", "force", "virial", "atom_energy", "atom_virial"]

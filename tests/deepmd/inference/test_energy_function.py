@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import InputError
+from tests.compiling import warnings_are_errors
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close, load, supercell
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = warnings_are_errors
 
 COORD, BOX, ATYPE = random_frame(natoms=6, ntypes=2)
 

@@ -7,11 +7,11 @@ from ase.neighborlist import neighbor_list
 
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._model_files.containers import write_model
-from tests.compiling import compilations, quick_compilation
+from tests.compiling import compilations, quick_compilation, warnings_are_errors
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close, load, supercell
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = warnings_are_errors
 
 COORD, BOX, ATYPE = FRAME = random_frame()
 MODEL = random_model()

@@ -15,6 +15,7 @@ import pytest
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._model_files.containers import read_model, write_model
+from tests.compiling import warnings_are_errors
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
     by_hand,
@@ -25,7 +26,7 @@ from tests.deepmd.model_by_hand import (
 from tests.deepmd.potentials import assert_close, edit
 from tests.deepmd.training_runs import command, train, write_job
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = warnings_are_errors
 
 FRAME = random_frame(natoms=8, ntypes=2)
 # The model of `training_runs`.
