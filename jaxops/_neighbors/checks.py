@@ -8,7 +8,7 @@ from jaxops._neighbors import lattice
 class BadGeometry(ValueError):
     """A fault in one frame. The message goes after the caller's name for that frame."""
 
-    def __init__(self, frame: int, fault: str) -> None:
+    def __init__(self, frame: int | np.integer, fault: str) -> None:
         super().__init__(fault)
         self.frame = int(frame)
 

@@ -191,7 +191,10 @@ def _run_eagerly(primitive: Primitive, /, *operands: Any, **params: Any) -> Any:
     # To find a NaN, jit would call this function again, without end; so the search is done here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _compiled(primitive, tuple(params.items()), *operands)
-    searches = [("nan", jax.debug_nans, np.isnan), ("inf", jax.debug_infs, np.isinf)]
+    searches: list[tuple[str, Any, Function]] = [
+        ("nan", jax.debug_nans, np.isnan),
+        ("inf", jax.debug_infs, np.isinf),
+    ]
     for invalid, setting, is_invalid in searches:
         inexact = (y for y in as_tuple(results) if jnp.issubdtype(y.dtype, jnp.inexact))
         if setting.value and any(is_invalid(np.asarray(y)).any() for y in inexact):

@@ -43,7 +43,7 @@ class Geometry:
             try:
                 lattice = checked_lattice(np.concatenate(boxes), cutoff, MAX_LENGTH)
             except BadGeometry as fault:
-                where = self.where(np.flatnonzero(periodic)[fault.frame])
+                where = self.where(int(np.flatnonzero(periodic)[fault.frame]))
                 raise InputError(f"{where}{fault}") from None
             wholes = basis, self._transform, inverse, spacing
             for whole, values in zip(wholes, lattice, strict=False):

@@ -71,7 +71,7 @@ def survey_frames(found: NeighborList, ntypes: int) -> list[Survey]:
     """A survey of each frame, from a list without a skin whose centres are all the atoms."""
     atype, starts = found.geometry.atype, found.geometry.frame_start[:-1]
     index = np.asarray(found.slots.index)[: len(atype), : found.extremes.listed]
-    types = np.append(atype, -1).astype(np.int16)[index]
+    types = np.append(atype, np.int32(-1)).astype(np.int16)[index]
     counts = np.zeros((len(atype), 2 * ntypes + 1), np.int32)
     for kind in np.unique(atype[atype >= 0]):
         counts[:, kind], counts[:, -ntypes + kind] = (types == kind).sum(axis=1), atype == kind
