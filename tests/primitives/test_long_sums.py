@@ -86,7 +86,7 @@ def test_softmax_and_two_derivatives():
     y = np.exp(scores.astype(np.float64))
     y /= y.sum()
     centred = v - y @ v
-    assert abs(np.sum(got[0], dtype=np.float64) - 1) < 1e-6
+    assert abs(np.asarray(got[0], np.float64).sum() - 1) < 1e-6
     for have, want in zip(got, (y, y * centred, y * (centred**2 - y @ centred**2)), strict=True):
         np.testing.assert_allclose(have, want, rtol=2e-6)
 
