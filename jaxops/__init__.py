@@ -58,7 +58,7 @@ from jaxops.primitives.sequence.softmax import sequence_softmax
 from jaxops.primitives.tanh import tanh
 from jaxops.primitives.tanh_grad import tanh_double_grad, tanh_grad, tanh_triple_grad
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GaussianInitializer",
