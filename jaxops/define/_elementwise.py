@@ -14,7 +14,7 @@ from jaxops._pallas import in_pallas_kernel
 from jaxops._static import is_traced
 from jaxops.define._align import align, with_mesh
 from jaxops.define._operator import Operator, Outputs
-from jaxops.define._platforms import Formulas
+from jaxops.define._platforms import ByPlatform, Formulas, by_platform
 from jaxops.define._primitive import Function, Rules, as_tuple, inline, register
 from jaxops.define._registry import Traits, traits
 from jaxops.define._signature import JvpRules
@@ -67,7 +67,8 @@ def elementwise(
     >>> jax.grad(hypot)(3.0, 4)
     Array(0.6, dtype=float32, weak_type=True)
     """
-    return Elementwise(name, formula, jvp, transpose, dtypes, outputs, cpu_formula)
+    formulas = by_platform(name, "formula", formula, cpu_formula)
+    return Elementwise(name, formulas, jvp, transpose, dtypes, outputs)
 
 
 class Elementwise(Operator[Any]):
@@ -76,15 +77,14 @@ class Elementwise(Operator[Any]):
     def __init__(
         self,
         name: str,
-        formula: Formulas,
+        formulas: ByPlatform,
         jvp: JvpRules,
         transpose: Function | Rules | None,
         dtypes: Dtypes,
         outputs: int = 1,
-        cpu_formula: Function | None = None,
         taylor: Function | None = None,
     ) -> None:
-        super().__init__(name, formula, cpu_formula)
+        super().__init__(name, formulas)
         if dtypes not in get_args(Dtypes):
             raise ValueError(f"{name}: dtypes must be one of {get_args(Dtypes)}, got {dtypes!r}")
         self._dtypes, self._outputs = dtypes, outputs

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 
 from jaxops._grad_mode import detach, is_grad_enabled
 from jaxops._lod import Like, Tensor
-from jaxops.define._platforms import Formulas, by_platform
+from jaxops.define._platforms import ByPlatform
 from jaxops.define._primitive import Function, Rules
 from jaxops.define._registry import listeners
 from jaxops.define._signature import Signature
@@ -87,10 +87,10 @@ class Operator(abc.ABC, Generic[Outputs]):
         self._declaration = lambda: arguments
         return self
 
-    def __init__(self, name: str, formulas: Formulas, cpu_formula: Function | None = None) -> None:
+    def __init__(self, name: str, formulas: ByPlatform) -> None:
         if not isinstance(name, str) or not name.isidentifier():
             raise ValueError(f"define: name must be an identifier, got {name!r}")
-        self._formulas = by_platform(name, "formula", formulas, cpu_formula)
+        self._formulas = formulas
         formula = self._formulas["default"]
         self._signature = Signature(name, "formula", formula)
         self.name = self.__name__ = name

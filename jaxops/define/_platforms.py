@@ -7,6 +7,8 @@ from jaxops.define._primitive import Function
 from jaxops.define._signature import Signature
 
 Formulas = Function | Mapping[str, Function]
+# What `by_platform` returns, and an operator is made from.
+ByPlatform = dict[str, Function]
 
 GPUS = ("gpu", "cuda", "rocm")
 # From general to specific, so that a later formula overrides an earlier one.
@@ -15,7 +17,7 @@ _PLATFORMS = ("default", "cpu", *GPUS, "tpu")
 
 def by_platform(
     name: str, role: str, formulas: Formulas, cpu_formula: Function | None = None
-) -> dict[str, Function]:
+) -> ByPlatform:
     """The formula of each platform that has one, checked to take what the default takes."""
     given = dict(formulas) if isinstance(formulas, Mapping) else {"default": formulas}
     if "default" not in given or not given.keys() <= {*_PLATFORMS}:

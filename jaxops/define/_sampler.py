@@ -19,7 +19,7 @@ from jaxops._operands import as_float, check_numbers
 from jaxops._static import static_shape
 from jaxops.define._align import broadcasts_to, vary_together, with_mesh
 from jaxops.define._operator import Operator
-from jaxops.define._platforms import GPUS, Formulas, by_platform
+from jaxops.define._platforms import GPUS, ByPlatform, Formulas, by_platform
 from jaxops.define._preamble import with_one_preamble
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 from jaxops.define._threefry import MOST_ELEMENTS, random_words
@@ -62,7 +62,10 @@ def sampler(
     >>> round(float(exponential(jax.random.key(0), (100_000,), 4.0).mean()), 2)
     0.25
     """
-    return _Sampler(name, formula, jvp, outputs, allow_complex)
+    formulas = by_platform(name, "formula", formula)
+    # GPUs get a lowering of their own even if they have no formula of their own.
+    formulas = dict.fromkeys(["default", "gpu"], formulas["default"]) | formulas
+    return _Sampler(name, formulas, jvp, outputs, allow_complex)
 
 
 class _Sampler(Operator):
@@ -71,12 +74,12 @@ class _Sampler(Operator):
     def __init__(
         self,
         name: str,
-        formula: Formulas,
+        formulas: ByPlatform,
         jvp: Function | Rules | None,
         outputs: int,
         allow_complex: bool,
     ) -> None:
-        super().__init__(name, formula)
+        super().__init__(name, formulas)
         signature, parameters = self._signature, self.__signature__.parameters
         if "dtype" not in signature.params or {"key", "shape", "out_sharding"} & {*parameters}:
             raise TypeError(
@@ -90,10 +93,6 @@ class _Sampler(Operator):
         self._outputs, self._allow_complex = outputs, allow_complex
         rules = self._signature.rules("jvp", jvp, ["tangent", "draw"])
         self._signature.params.update(shape=(), dtype=None, out_sharding=None)
-        # GPUs get a lowering of their own even if they have no formula of their own.
-        self._formulas = by_platform(
-            name, "formula", {"gpu": self._formulas["default"]} | self._formulas
-        )
         self.primitive = register(
             name,
             ("key", *self._signature.operands),

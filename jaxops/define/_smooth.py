@@ -8,7 +8,7 @@ import jax
 from jaxops._dtypes import Dtypes
 from jaxops.define._elementwise import Elementwise
 from jaxops.define._operator import Operator
-from jaxops.define._platforms import Formulas, by_platform
+from jaxops.define._platforms import ByPlatform, Formulas, by_platform
 from jaxops.define._primitive import Function
 from jaxops.define._registry import Traits, traits
 from jaxops.define._signature import Signature
@@ -39,19 +39,19 @@ def smooth(
     >>> float(jax.grad(jax.grad(jax.grad(exp2x)))(0.0))
     8.0
     """
-    return _Smooth(name, formula, derivative, dtypes)
+    formulas = by_platform(name, "formula", formula)
+    derivatives = by_platform(name, "derivative", derivative)
+    _check_smooth(name, formulas["default"], derivatives["default"])
+    return _Smooth(name, formulas, derivatives, dtypes)
 
 
 class _Smooth(Elementwise):
-    def __init__(self, name: str, formula: Formulas, derivative: Formulas, dtypes: Dtypes) -> None:
-        _check_smooth(
-            name,
-            by_platform(name, "formula", formula)["default"],
-            by_platform(name, "derivative", derivative)["default"],
-        )
-        rules = self._jvp, None, dtypes, 1, None, self._taylor
-        super().__init__(name, formula, *rules)
-        self._higher = Elementwise(f"{name}_derivative", derivative, *rules)
+    def __init__(
+        self, name: str, formulas: ByPlatform, derivatives: ByPlatform, dtypes: Dtypes
+    ) -> None:
+        rules = self._jvp, None, dtypes, 1, self._taylor
+        super().__init__(name, formulas, *rules)
+        self._higher = Elementwise(f"{name}_derivative", derivatives, *rules)
         for primitive in (self.primitive, self._higher.primitive):
             traits[primitive] = Traits(True, derivative=self._higher.primitive)
 

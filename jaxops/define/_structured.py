@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxops._operands import check_uncut
 from jaxops.define._align import vary_together, with_mesh
 from jaxops.define._operator import Operator, Outputs
-from jaxops.define._platforms import Formulas
+from jaxops.define._platforms import ByPlatform, Formulas, by_platform
 from jaxops.define._primitive import Function, Rules, as_tuple, register
 from jaxops.define._registry import Traits, traits
 from jaxops.define._signature import JvpRules
@@ -56,7 +56,8 @@ def structured(
     >>> jax.grad(lambda x: flip(x)[0])(jnp.ones(3))
     Array([0., 0., 1.], dtype=float32)
     """
-    return _Structured(name, formula, infer, jvp, transpose, outputs, cpu_formula)
+    formulas = by_platform(name, "formula", formula, cpu_formula)
+    return _Structured(name, formulas, infer, jvp, transpose, outputs)
 
 
 class _Structured(Operator[Any]):
@@ -65,14 +66,13 @@ class _Structured(Operator[Any]):
     def __init__(
         self,
         name: str,
-        formula: Formulas,
+        formulas: ByPlatform,
         infer: Function,
         jvp: JvpRules,
         transpose: Function | Rules | None,
         outputs: int,
-        cpu_formula: Function | None,
     ) -> None:
-        super().__init__(name, formula, cpu_formula)
+        super().__init__(name, formulas)
         if "mapped" in self._signature.params:
             raise TypeError(f"{name}: formula must not have a parameter mapped, which vmap uses")
         self._signature.check("infer", infer)
