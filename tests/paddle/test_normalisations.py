@@ -76,7 +76,7 @@ HARD = {
     "axis": (LABEL[:, [0, 1, 2, 0]] % 3, {"axis": 1, "weight": WEIGHT[:3], "reduction": "none"}),
     "weight": (LABEL, {"weight": WEIGHT}),
     "ignored": (LABEL, {"ignore_index": 2}),
-    "ignored by default": (np.where(LABEL == 2, -100, LABEL), {}),
+    "ignored by default": (np.where(LABEL == 2, -100, LABEL), {"reduction": "sum"}),
     "ignored, weight": (np.where(LABEL == 2, -100, LABEL), {"weight": WEIGHT}),
     "smoothed": (LABEL, {"label_smoothing": 0.25, "reduction": "none"}),
     "smoothed, weight": (LABEL, {"label_smoothing": 0.25, "weight": WEIGHT}),
@@ -112,7 +112,8 @@ def test_cross_entropy_of_probabilities(ours, theirs, label):
 )
 def test_binary_cross_entropy(ours, theirs, options):
     label = CHANCES.copy()
-    label[0, 0] = 0, 1, -100, 0.5
+    # Paddle's mean counts a label of -100, which is among the differences.
+    label[0, 0] = 0, 1, -100 if "reduction" in options else 1, 0.5
     compare(ours, theirs, BCE, X, label, **options)
 
 

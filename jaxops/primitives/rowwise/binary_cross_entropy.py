@@ -33,7 +33,7 @@ def binary_cross_entropy_with_logits(
 
     A small loss and its derivatives keep their digits, and an infinite logit gives the limit.
     ``label`` has the shape of ``logit`` or is one number, and the weights broadcast to that shape.
-    As in Paddle, a label of -100 has the loss 0, and ``"mean"`` divides by the number of logits.
+    As in Paddle, a label of -100 has the loss 0. ``"mean"`` divides by the number of the others.
 
     >>> curvature = jax.grad(jax.grad(binary_cross_entropy_with_logits))
     >>> print(f"{curvature(20.0, 0.0):.4e}")
@@ -77,14 +77,19 @@ def _reduced_loss(logit: Any, label: Any, weight: Any, pos_weight: Any, *, reduc
 
     label = widened(label)
     losses = _loss(widened(logit), label, widened(1.0 if pos_weight is None else pos_weight))
-    losses = jnp.where(label == _IGNORED_LABEL, 0, losses)
+    counted = label != _IGNORED_LABEL
+    losses = jnp.where(counted, losses, 0)
     if weight is not None:
         # An element of weight 0 adds nothing even if its loss is infinite.
         weight = widened(weight)
         losses = weight * jnp.where((weight == 0) & (losses == jnp.inf), 0, losses)
-    if reduction != "none":
-        losses = jnp.mean(losses) if reduction == "mean" else jnp.sum(losses)
-    return losses.astype(dtype)
+    if reduction == "none":
+        return losses.astype(dtype)
+    if reduction == "sum":
+        return jnp.sum(losses).astype(dtype)
+    # A share and not a count, because one label may stand for all.
+    share = jnp.mean(counted, dtype=losses.dtype)
+    return (jnp.mean(losses) / jnp.where(share == 0, 1, share)).astype(dtype)
 
 
 def _weights_by_side(x: jax.Array, label: jax.Array, pos_weight: jax.Array) -> tuple[Any, Any]:

@@ -46,9 +46,8 @@ def cross_entropy(
         weight: A weight per class. Each loss is multiplied by Σⱼ tⱼ·weightⱼ.
         ignore_index: A hard label whose loss is 0.
         reduction: ``"mean"`` divides the sum by that of the weights, or without weights by the
-            number of labels. As in Paddle, that number leaves out ignored labels only if
-            ``ignore_index`` is not negative. ``"none"`` keeps ``axis``, with size 1, if the label
-            has it or is smoothed.
+            number of labels. Ignored labels count in neither, and if nothing counts the mean is 0.
+            ``"none"`` keeps ``axis``, with size 1, if the label has it or is smoothed.
         soft_label: Whether ``label`` is a distribution.
         axis: The axis of the classes.
         use_softmax: If false, ``input`` holds probabilities.
@@ -170,7 +169,7 @@ def _reduced_loss(
         return (losses if keepdim else losses.squeeze(axis)).astype(dtype)
     if reduction == "sum":
         return jnp.sum(losses).astype(dtype)
-    if not x.size or (weights is None and ignore_index < 0):
+    if not x.size or (weights is None and counted is None):
         return jnp.mean(losses).astype(dtype)
     weights = jnp.ones((), x.dtype) if weights is None else weights
     total = jnp.sum(weights if counted is None else jnp.where(counted, weights, 0))

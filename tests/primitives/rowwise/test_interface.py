@@ -65,7 +65,7 @@ def test_options_of_the_losses():
         return [
             (loss(reduction="none"), losses),
             (loss(weight=WEIGHT, ignore_index=1), np.average(losses[kept], weights=weights[kept])),
-            (loss(np.where(kept, LABEL, -100)), losses[kept].sum() / LABEL.size),
+            (loss(np.where(kept, LABEL, -100)), losses[kept].mean()),
             (loss(label_smoothing=0.3, ignore_index=1), smoothed[kept].mean()),
             (loss(0 * LABEL, ignore_index=0), 0.0),
             (loss(chances, soft_label=True, reduction="sum"), -(chances * logs).sum()),
@@ -75,6 +75,23 @@ def test_options_of_the_losses():
 
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert_all_close(pairs)
+
+
+@pytest.mark.parametrize("ignored", [-100, -1, 7])
+def test_a_mean_is_that_of_the_labels_that_count(ignored):
+    x = np.float32([[1, 2, 0.5], [3, 0.4, 0], [0, 1, -1], [2, 2, 1]])
+    label, rows = np.int32([ignored, 1, 2, ignored]), slice(1, 3)
+    value, gradient = jax.value_and_grad(cross_entropy)(x, label, ignore_index=ignored)
+    assert value == pytest.approx(2.56228, abs=1e-5)
+    expected = np.pad(special.softmax(x[rows], 1) - np.eye(3)[1:], [(1, 1), (0, 0)]) / 2
+    np.testing.assert_allclose(gradient, expected, rtol=1e-6)
+
+
+def test_the_binary_mean_is_that_of_the_labels_that_count():
+    x, label = np.float32([1, -2, 0.5, 3]), np.float32([-100, 1, 0, -100])
+    expected = definitions.binary_cross_entropy(x[1:3], label[1:3], 1, np).mean()
+    assert binary_cross_entropy(x, label) == pytest.approx(expected, rel=1e-6)
+    assert binary_cross_entropy(x, 0 * x - 100) == 0
 
 
 @pytest.mark.parametrize("length", [3, 4200])
