@@ -160,8 +160,8 @@ def compile_instead(jitted):
 
 
 def report_deepmd():
-    from jaxops.deepmd._data import neighbor_list
-    from jaxops.deepmd._energy.programs import Programs
+    from jaxops.deepmd._engine import neighbor_list
+    from jaxops.deepmd._engine.programs import Programs
     from jaxops.deepmd._training.step import train_step
 
     def report(name, found):
@@ -176,7 +176,7 @@ def report_deepmd():
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
         # JAX takes three quarters of a card's memory.
-        mock.patch("jaxops.deepmd._energy.chunks.device_memory", lambda: MEMORY * 3 // 4),
+        mock.patch("jaxops.deepmd._engine.chunks.device_memory", lambda: MEMORY * 3 // 4),
         # JAX's default back end is the CPU, whose settings must not apply.
         mock.patch("jaxops.deepmd._jit._CPU_OPTIONS", None),
     ):
@@ -197,11 +197,11 @@ def report_deepmd():
             with mock.patch.dict(neighbor_list._CENTRES_AT_ONCE, clear=True):
                 search = cost_inside(
                     evaluate,
-                    "jaxops.deepmd._data.neighbor_list.neighbor_search",
+                    "jaxops.deepmd._engine.neighbor_list.neighbor_search",
                     compile_instead(neighbor_list.neighbor_search),
                 )
             report(f"neighbour list, {len(atype):,} atoms", search)
-            forces = cost_inside(evaluate, "jaxops.deepmd._energy.programs.Programs.jit", jit)
+            forces = cost_inside(evaluate, "jaxops.deepmd._engine.programs.Programs.jit", jit)
             report(f"forces, {len(atype):,} atoms", forces)
 
 

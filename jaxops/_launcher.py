@@ -4,14 +4,17 @@ import signal
 import sys
 from collections.abc import Sequence
 
-_EXTRA_MODULES = {"optax", "h5py", "yaml", "ase", "tqdm", "matplotlib", "platformdirs"}
+_EXTRA_MODULES = {
+    *("optax", "h5py", "yaml", "ase", "tqdm", "matplotlib", "platformdirs"),
+    *("pydantic", "filelock", "dpdata"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run ``jaxops-dp`` and return its exit status."""
     try:
-        from jaxops.deepmd._allocator import keep_freed_memory
-        from jaxops.deepmd._commands import run
+        from jaxops.deepmd._cli import run
+        from jaxops.deepmd._runtime.allocator import keep_freed_memory
 
         if arguments is None:  # The process is the command's own.
             keep_freed_memory()

@@ -9,7 +9,7 @@ from decimal import Decimal
 import jax
 import pytest
 
-from jaxops.deepmd._model_files.containers import write_model
+from jaxops.deepmd._files.containers import write_model
 from tests.checkout import ROOT
 from tests.deepmd.model_by_hand import random_model
 

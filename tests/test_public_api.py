@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jaxops
-from jaxops.deepmd._commands.arguments import make_parser
+from jaxops.deepmd._cli.arguments import make_parser
 from tests.checkout import ROOT
 
 MODULES = ["jaxops", "jaxops.define", "jaxops.testing", "jaxops.deepmd", "jaxops.deepmd.calculator"]

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxops.deepmd._config import parse_input, read_input
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
-from jaxops.deepmd._input import parse_input, read_input
-from jaxops.deepmd._outputs import check_distinct
-from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._runtime.outputs import check_distinct
+from jaxops.deepmd._runtime.settings import own_settings
 
 Location = str | os.PathLike[str]
 

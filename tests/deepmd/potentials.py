@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_files.containers import write_model
+from jaxops.deepmd._files.containers import write_model
 
 
 def load(model, folder):

@@ -13,8 +13,8 @@ from ase import Atoms
 from ase.calculators.calculator import PropertyNotImplementedError
 
 from jaxops.deepmd import InputError
-from jaxops.deepmd._data.neighbor_list import NeighborSearch
-from jaxops.deepmd._model_files.containers import write_model
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch
+from jaxops.deepmd._files.containers import write_model
 from jaxops.deepmd.calculator import DP
 from tests.checkout import ROOT
 from tests.compiling import compilations, full_compilation

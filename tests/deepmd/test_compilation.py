@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.deepmd import _compilation
-from jaxops.deepmd._commands import accuracy
-from jaxops.deepmd._commands.messages import report_fault
-from jaxops.deepmd._compilation import announced_compilations, compilation_cache
+from jaxops.deepmd._cli import accuracy
+from jaxops.deepmd._cli.messages import report_fault
+from jaxops.deepmd._runtime import compilation as _compilation
+from jaxops.deepmd._runtime.compilation import announced_compilations, compilation_cache
 from tests.compiling import warnings_are_errors
 from tests.deepmd.training_runs import command
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._training.checkpoint import read_checkpoint
+from jaxops.deepmd._files.checkpoint import read_checkpoint
 from tests.deepmd.models import jobs
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import command, train, weights, write_job

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jaxops.deepmd import InputError
-from jaxops.deepmd._outputs import whole_file, write_text
+from jaxops.deepmd._runtime.outputs import whole_file, write_text
 from tests.deepmd.training_runs import command
 
 STORED = Path(__file__).with_name("stored") / "format-1"

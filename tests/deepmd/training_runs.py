@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxops._launcher import main
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._files.containers import read_model
 from jaxops.deepmd._training.feed import Feed
 from tests.checkout import ROOT
 from tests.deepmd.data_files import random_arrays, write_npy

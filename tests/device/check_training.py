@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._files.containers import read_model
 from jaxops.deepmd._training.curve_reader import read_curve
 from tests.deepmd import training_runs
 from tests.deepmd.model_by_hand import by_hand, random_frame

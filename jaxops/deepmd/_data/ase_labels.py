@@ -10,11 +10,11 @@ from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from jaxops._neighbors.checks import name_atoms
+from jaxops.deepmd._config import LabelKeys
 from jaxops.deepmd._data.ase_files import NUMBERED_TYPES
 from jaxops.deepmd._data.frames import ALL_LABELS, PARAMETERS
 from jaxops.deepmd._data.raw_text import numbers
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import LabelKeys
 from jaxops.deepmd._parsing.values import MAX_RCUT
 
 # Forces are the derivatives of the free energy, where smearing makes it differ from the energy.

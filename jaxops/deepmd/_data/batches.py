@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxops.deepmd._config import DataInput
 from jaxops.deepmd._data import sampling
 from jaxops.deepmd._data.frames import Frames, merged
 from jaxops.deepmd._data.shuffle import Shuffle
 from jaxops.deepmd._data.system import System
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import DataInput
 
 _DRAWS_PER_BLOCK = 4096
 _DRAWING, _SHUFFLING = range(2)

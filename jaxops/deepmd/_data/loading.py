@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from jaxops.deepmd._config import DataInput, LossInput, TrainingInput
 from jaxops.deepmd._data.batches import BatchStream
 from jaxops.deepmd._data.sampling import kept_systems
 from jaxops.deepmd._data.system import System, find_systems, warn_about_unsupported_files
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import DataInput, LossInput, TrainingInput
-from jaxops.deepmd._model.protocols import parameter_names
+from jaxops.deepmd._models.protocols import parameter_names
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxops.deepmd._config import BatchRule, DataInput
 from jaxops.deepmd._data.groups import SystemGroup, system_groups
 from jaxops.deepmd._data.system import System
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import BatchRule, DataInput
 
 
 def kept_systems(systems: Sequence[System], options: DataInput) -> list[System]:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxops.deepmd._config import LabelKeys
 from jaxops.deepmd._data.atom_types import StoredTypes, TypeTranslation, common_type_map
 from jaxops.deepmd._data.folders import Folder, holds, is_ase_file, split_location, system_folders
 from jaxops.deepmd._data.frame_set import FrameSet
 from jaxops.deepmd._data.frames import LABELS, Frames
 from jaxops.deepmd._data.shuffle import Shuffle
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import LabelKeys
 
 if TYPE_CHECKING:
     from jaxops.deepmd._data.trajectory import Trajectory, TrajectoryReader, TrajectorySet

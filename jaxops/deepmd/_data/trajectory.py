@@ -15,12 +15,12 @@ import numpy as np
 from ase.data import chemical_symbols
 from tqdm import tqdm
 
+from jaxops.deepmd._config import LabelKeys
 from jaxops.deepmd._data.ase_files import NUMBERED_TYPES, read_atoms
 from jaxops.deepmd._data.ase_labels import LabelFinder
 from jaxops.deepmd._data.atom_types import type_by_name
 from jaxops.deepmd._data.frames import ALL_LABELS, Frames
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import LabelKeys
 
 _log = logging.getLogger(__name__)
 

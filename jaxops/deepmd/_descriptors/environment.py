@@ -15,11 +15,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxops.deepmd._model.network import Layer
-from jaxops.deepmd._model.pairs import Pairs
-from jaxops.deepmd._model.protocols import Statistics
+from jaxops._device import cpu_barrier
+from jaxops.deepmd._models.network import Layer
+from jaxops.deepmd._models.pairs import Pairs
+from jaxops.deepmd._models.protocols import Statistics
 from jaxops.primitives.environment.matrix import environment_columns, switch
 
 _SMALLEST_DEVIATION = 0.01
@@ -109,4 +109,4 @@ def extended(slots: jax.Array, more: Any, count: int = 1) -> jax.Array:
     """Rows with `count` entries added, for empty slots."""
     more = jnp.broadcast_to(jnp.asarray(more, slots.dtype), (*slots.shape[:-1], count))
     # XLA does not vectorise a loop with a concatenation in it.
-    return lax.optimization_barrier(jnp.concatenate([slots, more], axis=-1))
+    return cpu_barrier(jnp.concatenate([slots, more], axis=-1))

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxops.deepmd._descriptors.environment import EnvironmentDescriptor
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model import stored_nets
-from jaxops.deepmd._model.network import Layer, Weights
-from jaxops.deepmd._model.protocols import Statistics, Tree
+from jaxops.deepmd._models import stored_nets
+from jaxops.deepmd._models.network import Layer, Weights
+from jaxops.deepmd._models.protocols import Statistics, Tree
 
 
 def read_fields(tree: Tree) -> dict[str, Any]:

@@ -6,15 +6,15 @@ from typing import Any
 
 from jaxops._neighbors.search import MAX_NEIGHBORS
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model.net_keys import (
+from jaxops.deepmd._models.net_keys import (
     MAX_LAYERS,
     NET_KEYS,
     check_type_numbers,
     type_pairs,
     width,
 )
-from jaxops.deepmd._model.network import Layer, hidden_layers
-from jaxops.deepmd._model.protocols import Tree
+from jaxops.deepmd._models.network import Layer, hidden_layers
+from jaxops.deepmd._models.protocols import Tree
 from jaxops.deepmd._parsing import values
 from jaxops.deepmd._parsing.values import boolean, list_of
 

@@ -7,16 +7,16 @@ import numpy as np
 
 from jaxops.deepmd._capacity import round_down
 from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._data.geometry import Geometry
-from jaxops.deepmd._data.neighbor_list import (
+from jaxops.deepmd._engine.chunks import atoms_in_memory
+from jaxops.deepmd._engine.geometry import Geometry
+from jaxops.deepmd._engine.neighbor_list import (
     ATOMS_PER_FRAME,
     LEAST_ATOMS,
     NeighborList,
     NeighborSearch,
 )
-from jaxops.deepmd._energy.chunks import atoms_in_memory
-from jaxops.deepmd._energy.tiles import sort_into_tiles
-from jaxops.deepmd._model.architecture import Architecture
+from jaxops.deepmd._engine.tiles import sort_into_tiles
+from jaxops.deepmd._models.architecture import Architecture
 
 MEMORY_SHARE = 1 / 8  # Of an accelerator, for a chunk.
 _MOST_PAIRS_IN_TILE = 2**16

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxops.deepmd._data.frames import Frames
+from jaxops.deepmd._files.containers import from_bytes, read_model, to_bytes
 from jaxops.deepmd._inference.arguments import as_frames, as_pair_list
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy_function
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
 from jaxops.deepmd._inference.given_pairs import PairEvaluator
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model.protocols import Params
-from jaxops.deepmd._model_files.containers import from_bytes, read_model, to_bytes
-from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.protocols import Params
+from jaxops.deepmd._runtime.settings import own_settings
 
 
 class DeepPot:

@@ -14,26 +14,26 @@ from jaxops._neighbors.candidates import sort_into_bins
 from jaxops._neighbors.lattice import times
 from jaxops._neighbors.search import coincident, list_neighbors
 from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._data.geometry import COINCIDENT
-from jaxops.deepmd._data.neighbor_list import NeighborSearch
-from jaxops.deepmd._data.survey import survey_frames
-from jaxops.deepmd._energy.chunks import atoms_in_memory, atoms_on_cpu, fold_chunks
-from jaxops.deepmd._energy.pair_sources import Rows
-from jaxops.deepmd._energy.parameters import atom_parameters
-from jaxops.deepmd._energy.predict import as_pairs
-from jaxops.deepmd._energy.programs import programs_for
-from jaxops.deepmd._energy.tiles import Tiles, Tiling, cheapest_tiling, sort_into_tiles
+from jaxops.deepmd._engine.chunks import atoms_in_memory, atoms_on_cpu, fold_chunks
+from jaxops.deepmd._engine.geometry import COINCIDENT
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch
+from jaxops.deepmd._engine.pair_sources import Rows
+from jaxops.deepmd._engine.parameters import atom_parameters
+from jaxops.deepmd._engine.predict import as_pairs
+from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._engine.survey import survey_frames
+from jaxops.deepmd._engine.tiles import Tiles, Tiling, cheapest_tiling, sort_into_tiles
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import (
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.atom_energies import (
     Operands,
     atom_energies,
     isolated_outputs,
     listed_pairs,
 )
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model.protocols import Params
-from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.protocols import Params
+from jaxops.deepmd._runtime.settings import own_settings
 
 EnergyFunction = Callable[[Params, ArrayLike, ArrayLike | None], jax.Array]
 

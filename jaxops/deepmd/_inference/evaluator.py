@@ -11,19 +11,19 @@ import numpy as np
 
 from jaxops.deepmd._capacity import round_down, round_up, until_sufficient
 from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._energy.chunks import atoms_in_memory, atoms_on_cpu
-from jaxops.deepmd._energy.pair_sources import ListedPairs, PairSource
-from jaxops.deepmd._energy.parameters import atom_parameters
-from jaxops.deepmd._energy.predict import Prediction, predict
-from jaxops.deepmd._energy.programs import programs_for
-from jaxops.deepmd._energy.tiles import Tiling
+from jaxops.deepmd._engine.chunks import atoms_in_memory, atoms_on_cpu
+from jaxops.deepmd._engine.pair_sources import ListedPairs, PairSource
+from jaxops.deepmd._engine.parameters import atom_parameters
+from jaxops.deepmd._engine.predict import Prediction, predict
+from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._engine.tiles import Tiling
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.batches import MEMORY_SHARE, USUAL_TYPES, Batch, Batcher
 from jaxops.deepmd._inference.table_keeper import TableKeeper
 from jaxops.deepmd._inference.threads import side_by_side, thread_count
-from jaxops.deepmd._model.atom_energies import Operands
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model.pairs import NeighborCounts
+from jaxops.deepmd._models.atom_energies import Operands
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.pairs import NeighborCounts
 
 # Rows of up to so many slots are cheap beside a second compilation for denser atoms.
 _LEAST_NEIGHBORS = 64

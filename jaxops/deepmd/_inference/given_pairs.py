@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
 from jaxops._neighbors.search import MAX_NEIGHBORS
 from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._data.geometry import COINCIDENT
-from jaxops.deepmd._data.neighbor_list import atom_capacity, pad
-from jaxops.deepmd._energy.pair_sources import Rows
-from jaxops.deepmd._energy.parameters import atom_parameters
-from jaxops.deepmd._energy.tiles import sort_into_tiles
+from jaxops.deepmd._engine.geometry import COINCIDENT
+from jaxops.deepmd._engine.neighbor_list import atom_capacity, pad
+from jaxops.deepmd._engine.pair_sources import Rows
+from jaxops.deepmd._engine.parameters import atom_parameters
+from jaxops.deepmd._engine.tiles import sort_into_tiles
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.batches import tile_size
 from jaxops.deepmd._inference.evaluator import Evaluator
-from jaxops.deepmd._model.pairs import NeighborCounts
+from jaxops.deepmd._models.pairs import NeighborCounts
 
 _ATOM_HEADROOM = 1.15
 
@@ -63,7 +64,7 @@ class _GroupedPairs:
         types = jnp.where(filled, cut(self.neighbor_type), -1)
         # Nothing is added to the neighbours, so they need no indices.
         rows = Rows(jnp.minimum(types, 0), types, jnp.moveaxis(cut(self.rij), -1, 0))
-        return lax.optimization_barrier(rows), count.max()
+        return cpu_barrier(rows), count.max()
 
 
 class PairEvaluator:

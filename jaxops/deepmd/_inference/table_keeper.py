@@ -4,11 +4,11 @@ import logging
 
 import numpy as np
 
-from jaxops.deepmd._energy.partition import Partitioner, tabulate
-from jaxops.deepmd._energy.programs import programs_for
-from jaxops.deepmd._model.embedding.table import Table
-from jaxops.deepmd._model.embedding.tabulated import TableError
-from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._engine.partition import Partitioner, tabulate
+from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._table.table import Table
+from jaxops.deepmd._table.tabulated import TableError
 
 # A fallback is several times slower. As a warning, it shows even where logging is not set up.
 _log = logging.getLogger(__name__)

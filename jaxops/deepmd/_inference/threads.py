@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import jax
 
-from jaxops.deepmd._energy.chunks import default_device
-from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._engine.chunks import default_device
+from jaxops.deepmd._runtime.settings import own_settings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -16,8 +16,8 @@ from jaxops.deepmd._lammps.deviation_file import DeviationFile, parse_keywords
 from jaxops.deepmd._lammps.instance import Instance
 from jaxops.deepmd._lammps.process import ending_job_on_error, prepare_process, warn_once
 from jaxops.deepmd._lammps.script import DEVIATION_FUNCTION, DEVIATION_LINES, element_names
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._runtime.settings import own_settings
 
 
 class PairStyle:

@@ -15,11 +15,15 @@ from typing import Any
 
 import jax
 
-from jaxops.deepmd._allocator import keep_freed_memory
-from jaxops.deepmd._compilation import announced_compilations, cache_folder, compilation_cache
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._lammps import ranks
 from jaxops.deepmd._lammps.locks import is_first_to_claim, one_compiles
+from jaxops.deepmd._runtime.allocator import keep_freed_memory
+from jaxops.deepmd._runtime.compilation import (
+    announced_compilations,
+    cache_folder,
+    compilation_cache,
+)
 
 _log = logging.getLogger("jaxops.deepmd")
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._files.containers import from_bytes, to_bytes
 from jaxops.deepmd._lammps.pair_style import PairStyle
 from jaxops.deepmd._lammps.process import ending_job_on_error
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model_files.containers import from_bytes, to_bytes
-from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._runtime.settings import own_settings
 
 FORMAT_VERSION = 1
 

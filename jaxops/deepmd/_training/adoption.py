@@ -9,18 +9,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from jaxops.deepmd._config import ModelInput
+from jaxops.deepmd._config.reader import Implied, read_model_section
 from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._files.checkpoint import checkpoint_file, is_checkpoint, read_checkpoint
+from jaxops.deepmd._files.containers import read_model
+from jaxops.deepmd._files.kinds import kind_of
 from jaxops.deepmd._fittings import FITTINGS
-from jaxops.deepmd._input import ModelInput
-from jaxops.deepmd._input.reader import Implied, read_model_section
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.model import Model, as_dtype
-from jaxops.deepmd._model.pairs import distinct_pairs
-from jaxops.deepmd._model_files.containers import read_model
-from jaxops.deepmd._model_files.kinds import kind_of
-from jaxops.deepmd._settings import own_settings
-from jaxops.deepmd._training.checkpoint import checkpoint_file, is_checkpoint, read_checkpoint
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Model, as_dtype
+from jaxops.deepmd._models.pairs import distinct_pairs
+from jaxops.deepmd._runtime.settings import own_settings
 from jaxops.deepmd._training.source import Source
 
 _SWITCH = "the switch to use_srtab"

@@ -9,7 +9,7 @@ import numpy as np
 from jaxops.deepmd._data import Frames
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
-from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._training.statistics import energy_equations
 
 Mode = Literal["change", "set"]

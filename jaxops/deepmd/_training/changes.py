@@ -7,9 +7,9 @@ import zlib
 from dataclasses import asdict, replace
 from typing import Any
 
+from jaxops.deepmd._config import LearningRateInput, LossInput, OptimizerInput, TrainingInput
 from jaxops.deepmd._data import TrainingData
-from jaxops.deepmd._input import LearningRateInput, LossInput, OptimizerInput, TrainingInput
-from jaxops.deepmd._training.checkpoint import Checkpoint
+from jaxops.deepmd._files.checkpoint import Checkpoint
 from jaxops.deepmd._training.schedule import fitted_period, learning_rate
 
 

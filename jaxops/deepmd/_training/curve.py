@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from jaxops.deepmd._input import TERMS
-from jaxops.deepmd._outputs import write_atomically, write_text
+from jaxops.deepmd._config import TERMS
+from jaxops.deepmd._runtime.outputs import write_atomically, write_text
 
 # The order of deepmd-kit's default back end, TensorFlow.
 _TERMS_IN_ORDER = ("energy", "atom_energy", "force", "virial", "weighted_force")

@@ -5,10 +5,10 @@ import filecmp
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxops.deepmd._backups import Backup
-from jaxops.deepmd._input import TrainingInput
-from jaxops.deepmd._outputs import write_text
-from jaxops.deepmd._training.checkpoint import checkpoint_file, numbered_checkpoints
+from jaxops.deepmd._config import TrainingInput
+from jaxops.deepmd._files.checkpoint import checkpoint_file, numbered_checkpoints
+from jaxops.deepmd._runtime.backups import Backup
+from jaxops.deepmd._runtime.outputs import write_text
 from jaxops.deepmd._training.curve_reader import last_step
 
 

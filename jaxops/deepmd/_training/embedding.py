@@ -9,9 +9,9 @@ import logging
 
 import numpy as np
 
-from jaxops.deepmd._energy.partition import Partitioner
-from jaxops.deepmd._model.embedding.tabulated import TableError
-from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._engine.partition import Partitioner
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._table.tabulated import TableError
 
 _log = logging.getLogger(__name__)
 

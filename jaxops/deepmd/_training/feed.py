@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from jaxops.deepmd._capacity import round_up
 from jaxops.deepmd._data import BatchStream, Frames, TrainingData
-from jaxops.deepmd._data.neighbor_list import NeighborSearch
-from jaxops.deepmd._data.survey import Survey, combined
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._settings import own_settings
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch
+from jaxops.deepmd._engine.survey import Survey, combined
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._runtime.settings import own_settings
 from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.padding import Share, own_share
 from jaxops.deepmd._training.shapes import Demand, Shape, choose_shapes

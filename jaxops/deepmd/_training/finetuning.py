@@ -8,12 +8,12 @@ from typing import cast
 
 import numpy as np
 
+from jaxops.deepmd._config import ModelInput, TrainingInput
 from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import ModelInput, TrainingInput
-from jaxops.deepmd._model.model import Model, new_params
-from jaxops.deepmd._model.pairs import renumbered_pairs
-from jaxops.deepmd._model.protocols import Fitting, MixingDescriptor
+from jaxops.deepmd._models.model import Model, new_params
+from jaxops.deepmd._models.pairs import renumbered_pairs
+from jaxops.deepmd._models.protocols import Fitting, MixingDescriptor
 from jaxops.deepmd._training.bias import Mode, describe_change, fit_bias, with_bias
 from jaxops.deepmd._training.statistics import sample_data
 

@@ -11,18 +11,18 @@ from pathlib import Path
 
 import jax
 
-from jaxops.deepmd._backups import Backup
-from jaxops.deepmd._compilation import announced_compilations
+from jaxops.deepmd._config import TrainingInput
 from jaxops.deepmd._data import TrainingData, load_data
-from jaxops.deepmd._data.survey import Survey, combined, survey_each
-from jaxops.deepmd._energy.parameters import check_parameters
+from jaxops.deepmd._engine.parameters import check_parameters
+from jaxops.deepmd._engine.survey import Survey, combined, survey_each
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import TrainingInput
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model_files.containers import warn_if_converted_wrongly, write_model
+from jaxops.deepmd._files.checkpoint import Checkpoint, read_checkpoint
+from jaxops.deepmd._files.containers import warn_if_converted_wrongly, write_model
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._runtime.backups import Backup
+from jaxops.deepmd._runtime.compilation import announced_compilations
 from jaxops.deepmd._training import adoption, earlier_run, finetuning, origin, short_range
-from jaxops.deepmd._training.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.interrupts import deferred_interrupts

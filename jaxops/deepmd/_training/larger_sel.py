@@ -14,16 +14,16 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._data import Frames, System
-from jaxops.deepmd._data.neighbor_list import NeighborSearch
-from jaxops.deepmd._energy.programs import programs_for
-from jaxops.deepmd._energy.tiles import sort_into_tiles
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch
+from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._engine.tiles import sort_into_tiles
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import Operands, listed_pairs
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model.pairs import Pairs
-from jaxops.deepmd._model.protocols import Descriptor
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.atom_energies import Operands, listed_pairs
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.pairs import Pairs
+from jaxops.deepmd._models.protocols import Descriptor
 
 _log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxops.deepmd._config import TrainingInput
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._input import TrainingInput
-from jaxops.deepmd._training.checkpoint import Checkpoint, save_checkpoint
+from jaxops.deepmd._files.checkpoint import Checkpoint, save_checkpoint
 from jaxops.deepmd._training.curve import Curve, column_of
 from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.feed import Feed

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.deepmd._config import TERMS, LossInput
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._input import TERMS, LossInput
 from jaxops.deepmd._training.curve import column_of
 
 _PER_FRAME = ("energy", "virial")

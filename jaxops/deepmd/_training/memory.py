@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from jaxops.deepmd._config import ModelInput
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import ModelInput
 from jaxops.deepmd._training.devices import Devices
 
 _STATE_COPIES = 3  # The weights, and Adam's two moments.

@@ -9,15 +9,15 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxops.deepmd._config import TrainingInput
 from jaxops.deepmd._data import TrainingData
-from jaxops.deepmd._data.survey import Survey
-from jaxops.deepmd._input import TrainingInput
-from jaxops.deepmd._model.model import Model, new_params
+from jaxops.deepmd._engine.survey import Survey
+from jaxops.deepmd._files.checkpoint import Checkpoint
+from jaxops.deepmd._models.model import Model, new_params
 from jaxops.deepmd._training import finetuning, short_range
 from jaxops.deepmd._training.adoption import adopted_model
 from jaxops.deepmd._training.bias import Mode
 from jaxops.deepmd._training.changes import decisive_settings, warn_of_changes
-from jaxops.deepmd._training.checkpoint import Checkpoint
 from jaxops.deepmd._training.devices import shared_random_seed
 from jaxops.deepmd._training.embedding import first_edges
 from jaxops.deepmd._training.larger_sel import with_larger_sel

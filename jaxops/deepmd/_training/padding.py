@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxops.deepmd._config import LossInput
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._data.geometry import Geometry
-from jaxops.deepmd._data.neighbor_list import NeighborSearch, pad
-from jaxops.deepmd._energy.pair_sources import GivenPairs, Rows
-from jaxops.deepmd._energy.parameters import atom_parameters
-from jaxops.deepmd._energy.tiles import Tiles, sort_into_tiles
-from jaxops.deepmd._input import LossInput
-from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._engine.geometry import Geometry
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch, pad
+from jaxops.deepmd._engine.pair_sources import GivenPairs, Rows
+from jaxops.deepmd._engine.parameters import atom_parameters
+from jaxops.deepmd._engine.tiles import Tiles, sort_into_tiles
+from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.shapes import Shape
 

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxops.deepmd._config import TrainingInput
 from jaxops.deepmd._data.folders import split_location
-from jaxops.deepmd._input import TrainingInput
-from jaxops.deepmd._model_files.containers import check_model_path
-from jaxops.deepmd._outputs import check_distinct, check_writable
+from jaxops.deepmd._files.containers import check_model_path
+from jaxops.deepmd._runtime.outputs import check_distinct, check_writable
 from jaxops.deepmd._training.locks import exclusive
 
 

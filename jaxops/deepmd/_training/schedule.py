@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxops.deepmd._config import TERMS, LearningRateInput, LossInput
 from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import TERMS, LearningRateInput, LossInput
 from jaxops.deepmd._parsing.values import MAX_INTEGER
 
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxops.deepmd._data.survey import Survey
-from jaxops.deepmd._energy.chunks import atoms_in_memory, atoms_on_cpu
-from jaxops.deepmd._energy.tiles import Tiling, cheapest_tiling
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.network import count_weights
+from jaxops.deepmd._engine.chunks import atoms_in_memory, atoms_on_cpu
+from jaxops.deepmd._engine.survey import Survey
+from jaxops.deepmd._engine.tiles import Tiling, cheapest_tiling
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.network import count_weights
 
 MAX_SHAPES = 8
 # A batch shares the shape of one up to so many times as large. Padding costs more with large

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxops.deepmd._config import ModelInput
 from jaxops.deepmd._data import System
-from jaxops.deepmd._data.pair_table import load_pair_table
-from jaxops.deepmd._data.survey import Survey
+from jaxops.deepmd._engine.survey import Survey
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
-from jaxops.deepmd._input import ModelInput
-from jaxops.deepmd._model.model import Model
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.pair_table import load_pair_table
 
 
 def with_table(model: Model, section: ModelInput) -> Model:

@@ -16,8 +16,8 @@ import h5py
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._outputs import write_atomically
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._runtime.outputs import write_atomically
 from jaxops.deepmd._training.statistics import Sample
 
 _log = logging.getLogger(__name__)

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxops.deepmd._config import ModelInput, TrainingInput
 from jaxops.deepmd._data import BatchStream, Frames
-from jaxops.deepmd._data.neighbor_list import NeighborSearch, pad
-from jaxops.deepmd._energy.parameters import parameter_statistics
-from jaxops.deepmd._energy.programs import programs_for
-from jaxops.deepmd._input import ModelInput, TrainingInput
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import listed_pairs
-from jaxops.deepmd._model.pairs import Pairs
-from jaxops.deepmd._model.protocols import Fitting, Statistics
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch, pad
+from jaxops.deepmd._engine.parameters import parameter_statistics
+from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.atom_energies import listed_pairs
+from jaxops.deepmd._models.pairs import Pairs
+from jaxops.deepmd._models.protocols import Fitting, Statistics
 
 
 class Sample(NamedTuple):

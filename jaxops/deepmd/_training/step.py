@@ -10,15 +10,15 @@ import optax
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxops.deepmd._config import OptimizerInput
 from jaxops.deepmd._data import LABELS
-from jaxops.deepmd._energy.partition import tabulate
-from jaxops.deepmd._energy.predict import predict
-from jaxops.deepmd._input import OptimizerInput
+from jaxops.deepmd._engine.partition import tabulate
+from jaxops.deepmd._engine.predict import predict
 from jaxops.deepmd._jit import outermost_jit
-from jaxops.deepmd._model.architecture import Architecture
-from jaxops.deepmd._model.atom_energies import Operands
-from jaxops.deepmd._model.embedding.tabulated import TableError
-from jaxops.deepmd._model.protocols import Params, Statistics
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.atom_energies import Operands
+from jaxops.deepmd._models.protocols import Params, Statistics
+from jaxops.deepmd._table.tabulated import TableError
 from jaxops.deepmd._training.devices import AXIS
 from jaxops.deepmd._training.embedding import TRAINING_TOLERANCE
 from jaxops.deepmd._training.loss import squared_errors

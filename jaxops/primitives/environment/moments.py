@@ -18,6 +18,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 
 from jaxops import define
+from jaxops._device import cpu_barrier
 
 
 def polynomial_moments(
@@ -56,15 +57,13 @@ class _Places(NamedTuple):
 
 def _locate(edges: jax.Array, types: jax.Array, entries: jax.Array, ntypes: int) -> _Places:
     edges, pieces, s = lax.stop_gradient(edges), len(edges) - 1, entries[0]
-    piece = lax.optimization_barrier(piece_of(edges, s))
+    piece = cpu_barrier(piece_of(edges, s))
     centre, dx_ds = (
         _look_up(x, piece) for x in ((edges[1:] + edges[:-1]) / 2, 2 / jnp.diff(edges))
     )
     weight, atom = (lax.broadcasted_iota(np.int32, entries[1:].shape, axis) for axis in (0, 1))
     block = (atom * (len(entries) - 1) + weight) * ntypes + types.astype(np.int32)[None]
-    return _Places(
-        block * pieces + piece[None], *lax.optimization_barrier(((s - centre) * dx_ds, dx_ds))
-    )
+    return _Places(block * pieces + piece[None], *cpu_barrier(((s - centre) * dx_ds, dx_ds)))
 
 
 def _look_up(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -81,7 +80,7 @@ def _powers(x: jax.Array, terms: int, order: int = 0) -> jax.Array:
     result = jnp.broadcast_to((degree**order).astype(x.dtype), (1, *x.shape, terms))
     for bit in range((terms - 1).bit_length()):
         result, square = jnp.where(exponent >> bit & 1, result * square, result), square * square
-    return lax.optimization_barrier(result)
+    return cpu_barrier(result)
 
 
 def _accumulate(edges: jax.Array, row: jax.Array, values: jax.Array, ntypes: int) -> jax.Array:
@@ -134,11 +133,11 @@ def _pull(
 ) -> jax.Array:
     """The transpose of `_push`: each neighbour's polynomials and their slopes, by Horner's rule."""
     row, x, dx_ds = _locate(edges, types, entries, ntypes)
-    coefficients = lax.optimization_barrier(_look_up(cotangent.reshape(-1, terms), row))
+    coefficients = cpu_barrier(_look_up(cotangent.reshape(-1, terms), row))
     value, slope = coefficients[..., -1], jnp.zeros_like(entries[1:])
     for d in reversed(range(terms - 1)):
         value, slope = value * x[None] + coefficients[..., d], slope * x[None] + value
-    value, weighted = lax.optimization_barrier((value, slope * entries[1:]))
+    value, weighted = cpu_barrier((value, slope * entries[1:]))
     return jnp.concatenate([(sum(jnp.unstack(weighted)) * dx_ds)[None], value])
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import InputError
-from jaxops.deepmd._commands import parity
-from jaxops.deepmd._commands.plot import draw_curve
+from jaxops.deepmd._cli import parity
+from jaxops.deepmd._cli.plot import draw_curve
 from jaxops.deepmd._training.curve import Curve
 from jaxops.deepmd._training.curve_reader import read_curve
 from tests.checkout import ROOT
@@ -229,7 +229,7 @@ def test_the_version(tmp_path, capsys):
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "jaxops.deepmd._commands.plot")
+    monkeypatch.delitem(sys.modules, "jaxops.deepmd._cli.plot")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert command(tmp_path, "plot") == 1
     assert 'pip install ".[deepmd]"' in capsys.readouterr().err

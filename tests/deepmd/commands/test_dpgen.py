@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxops.deepmd._training.checkpoint import read_checkpoint
+from jaxops.deepmd._files.checkpoint import read_checkpoint
 from tests.deepmd.training_runs import command, flat, weights, write_job
 
 FETCHED = {

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from jaxops.deepmd import InputError
+from jaxops.deepmd._files.containers import write_model
 from jaxops.deepmd._lammps import stored
 from jaxops.deepmd._lammps.deviation_file import Keywords, parse_keywords
 from jaxops.deepmd._lammps.ranks import Place, find_place, own_device, share_of_cores
-from jaxops.deepmd._model_files.containers import write_model
 from tests.checkout import ROOT
 from tests.deepmd.model_by_hand import random_model
 from tests.deepmd.training_runs import command, contents

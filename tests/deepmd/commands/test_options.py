@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._files.containers import read_model
 from tests.deepmd.commands.test_commands import figures
 from tests.deepmd.data_files import write_hdf5, write_npy
 from tests.deepmd.test_whole_files import contents, files_limited_to

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxops.deepmd._data import Frames, find_systems
-from jaxops.deepmd._data.neighbor_list import NeighborSearch
-from jaxops.deepmd._data.survey import Survey, combined, survey_each, survey_frames
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch
+from jaxops.deepmd._engine.survey import Survey, combined, survey_each, survey_frames
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model.pairs import NeighborCounts
+from jaxops.deepmd._models.pairs import NeighborCounts
 from tests.deepmd.data_files import random_arrays, write_npy
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from jaxops.deepmd import InputError
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._data.geometry import Geometry
-from jaxops.deepmd._data.neighbor_list import NeighborSearch
+from jaxops.deepmd._engine.geometry import Geometry
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch
 from tests.compiling import compilations
 from tests.neighbors import brute_force
 from tests.neighbors.brute_force import assert_same_neighbours

@@ -10,14 +10,14 @@ import pytest
 from numpy.polynomial import polynomial
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._energy.partition import Partitioner
+from jaxops.deepmd._engine.partition import Partitioner
+from jaxops.deepmd._files.checkpoint import read_checkpoint
+from jaxops.deepmd._files.containers import read_model, write_model
 from jaxops.deepmd._inference import table_keeper
 from jaxops.deepmd._inference.table_keeper import TableKeeper
-from jaxops.deepmd._model.embedding.table import make_table
-from jaxops.deepmd._model.network import Layer
-from jaxops.deepmd._model_files.containers import read_model, write_model
+from jaxops.deepmd._models.network import Layer
+from jaxops.deepmd._table.table import make_table
 from jaxops.deepmd._training import origin
-from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.embedding import first_edges
 from tests.compiling import full_compilation
 from tests.deepmd.model_by_hand import (

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxops.deepmd._capacity import round_up
-from jaxops.deepmd._energy.tiles import cheapest_tiling, sort_into_tiles
+from jaxops.deepmd._engine.tiles import cheapest_tiling, sort_into_tiles
 from tests.deepmd.model_by_hand import random_model
 
 

@@ -10,7 +10,7 @@ from ase import Atoms
 
 import jaxops
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._model_files.containers import write_model
+from jaxops.deepmd._files.containers import write_model
 from jaxops.deepmd.calculator import DP
 from tests.compiling import warnings_are_errors
 from tests.deepmd.model_by_hand import by_hand, random_frame, random_model

@@ -7,7 +7,7 @@ import pytest
 from ase import Atoms
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_files.containers import write_model
+from jaxops.deepmd._files.containers import write_model
 from jaxops.deepmd.calculator import DP
 from tests.compiling import compilations
 from tests.deepmd.model_by_hand import atom_energies_by_hand, random_frame, random_model

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._model_files.containers import write_model
+from jaxops.deepmd._files.containers import write_model
 from tests.compiling import compilations, full_compilation, warnings_are_errors
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,

@@ -7,10 +7,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxops.deepmd._config import BatchRule, ProbabilityBlock, keys, parse_input, read_input
+from jaxops.deepmd._config.reader import read_model_section
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._input import BatchRule, ProbabilityBlock, keys, parse_input, read_input
-from jaxops.deepmd._input.reader import read_model_section
-from jaxops.deepmd._model.pairs import NeighborCounts
+from jaxops.deepmd._models.pairs import NeighborCounts
 from tests.checkout import ROOT
 
 MINIMAL = {

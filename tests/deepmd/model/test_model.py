@@ -8,7 +8,7 @@ from scipy import stats
 
 from jaxops.deepmd._descriptors.se_a.inputs import SeAInput
 from jaxops.deepmd._fittings.energy.inputs import EnergyFittingInput
-from jaxops.deepmd._model.network import ACTIVATIONS, apply_net
+from jaxops.deepmd._models.network import ACTIVATIONS, apply_net
 from tests.deepmd.model_by_hand import FORMULAS, net_by_hand, random_model
 
 

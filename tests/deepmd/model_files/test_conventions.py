@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_files.containers import read_model, write_model
+from jaxops.deepmd._files.containers import read_model, write_model
 from tests.compiling import warnings_are_errors
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._model_files.containers import read_model, write_model
+from jaxops.deepmd._files.containers import read_model, write_model
 from tests.compiling import warnings_are_errors
 from tests.deepmd.model_by_hand import random_model
 from tests.deepmd.potentials import edit

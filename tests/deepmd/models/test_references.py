@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._model_files.containers import from_bytes, read_model, to_bytes
+from jaxops.deepmd._files.containers import from_bytes, read_model, to_bytes
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import train
 

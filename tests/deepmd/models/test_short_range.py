@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._data.pair_table import load_pair_table
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._files.containers import read_model
+from jaxops.deepmd._models.pair_table import load_pair_table
 from tests.deepmd import training_runs
 from tests.deepmd.models.jobs import QUICK, write_job
 from tests.deepmd.potentials import assert_close

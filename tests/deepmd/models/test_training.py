@@ -7,9 +7,9 @@ import pytest
 from ase.data import chemical_symbols
 
 from jaxops.deepmd import DeepPot, InputError
+from jaxops.deepmd._config import parse_input, read_input
 from jaxops.deepmd._data import load_data
-from jaxops.deepmd._input import parse_input, read_input
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._files.containers import read_model
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, QUICK, held_out, write_job
 from tests.deepmd.potentials import assert_close

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_files.containers import read_model, write_model
+from jaxops.deepmd._files.containers import read_model, write_model
 from tests.checkout import ROOT
 from tests.deepmd.model_by_hand import random_frame, random_model
 from tests.deepmd.potentials import assert_close, edit

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._files.containers import read_model
 from tests.deepmd.models.jobs import DESCRIPTOR, held_out, write_job
 from tests.deepmd.peer.test_conversion import run
 from tests.deepmd.potentials import assert_close

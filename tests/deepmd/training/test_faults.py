@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import pytest
 
-from jaxops.deepmd._training.checkpoint import FORMAT_KEY, read_checkpoint
+from jaxops.deepmd._files.checkpoint import FORMAT_KEY, read_checkpoint
 from jaxops.deepmd._training.interrupts import deferred_interrupts
 from tests.deepmd.training_runs import (
     assert_ends_as,

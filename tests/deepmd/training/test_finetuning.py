@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxops.deepmd
-from jaxops.deepmd._model_files.containers import read_model, write_model
-from jaxops.deepmd._training.checkpoint import read_checkpoint
+from jaxops.deepmd._files.checkpoint import read_checkpoint
+from jaxops.deepmd._files.containers import read_model, write_model
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, with_parts
 from tests.deepmd.potentials import assert_close

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import InputError, train
-from jaxops.deepmd._training.checkpoint import read_checkpoint
+from jaxops.deepmd._files.checkpoint import read_checkpoint
 from tests.deepmd.training_runs import (
     INPUT,
     assert_ends_as,

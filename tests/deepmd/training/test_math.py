@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
+from jaxops.deepmd._config import LearningRateInput, LossInput, read_input
 from jaxops.deepmd._data import LABELS, Frames, load_data
-from jaxops.deepmd._input import LearningRateInput, LossInput, read_input
-from jaxops.deepmd._model_files.containers import read_model, write_model
-from jaxops.deepmd._training.checkpoint import read_checkpoint
+from jaxops.deepmd._files.checkpoint import read_checkpoint
+from jaxops.deepmd._files.containers import read_model, write_model
 from jaxops.deepmd._training.curve_reader import read_curve
 from jaxops.deepmd._training.loss import curve_errors, mean_factors, squared_errors, weighted_mean
 from jaxops.deepmd._training.schedule import learning_rate

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._data.survey import Survey
-from jaxops.deepmd._energy.tiles import sort_into_tiles
-from jaxops.deepmd._model.pairs import NeighborCounts
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._engine.survey import Survey
+from jaxops.deepmd._engine.tiles import sort_into_tiles
+from jaxops.deepmd._files.checkpoint import read_checkpoint
+from jaxops.deepmd._files.containers import read_model
+from jaxops.deepmd._models.pairs import NeighborCounts
 from jaxops.deepmd._training import shapes, trainer
-from jaxops.deepmd._training.checkpoint import read_checkpoint
 from jaxops.deepmd._training.curve_reader import read_curve
 from tests.checkout import ROOT
 from tests.compiling import compilations

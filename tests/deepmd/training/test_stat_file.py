@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from jaxops.deepmd._model_files.containers import read_model
+from jaxops.deepmd._files.containers import read_model
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
     TYPES,

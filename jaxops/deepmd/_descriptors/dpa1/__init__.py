@@ -2,7 +2,7 @@
 
 from jaxops.deepmd._descriptors.dpa1 import inputs, stored
 from jaxops.deepmd._descriptors.dpa1.descriptor import DPA1
-from jaxops.deepmd._model.protocols import Kind, StoredDescriptor
+from jaxops.deepmd._models.protocols import Kind, StoredDescriptor
 
 # The second is the first with other defaults, and with fewer choices.
 KINDS = (

@@ -15,16 +15,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
 from jaxops.deepmd._descriptors.dpa1.attention import Slots, attend
 from jaxops.deepmd._descriptors.environment import EnvironmentDescriptor, extended
-from jaxops.deepmd._model.embedding.table import Table
-from jaxops.deepmd._model.embedding.tabulated import TableError, estimate_error, sum_each_group
-from jaxops.deepmd._model.initial_weights import new_nets
-from jaxops.deepmd._model.net_keys import layers_by_key
-from jaxops.deepmd._model.network import (
+from jaxops.deepmd._models.initial_weights import new_nets
+from jaxops.deepmd._models.net_keys import layers_by_key
+from jaxops.deepmd._models.network import (
     Layer,
     allows_shortcut,
     apply_net,
@@ -33,8 +31,10 @@ from jaxops.deepmd._model.network import (
     stack_nets,
     trainable_flags,
 )
-from jaxops.deepmd._model.pairs import NeighborCounts, Pairs, distinct_pairs, renumbered_pairs
-from jaxops.deepmd._model.protocols import Descriptor, Params, Statistics
+from jaxops.deepmd._models.pairs import NeighborCounts, Pairs, distinct_pairs, renumbered_pairs
+from jaxops.deepmd._models.protocols import Descriptor, Params, Statistics
+from jaxops.deepmd._table.table import Table
+from jaxops.deepmd._table.tabulated import TableError, estimate_error, sum_each_group
 from jaxops.primitives.matmul import batched_matmul
 
 _DSTD_IF_ABSENT = 0.1
@@ -232,7 +232,7 @@ class DPA1(EnvironmentDescriptor):
             kept &= ~pairs.among(self.exclude_types, self.ntypes)
         xyz, filled = extended(pairs.xyz, 0), extended(kept, False)
         empty = self.sel[0] - listed.sum(axis=-1, keepdims=True)
-        davg, scale = lax.optimization_barrier(
+        davg, scale = cpu_barrier(
             [
                 [take(column, pairs.centre_type)[:, None, None] for column in statistics[name]]
                 for name in ("davg", "inverse_dstd")
@@ -240,7 +240,7 @@ class DPA1(EnvironmentDescriptor):
         )
         columns = zip(self.columns(xyz, filled), davg, scale, strict=True)
         return _Entries(
-            lax.optimization_barrier([(x - mean) * factor for x, mean, factor in columns]),
+            cpu_barrier([(x - mean) * factor for x, mean, factor in columns]),
             extended(kept.astype(xyz.dtype), empty),
             filled,
             extended(jnp.maximum(pairs.neighbor_type, 0), 0),
@@ -297,13 +297,13 @@ class DPA1(EnvironmentDescriptor):
         if self.smooth_type_embedding:  # Each pair enters twice: as it is, and with its switch.
             weight = self.switch(entries.r)
             weighted = [columns[0], *(weight * column for column in columns[1:])]
-            both = lax.optimization_barrier([columns, weighted])
+            both = cpu_barrier([columns, weighted])
             values = jnp.concatenate([jnp.stack(half) for half in both], axis=-1)
             groups = jnp.concatenate([jnp.zeros_like(groups), groups + 1], axis=-1)
             factors = jnp.concatenate([jnp.ones_like(factors[:, :, :1]), factors], axis=2)
         else:
-            values, factors = jnp.stack(lax.optimization_barrier(columns)), 1 + factors
-        values, groups = lax.optimization_barrier((values, groups))
+            values, factors = jnp.stack(cpu_barrier(columns)), 1 + factors
+        values, groups = cpu_barrier((values, groups))
         sums = sum_each_group(table.edges, table.coefficients[0], groups, values, factors.shape[2])
         return values, sums, factors
 
@@ -317,7 +317,7 @@ class DPA1(EnvironmentDescriptor):
         if count == self.ntypes:
             return types, jnp.broadcast_to(numbers, (*types.shape[:2], count))
         present = pairs.count_by_type(self.ntypes) > 0
-        seen = lax.optimization_barrier(jnp.cumsum(present, axis=-1, dtype=np.int32))
+        seen = cpu_barrier(jnp.cumsum(present, axis=-1, dtype=np.int32))
         group_types = (seen[:, :, None] <= numbers[:, None]).sum(axis=-1, dtype=np.int32)
         groups = jnp.take_along_axis(seen, types, axis=-1, mode="clip") - 1
         return jnp.clip(groups, 0, count - 1), jnp.minimum(group_types, self.ntypes - 1)

@@ -11,9 +11,9 @@ from jaxops.deepmd._descriptors.environment_inputs import (
     checked,
 )
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model.net_keys import MAX_LAYERS, width
-from jaxops.deepmd._model.pairs import NeighborCounts, auto_sel
-from jaxops.deepmd._model.protocols import Descriptor, Tree
+from jaxops.deepmd._models.net_keys import MAX_LAYERS, width
+from jaxops.deepmd._models.pairs import NeighborCounts, auto_sel
+from jaxops.deepmd._models.protocols import Descriptor, Tree
 from jaxops.deepmd._parsing import values
 from jaxops.deepmd._parsing.checking import Keys
 from jaxops.deepmd._parsing.values import Expected, boolean, choice, integer, nullable, positive

@@ -15,10 +15,10 @@ from jaxops.deepmd._descriptors.dpa1.inputs import (
     named,
 )
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model import stored_nets
-from jaxops.deepmd._model.model import Model
-from jaxops.deepmd._model.network import Layer, Weights, select_nets, stack_nets
-from jaxops.deepmd._model.protocols import Params, Statistics, Tree
+from jaxops.deepmd._models import stored_nets
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.network import Layer, Weights, select_nets, stack_nets
+from jaxops.deepmd._models.protocols import Params, Statistics, Tree
 
 
 def from_tree(tree: Tree) -> tuple[DPA1, Params, Statistics]:

@@ -2,6 +2,6 @@
 
 from jaxops.deepmd._descriptors.se_a import inputs, stored
 from jaxops.deepmd._descriptors.se_a.descriptor import SeA
-from jaxops.deepmd._model.protocols import Kind, StoredDescriptor
+from jaxops.deepmd._models.protocols import Kind, StoredDescriptor
 
 KIND = Kind[StoredDescriptor](("se_e2_a", "se_a"), SeA, inputs.KEYS, inputs.read, stored)

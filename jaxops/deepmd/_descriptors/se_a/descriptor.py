@@ -8,23 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
 from jaxops.deepmd._descriptors.environment import EnvironmentDescriptor, extended
 from jaxops.deepmd._descriptors.se_a import statistics as environment_statistics
-from jaxops.deepmd._model.embedding.direct import embed_directly
-from jaxops.deepmd._model.embedding.table import Table
-from jaxops.deepmd._model.embedding.tabulated import TableError, estimate_error, sum_by_table
-from jaxops.deepmd._model.initial_weights import new_nets
-from jaxops.deepmd._model.net_keys import layers_by_key
-from jaxops.deepmd._model.network import count_weights, stack_nets, trainable_flags
-from jaxops.deepmd._model.pairs import (
+from jaxops.deepmd._models.initial_weights import new_nets
+from jaxops.deepmd._models.net_keys import layers_by_key
+from jaxops.deepmd._models.network import count_weights, stack_nets, trainable_flags
+from jaxops.deepmd._models.pairs import (
     NeighborCounts,
     Pairs,
     distinct_pairs,
     pair_mask,
     rank_in_group,
 )
-from jaxops.deepmd._model.protocols import Descriptor, Params, Statistics
+from jaxops.deepmd._models.protocols import Descriptor, Params, Statistics
+from jaxops.deepmd._table.direct import embed_directly
+from jaxops.deepmd._table.table import Table
+from jaxops.deepmd._table.tabulated import TableError, estimate_error, sum_by_table
 
 
 class _Entries(NamedTuple):
@@ -146,7 +147,7 @@ class SeA(EnvironmentDescriptor):
             rank = rank_in_group(pairs.neighbor_type, pairs.squared_distance())
             slot += extended(jnp.where(kept, rank, 0), place, len(kind))
         # XLA does not vectorise a loop with a lookup in it, hence the barriers.
-        davg, scale = lax.optimization_barrier(
+        davg, scale = cpu_barrier(
             [
                 [take(column.ravel(), slot) for column in statistics[name]]
                 for name in ("davg", "inverse_dstd")
@@ -154,8 +155,8 @@ class SeA(EnvironmentDescriptor):
         )
         columns = self.columns(xyz, filled)
         rows = [(x - mean) * factor for x, mean, factor in zip(columns, davg, scale, strict=True)]
-        values = jnp.stack(lax.optimization_barrier([rows[0], *(row * number for row in rows)]))
-        values = lax.optimization_barrier(values)
+        values = jnp.stack(cpu_barrier([rows[0], *(row * number for row in rows)]))
+        values = cpu_barrier(values)
         r = self.distance(lax.stop_gradient(xyz), filled)
         largest_scale = take(statistics["inverse_dstd"].max(axis=(0, 2, 3)), pairs.centre_type)
         return _Entries(values, types, r, largest_scale)

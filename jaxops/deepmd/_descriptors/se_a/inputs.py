@@ -12,8 +12,8 @@ from jaxops.deepmd._descriptors.environment_inputs import (
 )
 from jaxops.deepmd._descriptors.se_a.descriptor import SeA
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._model.pairs import NeighborCounts, auto_sel
-from jaxops.deepmd._model.protocols import Descriptor, Tree
+from jaxops.deepmd._models.pairs import NeighborCounts, auto_sel
+from jaxops.deepmd._models.protocols import Descriptor, Tree
 from jaxops.deepmd._parsing.checking import Keys
 
 KEYS = Keys("model.descriptor", ENVIRONMENT_KEYS, ALIASES)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxops.deepmd._model.protocols import Statistics
+from jaxops.deepmd._models.protocols import Statistics
 
 if TYPE_CHECKING:
     from jaxops.deepmd._descriptors.se_a.descriptor import SeA

@@ -2,6 +2,6 @@
 
 from jaxops.deepmd._fittings.energy import inputs, stored
 from jaxops.deepmd._fittings.energy.fitting import EnergyFitting
-from jaxops.deepmd._model.protocols import Kind, StoredFitting
+from jaxops.deepmd._models.protocols import Kind, StoredFitting
 
 KIND = Kind[StoredFitting](("ener",), EnergyFitting, inputs.KEYS, inputs.read, stored)

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.deepmd._model.initial_weights import new_nets
-from jaxops.deepmd._model.net_keys import layers_by_key
-from jaxops.deepmd._model.network import (
+from jaxops._device import cpu_barrier
+from jaxops.deepmd._models.initial_weights import new_nets
+from jaxops.deepmd._models.net_keys import layers_by_key
+from jaxops.deepmd._models.network import (
     Layer,
     apply_net,
     count_weights,
@@ -21,7 +22,7 @@ from jaxops.deepmd._model.network import (
     stack_nets,
     trainable_flags,
 )
-from jaxops.deepmd._model.protocols import Params
+from jaxops.deepmd._models.protocols import Params
 
 PARAMETER_KEYS = ("numb_fparam", "numb_aparam", "default_fparam")
 _STACKED = "stacked_fitting"
@@ -118,4 +119,4 @@ class EnergyFitting:
 def _largest(w: jax.Array) -> jax.Array:
     """XLA's reduction is slow on a CPU, so a fused loop first takes the largest of some slices."""
     slices = jnp.unstack(w.reshape(math.gcd(w.size, 32), -1))
-    return jax.lax.optimization_barrier(functools.reduce(jnp.maximum, map(jnp.abs, slices))).max()
+    return cpu_barrier(functools.reduce(jnp.maximum, map(jnp.abs, slices))).max()

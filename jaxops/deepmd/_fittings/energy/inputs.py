@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._fittings.energy.fitting import PARAMETER_KEYS, EnergyFitting
-from jaxops.deepmd._model.net_keys import MAX_LAYERS, MAX_WIDTH, NET_KEYS, width
-from jaxops.deepmd._model.network import Layer, hidden_layers
-from jaxops.deepmd._model.protocols import Tree
+from jaxops.deepmd._models.net_keys import MAX_LAYERS, MAX_WIDTH, NET_KEYS, width
+from jaxops.deepmd._models.network import Layer, hidden_layers
+from jaxops.deepmd._models.protocols import Tree
 from jaxops.deepmd._parsing.checking import Keys
 from jaxops.deepmd._parsing.values import (
     boolean,

@@ -1,0 +1,135 @@
+"""``jaxops-dp train``: train a model, alone or as one process of a cluster job."""
+
+import contextlib
+import logging
+import os
+import signal
+import traceback
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from jaxops.deepmd._cli import backend_names
+from jaxops.deepmd._cli.messages import FAULTS, is_out_of_memory, log, report_fault
+from jaxops.deepmd._config import TrainingInput, read_input
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._runtime.outputs import check_distinct
+from jaxops.deepmd._runtime.settings import own_settings
+from jaxops.deepmd._training.adoption import implied_keys
+from jaxops.deepmd._training.devices import Devices, connect_processes
+from jaxops.deepmd._training.interrupts import fatal_interrupts
+from jaxops.deepmd._training.job import train
+from jaxops.deepmd._training.locks import exclusive
+from jaxops.deepmd._training.run_files import named_paths
+from jaxops.deepmd._training.source import Source
+
+
+def run(options: Namespace) -> int:
+    restart, init_model, finetune = (
+        path and backend_names.found_checkpoint(options, path)
+        for path in (options.restart, options.init_model, options.finetune)
+    )
+    source = Source(
+        restart, init_model, finetune, options.use_pretrain_script, options.model_branch
+    )
+    # Opening a model may start JAX's devices, which has to wait until the cluster is joined.
+    config = None if source.use_pretrain_script else _checked_input(options, source)
+    with own_settings(), _cluster(options):
+        config = config or _checked_input(options, source)
+        devices = Devices(options.devices)
+        stop_signal = train(config, options.output, devices, source, exact=options.exact)
+        if options.jax and devices.writes_files:
+            backend_names.write_pointer(config)
+    return 128 + stop_signal if stop_signal else 0
+
+
+def _checked_input(options: Namespace, source: Source) -> TrainingInput:
+    config = read_input(options.input, implied_keys(source))
+    config = backend_names.with_checkpoint_name(options, config)
+    pointer = {"the file of --jax": backend_names.POINTER} if options.jax else {}
+    check_distinct({"the input": options.input, **named_paths(config, options.output), **pointer})
+    return config
+
+
+@contextlib.contextmanager
+def _cluster(options: Namespace) -> Iterator[None]:
+    """Be one of the processes that the options name, if they name any."""
+    by_hand = (options.coordinator, options.processes, options.process_id)
+    if not options.distributed and by_hand == (None, None, None):
+        yield
+        return
+    _check_cluster_options(options.distributed, *by_hand)
+    with _own_place(options.coordinator, options.process_id) as place:
+        _join(*by_hand)
+        if jax.process_index() > 0:
+            log.setLevel(logging.ERROR)
+        try:
+            connect_processes()
+            yield
+        except (KeyboardInterrupt, Exception) as error:
+            status = _report(error)
+            place.close()
+            # An orderly exit would wait for the others, while they wait for this process in a step.
+            os._exit(status)
+        jax.distributed.shutdown()
+
+
+def _report(error: BaseException) -> int:
+    """Say why this process ends, and return its exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    if isinstance(error, jax.errors.JaxRuntimeError) and not is_out_of_memory(error):
+        log.error("lost contact with another process, or a device failed: %s", error)
+    elif isinstance(error, FAULTS):
+        report_fault(error)
+    else:
+        traceback.print_exception(error)
+        if type(error) is ValueError:  # As a compiled call reports a failed collective, too.
+            log.error("lost contact with another process, or met the bug above: %s", error)
+    return 1
+
+
+def _own_place(coordinator: str | None, index: int | None) -> contextlib.ExitStack:
+    """Refuse a command that is already running here, before it connects to that one's job."""
+    place = contextlib.ExitStack()
+    if coordinator is not None and index is not None and os.access(".", os.W_OK):
+        port = coordinator.rpartition(":")[2]
+        refusal = f"another training is running in this folder as process {index} of port {port}"
+        place.enter_context(exclusive(Path(f"process-{index}-of-port-{port}"), refusal))
+    return place
+
+
+def _check_cluster_options(
+    detect: bool, coordinator: str | None, processes: int | None, index: int | None
+) -> None:
+    if not detect and None in (coordinator, processes, index):
+        raise InputError(
+            "give all of --coordinator, --processes and --process-id, "
+            "or --distributed to take the missing ones from the job scheduler"
+        )
+    if index is not None and processes is not None and index >= processes:
+        raise InputError(f"--process-id is {index}, but the {processes} processes count from 0")
+    if coordinator is not None:
+        host, _, port = coordinator.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise InputError(f"--coordinator is {coordinator!r}, but it must be HOST:PORT")
+
+
+def _join(coordinator: str | None, processes: int | None, index: int | None) -> None:
+    # Without a bind address, JAX listens on every interface.
+    is_local = (coordinator or "").rpartition(":")[0] in ("localhost", "127.0.0.1", "[::1]")
+    try:
+        with fatal_interrupts():
+            jax.distributed.initialize(
+                coordinator,
+                processes,
+                index,
+                coordinator_bind_address=coordinator if is_local else None,
+            )
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"cannot join the other processes: {error} Outside Slurm, Open MPI and Cloud TPU jobs, "
+            "give --coordinator, --processes and --process-id"
+        ) from error

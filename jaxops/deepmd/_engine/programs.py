@@ -1,0 +1,44 @@
+"""Compiled programs that like models share, and that go when the last such model does.
+
+JAX keeps a jitted function's programs for as long as the function lives, which for one at a
+module's top level is for ever. So each architecture has jitted functions of its own.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxops.deepmd._jit import outermost_jit
+from jaxops.deepmd._models.architecture import Architecture
+
+
+class Programs:
+    """The jitted functions of one architecture. Whoever is going to call them keeps this."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
+        self._jitted: dict[Callable[..., Any], Any] = {}
+
+    def jit(self, function: Callable[..., Any], *static: str, outermost: bool = True) -> Any:
+        """`function` with the architecture as its first argument and these keywords static.
+
+        One that users may transform must not be `outermost`.
+        """
+        if function not in self._jitted:
+            bound = functools.wraps(function)(functools.partial(function, self._architecture))
+            del bound.__wrapped__  # Or JAX would count the architecture among the arguments.
+            jit = outermost_jit if outermost else jax.jit
+            self._jitted[function] = jit(bound, static_argnames=static)
+        return self._jitted[function]
+
+
+_in_use: weakref.WeakValueDictionary[Architecture, Programs] = weakref.WeakValueDictionary()
+
+
+# The latest also stays, so that a loop which opens like models one at a time compiles once.
+@functools.lru_cache(maxsize=1)
+def programs_for(architecture: Architecture) -> Programs:
+    return _in_use.setdefault(architecture, Programs(architecture))

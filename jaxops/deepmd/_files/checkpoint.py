@@ -1,0 +1,216 @@
+"""Checkpoints: everything that a run needs in order to go on exactly as it would have."""
+
+import io
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+import jax
+import numpy as np
+
+from jaxops.deepmd._descriptors import DESCRIPTORS
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._files.checksum import check_trailer, has_trailer, with_trailer
+from jaxops.deepmd._files.conventions import from_backend
+from jaxops.deepmd._files.kinds import kind_named, kind_of
+from jaxops.deepmd._fittings import FITTINGS
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.network import Layer
+from jaxops.deepmd._models.protocols import Params
+from jaxops.deepmd._models.short_range import ShortRange
+from jaxops.deepmd._runtime.outputs import write_atomically
+
+FORMAT_KEY = "jaxops_checkpoint"
+FORMAT_VERSION = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A run before its step number `step`. The batches and the rates follow from that number."""
+
+    step: int
+    model: Model
+    first_moment: Params
+    second_moment: Params
+    edges: np.ndarray | None  # Of the embedding table; None for the direct embedding.
+    settings: dict[str, Any]  # Those that decide the weights, to tell a restart what changed.
+    kept_steps: tuple[int, ...] = ()  # The numbered checkpoints that this run may delete.
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path, keep: int) -> tuple[int, ...]:
+    """Write `path` and a copy named by the step. Return the steps of the copies that stay."""
+    steps = tuple(sorted({*checkpoint.kept_steps, checkpoint.step} - {0}))
+    kept = steps[-keep:]
+    content = _as_hdf5(replace(checkpoint, kept_steps=kept))
+    for file in [_numbered(path, checkpoint.step), path] if checkpoint.step else [path]:
+        # A link leads to the checkpoint that the run began from, which may be another run's.
+        write_atomically(file, content, through_link=False)
+    for step in set(steps) - set(kept):
+        _numbered(path, step).unlink(missing_ok=True)
+    return kept
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Write the one file, outside a run."""
+    write_atomically(path, _as_hdf5(checkpoint), through_link=False)
+
+
+def numbered_checkpoints(path: Path) -> dict[Path, int]:
+    """The copies of the checkpoint `path` on disk, with the steps that name them, in order."""
+    found = []
+    for other in path.parent.iterdir():
+        name, _, number = other.name.rpartition("-")
+        if name == path.name and number.isdecimal() and other.is_file():
+            found.append((int(number), other))
+    return {other: step for step, other in sorted(found)}
+
+
+def checkpoint_file(path: Path) -> Path:
+    """A folder stands for the ``model.ckpt`` in it."""
+    return path / "model.ckpt" if path.is_dir() else path
+
+
+def is_checkpoint(path: Path) -> bool:
+    try:
+        check_trailer(content := path.read_bytes())
+        with h5py.File(io.BytesIO(content)) as file:
+            return FORMAT_KEY in file.attrs
+    except (OSError, KeyError, RuntimeError, ValueError):
+        return False
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """The checkpoint in a file, or in the ``model.ckpt`` of a folder."""
+    path = checkpoint_file(path)
+    if not path.exists():
+        raise InputError(
+            f"there is no checkpoint {path}. To go on from a checkpoint of deepmd-kit, convert its "
+            "frozen model to .dp and give that to `train --init-model`"
+        )
+    content = path.read_bytes()
+    try:
+        check_trailer(content)
+        with h5py.File(io.BytesIO(content)) as file:
+            _check_version(path, version := file.attrs.get(FORMAT_KEY))
+            checkpoint = _from_hdf5(file, version)
+        if version == 1:  # It applies exclude_types and atom_ener as a model file does.
+            return replace(checkpoint, model=from_backend(checkpoint.model, "jaxops"))
+        if not has_trailer(content):
+            raise ValueError("its checksum is missing")
+        return checkpoint
+    except InputError:
+        raise
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, cut short or not a checkpoint of jaxops-dp: {error}. "
+            "Earlier checkpoints have their step at the end of their name"
+        ) from error
+
+
+def _numbered(path: Path, step: int) -> Path:
+    return path.with_name(f"{path.name}-{step}")
+
+
+def _check_version(path: Path, version: int | None) -> None:
+    if version is None:
+        raise InputError(
+            f"{path} is not a checkpoint. If it is a model, train from it with --init-model"
+        )
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this jaxops reads up to {FORMAT_VERSION}; "
+            "upgrade jaxops"
+        )
+
+
+def _dataset_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _as_hdf5(checkpoint: Checkpoint) -> bytes:
+    model = checkpoint.model
+    description = {
+        "step": checkpoint.step,
+        "architecture": _described(model.architecture),
+        "model_def_script": model.model_def_script,
+        "min_nbor_dist": model.min_nbor_dist,
+        "settings": checkpoint.settings,
+        "kept_steps": checkpoint.kept_steps,
+    }
+    arrays = {
+        "json": np.frombuffer(json.dumps(description).encode(), np.uint8),
+        "params": model.params,
+        "first_moment": checkpoint.first_moment,
+        "second_moment": checkpoint.second_moment,
+        "statistics": model.statistics,
+        "edges": checkpoint.edges,
+    }
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w", libver=("v110", "v110")) as file:
+        file.attrs[FORMAT_KEY] = FORMAT_VERSION
+        for path, array in jax.tree.leaves_with_path(arrays):
+            file.create_dataset(_dataset_name(path), data=array)
+    return with_trailer(buffer.getvalue())
+
+
+def _from_hdf5(file: h5py.File, version: int) -> Checkpoint:
+    description = json.loads(file["json"][()].tobytes())
+    fields = description["architecture"]
+    architecture = _architecture(fields if version >= 3 else _with_parts(fields))
+
+    def like_params(group: str) -> Params:
+        return jax.tree.map_with_path(
+            lambda path, _: file[group][_dataset_name(path)][()], architecture.trainable()
+        )
+
+    statistics = {name: array[()] for name, array in file["statistics"].items()}
+    script, distance = description["model_def_script"], description["min_nbor_dist"]
+    return Checkpoint(
+        step=description["step"],
+        model=Model(architecture, like_params("params"), statistics, script, distance),
+        first_moment=like_params("first_moment"),
+        second_moment=like_params("second_moment"),
+        edges=file["edges"][()] if "edges" in file else None,
+        settings=description["settings"],
+        kept_steps=tuple(description["kept_steps"]),
+    )
+
+
+def _described(architecture: Architecture) -> dict[str, Any]:
+    fields = asdict(architecture)
+    fields["descriptor"]["type"] = kind_of(DESCRIPTORS, architecture.descriptor).names[0]
+    fields["fitting"]["type"] = kind_of(FITTINGS, architecture.fitting).names[0]
+    return fields
+
+
+def _architecture(fields: dict[str, Any]) -> Architecture:
+    def part(kinds: Any, where: str) -> Any:
+        settings = {name: _revived(value) for name, value in fields[where].items()}
+        return kind_named(kinds, settings.pop("type"), where).part(**settings)
+
+    descriptor, fitting = part(DESCRIPTORS, "descriptor"), part(FITTINGS, "fitting")
+    others = {name: _revived(x) for name, x in fields.items() if not isinstance(x, dict)}
+    if mixing := fields.get("short_range"):
+        others["short_range"] = ShortRange(**mixing)
+    return Architecture(descriptor=descriptor, fitting=fitting, **others)
+
+
+def _with_parts(flat: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 hold an se_a model as one flat record."""
+    rest = dict(flat)
+    fitting = {"ntypes": len(rest["sel"]), "layers": rest.pop("fitting")}
+    return {
+        "type_map": rest.pop("type_map"),
+        "dtype": rest.pop("dtype"),
+        "fitting": {"type": "ener", "atom_ener": rest.pop("atom_ener"), **fitting},
+        "descriptor": {"type": "se_e2_a", "layers": rest.pop("embedding"), **rest},
+    }
+
+
+def _revived(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Layer(**value)
+    return tuple(map(_revived, value)) if isinstance(value, list) else value

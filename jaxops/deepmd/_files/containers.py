@@ -1,0 +1,219 @@
+"""Read and write deepmd-kit's portable model files, .dp (HDF5) and .yaml."""
+
+import datetime
+import io
+import json
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import h5py
+import jax
+import numpy as np
+import yaml
+
+from jaxops.deepmd._errors import InputError, yaml_fault
+from jaxops.deepmd._files.checksum import check_comment, check_trailer, comment_for, with_trailer
+from jaxops.deepmd._files.conventions import backend_warning
+from jaxops.deepmd._files.deserialize import deserialize
+from jaxops.deepmd._files.kinds import kind_of
+from jaxops.deepmd._files.serialize import serialize
+from jaxops.deepmd._fittings import FITTINGS
+from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.protocols import Tree
+from jaxops.deepmd._runtime.outputs import write_atomically
+
+# Stored at the top level, the one place where deepmd-kit ignores a key that it does not know.
+FORMAT_KEY = "jaxops_format"
+FORMAT_VERSION = 2
+
+_YAML = (".yaml", ".yml")
+MODEL_SUFFIXES = (".dp", *_YAML)
+# deepmd-kit's models of this name are folders. A file is a .dp model from ``jaxops-dp --jax``.
+BORROWED_SUFFIX = ".savedmodel"
+_BACKEND_FORMATS = (".pb", ".pth", ".pt", ".pte", ".pt2", ".hlo", ".jax", ".savedmodel", ".json")
+
+
+def read_model(path: str | os.PathLike[str]) -> Model:
+    """The model in a .dp or .yaml file; `InputError` says what is wrong with any other file."""
+    suffix = Path(path).suffix.lower()
+    try:
+        if suffix in _BACKEND_FORMATS and not (suffix == BORROWED_SUFFIX and Path(path).is_file()):
+            raise InputError(
+                "this is not a .dp or .yaml model. If it is a model of one of deepmd-kit's back "
+                f"ends, convert it there with `dp convert-backend MODEL{suffix} MODEL.dp`"
+            )
+        content = _read_bytes(path)
+        tree = _parse_yaml(content) if suffix in _YAML else _parse_hdf5(content)
+        model = deserialize(tree, Path(path).parent)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except KeyError as error:
+        raise InputError(f"{path}: the model is damaged or cut short: no {error}") from error
+    except (AttributeError, IndexError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: the model is damaged or cut short: {error}") from error
+    if tree.get("backend") == "TensorFlow" and (fault := _conversion_fault(model)):
+        warnings.warn(
+            f"{path} does not give the energies of the TensorFlow model it came from: {fault}.",
+            stacklevel=3,
+        )
+    return model
+
+
+def write_model(
+    model: Model, path: str | os.PathLike[str], suffixes: tuple[str, ...] = MODEL_SUFFIXES
+) -> None:
+    """Write a .dp or .yaml file atomically."""
+    check_model_path(path, suffixes)
+    if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, model.statistics))):
+        raise InputError(f"{path} is not written: the model holds NaN or infinity")
+    warn_if_converted_wrongly(model)
+    if message := backend_warning(model):
+        warnings.warn(message, stacklevel=2)
+    is_text = Path(path).suffix in _YAML
+    write_atomically(path, _as_yaml(_with_header(model)) if is_text else to_bytes(model))
+
+
+def to_bytes(model: Model) -> bytes:
+    """The content of a .dp file."""
+    return _as_hdf5(_with_header(model))
+
+
+def from_bytes(content: bytes) -> Model:
+    """The inverse of `to_bytes`, for the same or an earlier format version."""
+    return deserialize(_parse_hdf5(content))
+
+
+def _with_header(model: Model) -> Tree:
+    return {
+        "software": "jaxops",
+        "time": str(datetime.datetime.now(datetime.UTC)),
+        FORMAT_KEY: FORMAT_VERSION,
+        **serialize(model),
+    }
+
+
+def check_model_path(
+    path: str | os.PathLike[str], suffixes: tuple[str, ...] = MODEL_SUFFIXES
+) -> None:
+    """Refuse a name that deepmd-kit, which goes by the suffix, would not open."""
+    if Path(path).suffix not in suffixes:
+        raise InputError(f"{path}: the name of a model file must end in .dp, .yaml or .yml")
+
+
+def warn_if_converted_wrongly(model: Model) -> None:
+    """Warn about layer widths with which the model would give other energies as a .pb file."""
+    if fault := _conversion_fault(model):
+        warnings.warn(
+            f"This model will give wrong energies if converted to .pb: {fault}. Convert it to "
+            ".pth instead, or train with fitting widths such as [240, 240, 240].",
+            stacklevel=2,
+        )
+
+
+def _conversion_fault(model: Model) -> str | None:
+    return kind_of(FITTINGS, model.architecture.fitting).stored.conversion_fault(model)
+
+
+def _read_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the model: {error.strerror}") from error
+
+
+def _check_header(tree: Any) -> None:
+    # In YAML, "software" follows all that matters, so a file cut anywhere before it lacks it.
+    if not isinstance(tree, dict) or "model" not in tree or "software" not in tree:
+        raise InputError("this is not a model, or is cut short: it has no 'model' or 'software'")
+    if tree.get(FORMAT_KEY, 0) > FORMAT_VERSION:
+        raise InputError(
+            f"the model has format version {tree[FORMAT_KEY]}, and this jaxops reads up to "
+            f"{FORMAT_VERSION}; upgrade jaxops"
+        )
+
+
+def _map_variables(convert: Callable[[Any], Any], node: Any, is_variable: bool = False) -> Any:
+    """A copy of the tree with `convert` applied to every array."""
+    if isinstance(node, list):
+        return [_map_variables(convert, item, is_variable) for item in node]
+    if isinstance(node, dict) and node.get("@class") != "np.ndarray":
+        return {
+            key: _map_variables(convert, value, is_variable or key == "@variables")
+            for key, value in node.items()
+        }
+    return convert(node) if is_variable and node is not None else node
+
+
+def _parse_hdf5(content: bytes) -> Tree:
+    check_trailer(content)
+    if not content.startswith(b"\x89HDF"):
+        what = "not an HDF5 file" if content else "empty"
+        raise InputError(f"this is not a .dp model: it is {what}")
+    with h5py.File(io.BytesIO(content)) as file:
+        if "json" not in file.attrs:
+            raise InputError(
+                "this HDF5 file is not a .dp model. If it is a training checkpoint, "
+                "make a model of it with `jaxops-dp freeze`"
+            )
+        tree = json.loads(file.attrs["json"])
+        _check_header(tree)
+        return _map_variables(lambda name: np.asarray(file[name][()]), tree)
+
+
+def _as_hdf5(tree: Tree) -> bytes:
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+
+        def store(array: np.ndarray) -> str:
+            name = f"variable_{len(file):04d}"
+            # Unlike the trailer, this checksum is also checked when deepmd-kit reads the file.
+            return file.create_dataset(name, data=array, fletcher32=array.ndim > 0).name
+
+        file.attrs["json"] = json.dumps(_map_variables(store, tree))
+    return with_trailer(buffer.getvalue())
+
+
+def _parse_yaml(content: bytes) -> Tree:
+    def array(stored: Any) -> np.ndarray:
+        is_array = isinstance(stored, dict)
+        return np.asarray(stored["value"], stored["dtype"]) if is_array else np.asarray(stored)
+
+    try:
+        tree = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except yaml.YAMLError as error:
+        raise InputError(
+            f"the model is not valid YAML, or is cut short: {yaml_fault(error)}"
+        ) from error
+    if _expanded_size(tree, {}) > len(content):
+        raise InputError("the YAML aliases expand to far more values than the file could hold")
+    check_comment(content, tree)
+    _check_header(tree)
+    return _map_variables(array, tree)
+
+
+def _expanded_size(node: Any, known: dict[int, int]) -> int:
+    """How many values there are with every alias written out, found without doing so."""
+    if not isinstance(node, dict | list | tuple):
+        return 0
+    if id(node) not in known:
+        children = node.values() if isinstance(node, dict) else node
+        known[id(node)] = len(node) + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
+
+
+def _as_yaml(tree: Tree) -> bytes:
+    def inline(array: np.ndarray) -> Tree:
+        return {
+            "@class": "np.ndarray",
+            "@is_variable": True,
+            "@version": 1,
+            "dtype": array.dtype.name,
+            "value": array.tolist(),
+        }
+
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    plain = _map_variables(inline, tree)
+    return comment_for(plain) + yaml.dump(plain, Dumper=dumper, encoding="utf-8", sort_keys=True)

@@ -1,0 +1,1 @@
+"""What any long job needs: safe writes, the cache of compiled programs, and JAX's settings."""
