@@ -15,7 +15,7 @@ from benchmarks.deepmd_jobs import ROOT
 from benchmarks.deepmd_worker import load_supercells
 from jaxops.deepmd import DeepPot, calc_model_devi
 from jaxops.deepmd._files.containers import read_model, write_model
-from jaxops.deepmd._runtime.allocator import keep_freed_memory
+from jaxops.deepmd._runtime.settings import keep_freed_memory
 
 DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared/deepmd"), "The reference data.")
 

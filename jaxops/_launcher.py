@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run ``jaxops-dp`` and return its exit status."""
     try:
         from jaxops.deepmd._cli import run
-        from jaxops.deepmd._runtime.allocator import keep_freed_memory
+        from jaxops.deepmd._runtime.settings import keep_freed_memory
 
         if arguments is None:  # The process is the command's own.
             keep_freed_memory()

@@ -66,11 +66,10 @@ def train(
     """
     # optax is slow to import, and inference has no need of it.
     from jaxops.deepmd._training import job
-    from jaxops.deepmd._training.adoption import implied_keys
     from jaxops.deepmd._training.curve_reader import read_curve
     from jaxops.deepmd._training.devices import Devices
+    from jaxops.deepmd._training.origin import Source, implied_keys
     from jaxops.deepmd._training.run_files import named_paths
-    from jaxops.deepmd._training.source import Source
 
     resumed, initial, tuned = (Path(x) if x else None for x in (restart, init_model, finetune))
     source = Source(resumed, initial, tuned, use_pretrain_script, model_branch)

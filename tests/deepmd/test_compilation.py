@@ -10,8 +10,8 @@ import pytest
 
 from jaxops.deepmd._cli import accuracy
 from jaxops.deepmd._cli.messages import report_fault
-from jaxops.deepmd._runtime import compilation as _compilation
-from jaxops.deepmd._runtime.compilation import announced_compilations, compilation_cache
+from jaxops.deepmd._runtime import settings as _compilation
+from jaxops.deepmd._runtime.settings import announced_compilations, compilation_cache
 from tests.compiling import warnings_are_errors
 from tests.deepmd.training_runs import command
 

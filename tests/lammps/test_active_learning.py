@@ -8,7 +8,7 @@ import ase.io
 import numpy as np
 import pytest
 
-from jaxops.deepmd._runtime.compilation import cache_folder
+from jaxops.deepmd._runtime.settings import cache_folder
 from tests.checkout import ROOT
 from tests.lammps.jobs import ENVIRONMENT, needs_lammps
 from tests.notebooks import WITH_LAMMPS, assert_runs_and_plots

@@ -12,7 +12,7 @@ from jaxops.deepmd._cli.messages import (
     messages_on_stderr,
     report_fault,
 )
-from jaxops.deepmd._runtime.compilation import announced_compilations, compilation_cache
+from jaxops.deepmd._runtime.settings import announced_compilations, compilation_cache
 
 
 def run(arguments: Sequence[str] | None = None) -> int:

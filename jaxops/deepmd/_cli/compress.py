@@ -6,8 +6,7 @@ from pathlib import Path
 from jaxops.deepmd._cli.backend_names import frozen_name, model_suffixes
 from jaxops.deepmd._cli.messages import log
 from jaxops.deepmd._files.containers import check_model_path, read_model, write_model
-from jaxops.deepmd._runtime.backups import Backup
-from jaxops.deepmd._runtime.outputs import check_distinct
+from jaxops.deepmd._runtime.outputs import Backup, check_distinct
 
 
 def paths(options: Namespace) -> tuple[Path, Path]:

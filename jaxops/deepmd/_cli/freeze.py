@@ -8,8 +8,7 @@ from jaxops.deepmd._cli.backend_names import found_checkpoint, frozen_name, mode
 from jaxops.deepmd._cli.messages import log
 from jaxops.deepmd._files.checkpoint import checkpoint_file, read_checkpoint
 from jaxops.deepmd._files.containers import check_model_path, write_model
-from jaxops.deepmd._runtime.backups import Backup
-from jaxops.deepmd._runtime.outputs import check_distinct
+from jaxops.deepmd._runtime.outputs import Backup, check_distinct
 
 
 def paths(options: Namespace) -> tuple[Path, Path]:

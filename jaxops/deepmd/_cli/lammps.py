@@ -10,8 +10,7 @@ from jaxops.deepmd._inference.arguments import as_parameters
 from jaxops.deepmd._inference.model_devi import check_alike
 from jaxops.deepmd._lammps.script import DEVIATION_LINES, pair_lines
 from jaxops.deepmd._lammps.stored import to_pickle
-from jaxops.deepmd._runtime.backups import Backup
-from jaxops.deepmd._runtime.outputs import check_distinct, check_writable, write_atomically
+from jaxops.deepmd._runtime.outputs import Backup, check_distinct, check_writable, write_atomically
 
 
 def run(options: Namespace) -> int:

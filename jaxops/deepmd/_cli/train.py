@@ -15,15 +15,13 @@ from jaxops.deepmd._cli import backend_names
 from jaxops.deepmd._cli.messages import FAULTS, is_out_of_memory, log, report_fault
 from jaxops.deepmd._config import TrainingInput, read_input
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._runtime.outputs import check_distinct
+from jaxops.deepmd._runtime.outputs import check_distinct, exclusive
 from jaxops.deepmd._runtime.settings import own_settings
-from jaxops.deepmd._training.adoption import implied_keys
 from jaxops.deepmd._training.devices import Devices, connect_processes
 from jaxops.deepmd._training.interrupts import fatal_interrupts
 from jaxops.deepmd._training.job import train
-from jaxops.deepmd._training.locks import exclusive
+from jaxops.deepmd._training.origin import Source, implied_keys
 from jaxops.deepmd._training.run_files import named_paths
-from jaxops.deepmd._training.source import Source
 
 
 def run(options: Namespace) -> int:

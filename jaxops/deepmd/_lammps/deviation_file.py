@@ -13,8 +13,7 @@ from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference import deviation
 from jaxops.deepmd._lammps.instance import Instance
 from jaxops.deepmd._lammps.script import DEVIATION_FUNCTION
-from jaxops.deepmd._runtime.backups import Backup
-from jaxops.deepmd._runtime.outputs import check_writable, write_text
+from jaxops.deepmd._runtime.outputs import Backup, check_writable, write_text
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ import jax
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._lammps import ranks
 from jaxops.deepmd._lammps.locks import is_first_to_claim, one_compiles
-from jaxops.deepmd._runtime.allocator import keep_freed_memory
-from jaxops.deepmd._runtime.compilation import (
+from jaxops.deepmd._runtime.settings import (
     announced_compilations,
     cache_folder,
     compilation_cache,
+    keep_freed_memory,
 )
 
 _log = logging.getLogger("jaxops.deepmd")

@@ -1,13 +1,19 @@
-"""Writing files without losing any: checks beforehand, whole replacements, and growing text."""
+"""Writing files without losing any: checks, locks, whole replacements and backups."""
 
 import contextlib
+import itertools
+import logging
 import os
 import secrets
+import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 from jaxops.deepmd._errors import InputError
+
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -82,3 +88,95 @@ def write_text(path: Path, text: str, append: bool) -> None:
         with contextlib.suppress(OSError):
             os.truncate(path, size)  # Half a number would read as another number.
         raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+class Backup:
+    """One command's folder ``backup-N``, which is made beside a file only if that needs keeping."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Path, Path] = {}
+
+    def keep(self, *paths: Path) -> None:
+        """Copy those of the files that exist, each whole or not at all."""
+        files = [path for path in paths if path.is_file()]
+        for path in files:
+            try:
+                _copy(path, self._folder_for(path))
+            except OSError as error:
+                folder = self._folders.get(path.parent, "a backup folder")
+                raise InputError(
+                    f"cannot keep a copy of {path} in {folder}: {error.strerror}. "
+                    "It is unchanged; move it away to go on"
+                ) from error
+        for parent, group in itertools.groupby(files, lambda path: path.parent):
+            names = ", ".join(path.name for path in group)
+            _log.info("kept the earlier %s in %s", names, self._folders[parent])
+
+    def _folder_for(self, path: Path) -> Path:
+        folder = self._folders.get(path.parent)
+        if folder is None or not folder.is_dir() or (folder / path.name).exists():
+            folder = self._folders[path.parent] = _new_folder(path.parent)
+        return folder
+
+
+def _copy(path: Path, folder: Path) -> None:
+    try:
+        with replacing(folder / path.name) as copy:
+            shutil.copy2(path, copy.name)
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # This removes it only if it is empty.
+
+
+def _new_folder(parent: Path) -> Path:
+    """Making it is what claims its name, against a command that runs at the same time."""
+    number = 1
+    while True:
+        folder = parent / f"backup-{number}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            number += 1
+        else:
+            return folder
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: float = 0) -> Iterator[bool]:
+    """Hold the name `path`, and give False if another still holds it after `wait` seconds.
+
+    The system releases a lock when its process ends in any way, so one that is left over on disk
+    holds nothing up.
+    """
+    import filelock  # It is slow to import, and inference has no need of it.
+
+    # The file itself cannot carry the lock, because each save replaces it.
+    name = path.with_name(f".{path.name[:200]}.lock")
+    is_ours = True
+    with contextlib.ExitStack() as held:
+        try:
+            # A soft lock would outlive a killed run, and bar the job's restart on another machine.
+            held.enter_context(filelock.FileLock(name, wait, fallback_to_soft=False))
+            held.callback(_remove, name)
+        except filelock.Timeout:
+            is_ours = False
+        except OSError as error:  # Some cluster file systems are mounted without locks.
+            warnings.warn(
+                f"cannot lock {name} ({error.strerror}), so a second run here would go unnoticed",
+                stacklevel=1,
+            )
+        yield is_ours
+
+
+@contextlib.contextmanager
+def exclusive(path: Path, refusal: str) -> Iterator[None]:
+    """Hold the name `path`, or raise `refusal` if another run holds it."""
+    with locked(path) as is_ours:
+        if not is_ours:
+            raise InputError(refusal)
+        yield
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

@@ -3,15 +3,24 @@
 import contextlib
 import json
 import logging
+import math
 import shlex
 import warnings
 import zlib
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
 
-from jaxops.deepmd._config import TrainingInput
+from jaxops.deepmd._config import (
+    LearningRateInput,
+    LossInput,
+    ModelInput,
+    OptimizerInput,
+    TrainingInput,
+)
 from jaxops.deepmd._data import TrainingData, load_data
 from jaxops.deepmd._engine.parameters import check_parameters
 from jaxops.deepmd._engine.survey import Survey, combined, survey_each
@@ -20,17 +29,17 @@ from jaxops.deepmd._files.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._files.containers import warn_if_converted_wrongly, write_model
 from jaxops.deepmd._models.architecture import Architecture
 from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._runtime.backups import Backup
-from jaxops.deepmd._runtime.compilation import announced_compilations
-from jaxops.deepmd._training import adoption, earlier_run, finetuning, origin, short_range
+from jaxops.deepmd._runtime.outputs import Backup
+from jaxops.deepmd._runtime.settings import announced_compilations
+from jaxops.deepmd._training import origin
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
+from jaxops.deepmd._training.embedding import first_edges
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.interrupts import deferred_interrupts
 from jaxops.deepmd._training.loop import Loop
-from jaxops.deepmd._training.memory import check_model_fits
-from jaxops.deepmd._training.run_files import claimed_outputs
-from jaxops.deepmd._training.schedule import steps_of_epochs
-from jaxops.deepmd._training.source import Source
+from jaxops.deepmd._training.origin import Source
+from jaxops.deepmd._training.run_files import claimed_outputs, set_aside
+from jaxops.deepmd._training.schedule import fitted_period, learning_rate, steps_of_epochs
 
 _log = logging.getLogger(__name__)
 
@@ -52,9 +61,9 @@ def train(
         run, loop = config.training, Loop(config, start, feed, devices)
         del start  # The devices have their own copy.
         with contextlib.closing(feed), deferred_interrupts() as stop:
-            set_aside = earlier_run.set_aside(config, source.restart, loop.trainer.step, backup)
+            cleared = set_aside(config, source.restart, loop.trainer.step, backup)
             # Saving at once lets a run that is killed early restart, and not from another's file.
-            with set_aside if devices.writes_files else contextlib.nullcontext():
+            with cleared if devices.writes_files else contextlib.nullcontext():
                 loop.save()
             loop.run(stop)
             step = loop.trainer.step
@@ -76,14 +85,12 @@ def _read_source(
     if (path := source.path) is None:
         return config, None, None
     resumed = read_checkpoint(path) if source.restart else None
-    model = resumed.model if resumed else adoption.read_model_or_checkpoint(path)
+    model = resumed.model if resumed else origin.read_model_or_checkpoint(path)
     if source.finetune and config.model.type_map:
-        model = finetuning.with_type_map(
-            model, config.model.type_map, path, config.training.seed or 0
-        )
+        model = origin.with_type_map(model, config.model.type_map, path, config.training.seed or 0)
     if source.use_pretrain_script:
-        config = replace(config, model=adoption.with_stored_sections(config.model, model))
-    adoption.check_described(config.model, model, path, source)
+        config = replace(config, model=origin.with_stored_sections(config.model, model))
+    origin.check_described(config.model, model, path, source)
     return config, model, resumed
 
 
@@ -116,8 +123,8 @@ def _prepare(
         model = origin.fresh_model(config, data, combined(training), devices.writes_files)
     else:
         model = origin.inherited_model(config, data, combined(training), model, source, exact)
-    short_range.check_table_covers(model, systems, surveys)
-    start = origin.starting_point(config, data, combined(training), model, resumed, exact)
+    origin.check_table_covers(model, systems, surveys)
+    start = _starting_point(config, data, combined(training), model, resumed, exact)
     feed = Feed(data, training, validation, model, devices)
 
     model.architecture.warn_if_truncated(combined(surveys).neighbors)
@@ -163,3 +170,100 @@ def _describe(data: TrainingData, architecture: Architecture, step: int, devices
     names = ("all types",) if architecture.descriptor.mixes_types else architecture.type_map
     slots = ", ".join(map("{} {}".format, names, architecture.descriptor.sel))
     _log.info("sel: %s; %s on %s, from step %d", slots, architecture.dtype, devices, step)
+
+
+_STATE_COPIES = 3  # The weights, and Adam's two moments.
+
+
+def check_model_fits(section: ModelInput, ntypes: int, dtype: str, devices: Devices) -> None:
+    """Ask the system for the least memory that training will need, and give it back untouched."""
+    # While a checkpoint is saved, the host holds the state as arrays and as the file's bytes.
+    holders = 2 + sum(device.platform == "cpu" for device in devices.mesh.local_devices)
+    weights = section.count_weights(ntypes)
+    size = weights * np.dtype(dtype).itemsize * _STATE_COPIES * holders
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        raise InputError(
+            f"out of memory: model.fitting_net.neuron {list(section.fitting.neuron)} and "
+            f"model.descriptor.neuron {list(section.descriptor.neuron)} give {weights:,} weights "
+            f"for {ntypes} types. Training them takes at least {size / 2**30:.1f} GiB, which this "
+            "machine or its ulimit does not allow; use narrower nets"
+        ) from None
+
+
+def decisive_settings(config: TrainingInput, data: TrainingData) -> dict[str, Any]:
+    stream = data.training
+    sizes = [(s.natoms, [frame_set.nframes for frame_set in s.sets]) for s in stream.systems]
+    sampling = json.dumps([sizes, stream.batch_sizes, stream.probabilities.round(12).tolist()])
+    checksum = zlib.crc32(sampling.encode())
+    if stream.draws_per_batch > 1:
+        checksum = zlib.crc32(str(stream.draws_per_batch).encode(), checksum)
+    for frame_set in (frame_set for system in stream.systems for frame_set in system.sets):
+        if (frame_set.copies != 1).any():  # Earlier releases took every frame once.
+            checksum = zlib.crc32(frame_set.copies.astype("<i8").tobytes(), checksum)
+    return {
+        "learning_rate": asdict(config.learning_rate),
+        "loss": asdict(config.loss),
+        "optimizer": asdict(config.optimizer),
+        "numb_steps": config.training.numb_steps,
+        "seed": config.training.seed,
+        "training_data": checksum,
+    }
+
+
+def warn_of_changes(resumed: Checkpoint, config: TrainingInput, settings: dict[str, Any]) -> None:
+    """Say in what the rest of the run will differ from the one that wrote the checkpoint."""
+    rate = config.learning_rate
+    # An earlier release could not record the keys that it did not know.
+    defaults: dict[str, Any] = {
+        "learning_rate": LearningRateInput(decay_rate_sets_stop_lr=rate.decay_rate_sets_stop_lr),
+        "loss": LossInput(),
+        "optimizer": OptimizerInput(),
+    }
+    earlier = dict(resumed.settings)
+    for key, section in defaults.items():
+        earlier[key] = asdict(section) | earlier.get(key, {})
+    if changed := [key for key in settings if settings[key] != earlier.get(key)]:
+        warnings.warn(
+            f"these differ from the run that wrote the checkpoint, and apply from step "
+            f"{resumed.step} on: {', '.join(changed)}",
+            stacklevel=1,
+        )
+    is_from_0_1_0 = "decay_rate_sets_stop_lr" not in resumed.settings.get("learning_rate", {})
+    if is_from_0_1_0 and rate.decay_rate is not None:
+        _warn_if_schedule_was_corrected(rate, config.training.numb_steps, resumed.step)
+
+
+def _warn_if_schedule_was_corrected(rate: LearningRateInput, total: int, step: int) -> None:
+    """Release 0.1.0 shortened the period of a ``decay_rate`` too, and never let it set stop_lr."""
+    old = replace(rate, decay_steps=fitted_period(rate, total), decay_rate_sets_stop_lr=False)
+    before, now = (learning_rate(settings, total, total) for settings in (old, rate))
+    if not math.isclose(before, now, rel_tol=1e-9):
+        warnings.warn(
+            f"jaxops 0.1.0 wrote the checkpoint, and applied decay_rate wrongly. From step {step} "
+            f"on, the learning rate is deepmd-kit's, and ends at {now:.2e} instead of {before:.2e}",
+            stacklevel=1,
+        )
+
+
+def _starting_point(
+    config: TrainingInput,
+    data: TrainingData,
+    survey: Survey,
+    model: Model,
+    resumed: Checkpoint | None,
+    exact: bool,
+) -> Checkpoint:
+    """The checkpoint that the run goes on from. Without `resumed`, that of step 0."""
+    closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
+    model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
+    settings = decisive_settings(config, data)
+    edges = None if exact else resumed.edges if resumed else first_edges(model)
+    if resumed is None:
+        zeros = jax.tree.map(np.zeros_like, model.params)
+        return Checkpoint(0, model, zeros, zeros, edges, settings)
+    if edges is None and not exact and model.architecture.descriptor.embedding_count:
+        _log.info("using the direct embedding, as the run that wrote the checkpoint did")
+    warn_of_changes(resumed, config, settings)
+    return replace(resumed, model=model, edges=edges, settings=settings)

@@ -1,31 +1,83 @@
-"""The state that a run starts from: a new model's, an existing one's, or a checkpoint."""
+"""The model that a run starts from: a new one, or an existing one made to suit the input."""
 
 import functools
+import json
 import logging
 import math
-from dataclasses import replace
+import operator
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, cast
 
-import jax
 import numpy as np
 
-from jaxops.deepmd._config import TrainingInput
-from jaxops.deepmd._data import TrainingData
+from jaxops.deepmd._config import ModelInput, TrainingInput
+from jaxops.deepmd._config.reader import Implied, read_model_section
+from jaxops.deepmd._data import BatchStream, System, TrainingData
+from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._engine.survey import Survey
-from jaxops.deepmd._files.checkpoint import Checkpoint
-from jaxops.deepmd._models.model import Model, new_params
-from jaxops.deepmd._training import finetuning, short_range
-from jaxops.deepmd._training.adoption import adopted_model
-from jaxops.deepmd._training.bias import Mode
-from jaxops.deepmd._training.changes import decisive_settings, warn_of_changes
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._files.checkpoint import (
+    checkpoint_file,
+    is_checkpoint,
+    read_checkpoint,
+)
+from jaxops.deepmd._files.containers import read_model
+from jaxops.deepmd._files.kinds import kind_of
+from jaxops.deepmd._fittings import FITTINGS
+from jaxops.deepmd._inference.batches import Batcher
+from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
+from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Model, as_dtype, new_params
+from jaxops.deepmd._models.pair_table import load_pair_table
+from jaxops.deepmd._models.pairs import distinct_pairs, renumbered_pairs
+from jaxops.deepmd._models.protocols import Fitting, MixingDescriptor
+from jaxops.deepmd._runtime.settings import own_settings
+from jaxops.deepmd._training.bias import Mode, describe_change, fit_bias, with_bias
 from jaxops.deepmd._training.devices import shared_random_seed
-from jaxops.deepmd._training.embedding import first_edges
 from jaxops.deepmd._training.larger_sel import with_larger_sel
-from jaxops.deepmd._training.source import Source
-from jaxops.deepmd._training.stat_file import cached_sample
-from jaxops.deepmd._training.statistics import sample_data, sample_parameters
+from jaxops.deepmd._training.statistics import cached_sample, sample_data, sample_parameters
 
 _log = logging.getLogger(__name__)
+
+_NEW_FITTING = "RANDOM"
+
+
+@dataclass(frozen=True)
+class Source:
+    """At most one of the three paths is given. With none, the run makes a new model."""
+
+    restart: Path | None = None
+    init_model: Path | None = None
+    finetune: Path | None = None
+    use_pretrain_script: bool = False
+    model_branch: str | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("restart", "init_model", "finetune") if getattr(self, name)]
+        if len(given) > 1:
+            raise InputError(f"train takes {given[0]} or {given[1]}, but both were given")
+        if self.use_pretrain_script and not given:
+            raise InputError(
+                "--use-pretrain-script needs a model: give --finetune, --init-model or --restart"
+            )
+        if self.model_branch and self.model_branch != _NEW_FITTING:
+            raise InputError(
+                f"--model-branch is {self.model_branch!r}, but the only branch is {_NEW_FITTING}, "
+                "a new fitting net: multi-task models are not supported"
+            )
+        if self.model_branch and not self.finetune:
+            raise InputError("--model-branch applies only to --finetune")
+
+    @property
+    def path(self) -> Path | None:
+        return self.restart or self.init_model or self.finetune
+
+    @property
+    def has_new_fitting(self) -> bool:
+        return self.model_branch == _NEW_FITTING
 
 
 def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey, writes: bool) -> Model:
@@ -43,9 +95,7 @@ def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey, write
     params = new_params(architecture, *_seeds(config))
     statistics = architecture.descriptor.statistics(sample.sums) | {"bias": sample.bias}
     statistics |= sample_parameters(architecture.fitting, section, data.training)
-    return short_range.with_table(
-        Model(architecture, params, statistics, section.as_json()), section
-    )
+    return with_table(Model(architecture, params, statistics, section.as_json()), section)
 
 
 def inherited_model(
@@ -59,20 +109,20 @@ def inherited_model(
     """An existing model, which has passed `check_described`, made ready for this run."""
     earlier, type_map = model.architecture.descriptor, model.architecture.type_map
     if source.restart:
-        section = short_range.with_stored_keys(config.model, model)
+        section = with_stored_keys(config.model, model)
         return adopted_model(section.completed(type_map, earlier), model)
     descriptor = config.model.descriptor.with_sel_from(earlier, survey.neighbors)
     section = replace(config.model, type_map=type_map, descriptor=descriptor)
     section = section.completed(type_map, earlier)
     wanted = section.architecture()
-    model = short_range.with_table(model, section)
+    model = with_table(model, section)
     if source.finetune:
-        model = finetuning.with_measured_new_types(model, config, data.training)
+        model = with_measured_new_types(model, config, data.training)
     if source.has_new_fitting:
         a = replace(model.architecture, descriptor=wanted.descriptor, dtype=wanted.dtype)
         grown = wanted.descriptor.grown_from(earlier, model.statistics)[0]
         model = replace(model, architecture=a, statistics=grown)
-        model = finetuning.with_new_fitting(model, wanted.fitting, _seeds(config)[1])
+        model = with_new_fitting(model, wanted.fitting, _seeds(config)[1])
         measured = sample_parameters(wanted.fitting, section, data.training)
         model = replace(model, statistics=model.statistics | measured)
     elif wanted.descriptor.sel != earlier.sel:
@@ -80,8 +130,8 @@ def inherited_model(
     model = adopted_model(section, model)
     if source.finetune:
         mode: Mode = "set" if source.has_new_fitting else "change"
-        model = finetuning.with_fitted_bias(model, section, data.training, mode, exact)
-    return short_range.with_shift(model, section)
+        model = with_fitted_bias(model, section, data.training, mode, exact)
+    return with_shift(model, section)
 
 
 def _seeds(config: TrainingInput) -> list[int]:
@@ -91,23 +141,239 @@ def _seeds(config: TrainingInput) -> list[int]:
     return [seed if part.seed is None else part.seed for part in parts]
 
 
-def starting_point(
-    config: TrainingInput,
-    data: TrainingData,
-    survey: Survey,
-    model: Model,
-    resumed: Checkpoint | None,
-    exact: bool,
-) -> Checkpoint:
-    """The checkpoint that the run goes on from. Without `resumed`, that of step 0."""
-    closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
-    model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
-    settings = decisive_settings(config, data)
-    edges = None if exact else resumed.edges if resumed else first_edges(model)
-    if resumed is None:
-        zeros = jax.tree.map(np.zeros_like, model.params)
-        return Checkpoint(0, model, zeros, zeros, edges, settings)
-    if edges is None and not exact and model.architecture.descriptor.embedding_count:
-        _log.info("using the direct embedding, as the run that wrote the checkpoint did")
-    warn_of_changes(resumed, config, settings)
-    return replace(resumed, model=model, edges=edges, settings=settings)
+_SWITCH = "the switch to use_srtab"
+_OWN_KEYS = ("trainable", "seed", "rcond")
+
+
+def read_model_or_checkpoint(path: Path) -> Model:
+    path = checkpoint_file(path)
+    return read_checkpoint(path).model if is_checkpoint(path) else read_model(path)
+
+
+@own_settings()
+def implied_keys(source: Source) -> Implied:
+    """What the input's sel and trainable depend on, if it leaves the rest to the model."""
+    if not (source.use_pretrain_script and source.path):
+        return {}
+    stored = _stored_sections(read_model_or_checkpoint(source.path))
+    return {
+        "descriptor": {"type": stored["descriptor"]["type"]},
+        "fitting_net": {"neuron": tuple(stored["fitting_net"]["neuron"])},
+    }
+
+
+def with_stored_sections(section: ModelInput, model: Model) -> ModelInput:
+    """The model's descriptor and fitting, but for the input's say on how they train and on sel."""
+    stored, given = _stored_sections(model), section.as_json()
+    sel = given["descriptor"]["sel"]
+    if isinstance(sel, str) or _holds(sel, model.architecture.descriptor.sel):
+        stored["descriptor"]["sel"] = sel
+    for name, settings in stored.items():
+        given[name] = settings | {key: given[name][key] for key in _OWN_KEYS if key in given[name]}
+    return read_model_section(given)
+
+
+def check_described(section: ModelInput, model: Model, path: Path, source: Source) -> None:
+    """Refuse an input that describes another model.
+
+    Unless it is a restart, the input may choose the precision, what trains, a larger sel and a
+    short-range table. It may not drop such a table.
+    """
+    stored = model.architecture
+    type_map = section.type_map or stored.type_map
+    _require_same([("type_map", type_map, stored.type_map)], path)
+    kinds = [
+        kind_of(DESCRIPTORS, d).names[0]
+        for d in (section.parts(stored.ntypes)[0], stored.descriptor)
+    ]
+    _require_same([("descriptor.type", kinds[0], kinds[1])], path)
+    wanted = section.completed(type_map, stored.descriptor).architecture()
+    ours, theirs = _by_input_key(wanted), _by_input_key(stored)
+    if stored.short_range and not wanted.short_range:
+        needed = {
+            "use_srtab": model.model_def_script.get("use_srtab"),
+            **asdict(stored.short_range),
+        }
+        raise InputError(
+            f"{path} has a short-range table, which cannot be dropped; give the input's model "
+            f"section {json.dumps(needed)[1:-1]}"
+        )
+    ignored = set()
+    if not source.restart:
+        ignored = {"precision", "descriptor.trainable", "fitting_net.trainable", _SWITCH}
+        if _holds(wanted.descriptor.sel, stored.descriptor.sel):
+            ignored.add("descriptor.sel")
+    if source.has_new_fitting:
+        ignored.update(key for key in ours if key.startswith("fitting_net."))
+    else:
+        _warn_if_atom_ener_is_missed(model, path)
+    _require_same([(key, ours[key], theirs.get(key)) for key in ours if key not in ignored], path)
+
+
+def adopted_model(section: ModelInput, model: Model) -> Model:
+    """The model as a completed section with the same ``sel`` describes it."""
+    wanted = section.architecture()
+    params = as_dtype(model.params, wanted.dtype)
+    return replace(model, architecture=wanted, params=params, model_def_script=section.as_json())
+
+
+def _stored_sections(model: Model) -> dict[str, dict[str, Any]]:
+    a = model.architecture
+    return {
+        "descriptor": kind_of(DESCRIPTORS, a.descriptor).stored.settings(model),
+        "fitting_net": kind_of(FITTINGS, a.fitting).stored.settings(model),
+    }
+
+
+def _holds(sel: Sequence[int], earlier: Sequence[int]) -> bool:
+    """Whether `sel` has a slot for every neighbour that an earlier one has."""
+    return len(sel) == len(earlier) and all(map(operator.ge, sel, earlier))
+
+
+def _warn_if_atom_ener_is_missed(model: Model, source: Path) -> None:
+    """deepmd-kit and release 0.1.0 reach ``atom_ener`` only with ``set_davg_zero``."""
+    a = model.architecture
+    for name, wanted, energy in zip(a.type_map, a.fitting.atom_ener, model.bias, strict=False):
+        if wanted is not None and not math.isclose(energy, wanted, abs_tol=1e-6):
+            warnings.warn(
+                f"in {source}, an isolated {name} atom has {energy:.9g} eV and not its atom_ener "
+                f"of {wanted:.9g}, and training holds it there; only a new model would differ",
+                stacklevel=1,
+            )
+
+
+def _by_input_key(a: Architecture) -> dict[str, Any]:
+    parts = {"descriptor": a.descriptor.by_input_key(), "fitting_net": a.fitting.by_input_key()}
+    settings = {f"{name}.{key}": x for name, part in parts.items() for key, x in part.items()}
+    return settings | {
+        "precision": a.dtype,
+        _SWITCH: a.short_range and asdict(a.short_range),
+        "pair_exclude_types": distinct_pairs(a.pair_exclude_types),
+        "atom_exclude_types": sorted(set(a.atom_exclude_types)),
+    }
+
+
+def _require_same(comparisons: list[tuple[str, Any, Any]], source: Path) -> None:
+    for key, ours, theirs in comparisons:
+        if ours != theirs:
+            raise InputError(
+                f"the input describes another model than {source}: "
+                f"{key} is {json.dumps(ours)} in the input, but {json.dumps(theirs)} there"
+                + "; sel can only grow, with --init-model or --finetune"
+                * (key == "descriptor.sel")
+            )
+
+
+def with_type_map(model: Model, type_map: tuple[str, ...], source: Path, seed: int) -> Model:
+    """The model for the input's types. What it knows of a type goes with the type's name."""
+    a = model.architecture
+    if type_map == a.type_map:
+        return model
+    if not a.descriptor.mixes_types:
+        raise InputError(
+            f"model.type_map is {list(type_map)} in the input, but {list(a.type_map)} in {source}, "
+            "whose descriptor has a net for each type and so cannot change them. Keep its type "
+            "map: the data need not hold every type"
+        )
+    earlier = np.array([a.type_map.index(name) if name in a.type_map else -1 for name in type_map])
+    if new := [name for name in type_map if name not in a.type_map]:
+        _log.info("new types, which %s does not know: %s", source, ", ".join(new))
+    descriptor, params, statistics = cast(MixingDescriptor, a.descriptor).with_types(
+        earlier, model.params, model.statistics, seed
+    )
+    for name in statistics.keys() & {"bias", "table_shift"}:
+        statistics[name] = np.append(statistics[name], 0)[earlier]
+    fitting = a.fitting.with_types(earlier)
+    architecture = replace(
+        a,
+        type_map=type_map,
+        descriptor=descriptor,
+        fitting=fitting,
+        pair_exclude_types=renumbered_pairs(a.pair_exclude_types, earlier),
+        atom_exclude_types=tuple(np.flatnonzero(np.isin(earlier, a.atom_exclude_types)).tolist()),
+    )
+    return replace(model, architecture=architecture, params=params, statistics=statistics)
+
+
+def with_measured_new_types(model: Model, config: TrainingInput, stream: BatchStream) -> Model:
+    """Fill in the statistics that `with_type_map` left open."""
+    a, statistics = model.architecture, dict(model.statistics)
+    if any(np.isnan(array).any() for array in statistics.values()):
+        for name, measured in a.descriptor.statistics(sample_data(a, config, stream).sums).items():
+            statistics[name] = np.where(np.isnan(statistics[name]), measured, statistics[name])
+    return replace(model, statistics=statistics)
+
+
+def with_new_fitting(model: Model, fitting: Fitting, seed: int) -> Model:
+    """The trained descriptor under an untrained fitting, with the bias that ``atom_ener`` asks."""
+    a = replace(model.architecture, fitting=fitting)
+    kept = {key: model.params[key] for key in a.descriptor.trainable()}
+    bias = model.bias.copy()
+    bias[list(a.pinned_types)] = [energy for energy in fitting.atom_ener if energy is not None]
+    return with_bias(replace(model, architecture=a, params=new_params(a, 0, seed) | kept), bias)
+
+
+def with_fitted_bias(
+    model: Model, section: ModelInput, stream: BatchStream, mode: Mode, exact: bool
+) -> Model:
+    """Fit the bias on the batches from which a new model takes its statistics."""
+    systems = range(len(stream.systems))
+    sample = (part for index in systems for part in stream.sample(index, section.data_stat_nbatch))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The job checks sel.
+        fit = fit_bias(model, sample, mode, section.fitting.rcond, exact=exact)
+    if not len(fit.counts):
+        _log.info("the training data has no energies, so the energy bias stays as it is")
+        return model
+    _log.info("%s", describe_change(model, fit.model))
+    return fit.model
+
+
+def with_table(model: Model, section: ModelInput) -> Model:
+    """The model with the table that the input names, if it names one."""
+    if section.use_srtab is None or (mixing := section.short_range()) is None:
+        return model
+    a = replace(model.architecture, short_range=mixing)
+    table = load_pair_table(section.use_srtab, a.type_map, a.ntypes, a.rcut, mixing.sw_rmax)
+    earlier, rows = model.model_def_script.get("type_map"), table["pair_table"]
+    is_reordered = earlier and tuple(earlier) != a.type_map and np.ptp(rows[:, 1:], axis=1).any()
+    if is_reordered and np.array_equal(rows, model.statistics.get("pair_table", ())):
+        raise InputError(
+            f"{section.use_srtab} is the model's table for the types {earlier}, but "
+            f"model.type_map is {list(a.type_map)}; put its columns in the new order"
+        )
+    return with_shift(replace(model, architecture=a, statistics=model.statistics | table), section)
+
+
+def with_shift(model: Model, section: ModelInput) -> Model:
+    """The table's term with or without the present energy bias, as ``srtab_add_bias`` asks."""
+    if not model.architecture.short_range:
+        return model
+    shift = model.bias * (not section.srtab_add_bias)
+    return replace(model, statistics=model.statistics | {"table_shift": shift})
+
+
+def with_stored_keys(section: ModelInput, resumed: Model) -> ModelInput:
+    """A restart goes on with the checkpoint's table, whatever the input now says."""
+    if not resumed.architecture.short_range:
+        return section
+    stored = {key: resumed.model_def_script[key] for key in ("use_srtab", "srtab_add_bias")}
+    for key, value in stored.items():
+        if getattr(section, key) != value:
+            warnings.warn(
+                f"model.{key} is {getattr(section, key)!r}, but a restart keeps the checkpoint's "
+                f"{value!r}; use --init-model to change it",
+                stacklevel=1,
+            )
+    return replace(section, **stored)
+
+
+def check_table_covers(model: Model, systems: Sequence[System], surveys: Sequence[Survey]) -> None:
+    """Run the model where a pair may lie below the table's start, which names any such frame."""
+    if not model.architecture.short_range:
+        return
+    start = model.statistics["pair_table"][0, 0]
+    if suspects := [x for x, own in zip(systems, surveys, strict=True) if own.min_distance < start]:
+        evaluators, batcher = [Evaluator(model, exact=True)], Batcher(model.architecture)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The job checks sel.
+            for frames in (frames for system in suspects for frames in system.chunks()):
+                evaluate_frames(evaluators, batcher, frames, atom_virial=False)

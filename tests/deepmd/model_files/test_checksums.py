@@ -10,7 +10,7 @@ import yaml
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._files.checkpoint import Checkpoint, read_checkpoint, save_checkpoint
 from jaxops.deepmd._files.containers import read_model, write_model
-from jaxops.deepmd._training.adoption import read_model_or_checkpoint
+from jaxops.deepmd._training.origin import read_model_or_checkpoint
 from tests.deepmd.model_by_hand import random_model, with_parts
 from tests.deepmd.potentials import edit
 from tests.deepmd.training_runs import flat
