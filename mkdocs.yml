@@ -10,6 +10,7 @@ nav:
   - deepmd.md
   - deepmd-models.md
   - deepmd-input.md
+  - deepmd-data.md
   - deepmd-inference.md
   - lammps.md
   - active-learning.md

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from ase import Atoms
@@ -12,10 +12,9 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from jaxops._neighbors.checks import name_atoms
 from jaxops.deepmd._config import LabelKeys
 from jaxops.deepmd._data.ase_files import NUMBERED_TYPES
-from jaxops.deepmd._data.frames import ALL_LABELS, PARAMETERS
+from jaxops.deepmd._data.frames import ALL_LABELS, PARAMETERS, cell_with_open_axes
 from jaxops.deepmd._data.raw_text import numbers
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._parsing.values import MAX_RCUT
 
 # Forces are the derivatives of the free energy, where smearing makes it differ from the energy.
 _DEFAULT_KEYS = {
@@ -134,9 +133,4 @@ def _periodic_cell(atoms: Atoms) -> np.ndarray:
     cell = _checked("the cell", atoms.cell.array, [(3, 3)])
     if not cell[atoms.pbc].any(axis=1).all():
         raise InputError(f"pbc is {atoms.pbc.tolist()}, but the cell is {cell.tolist()}")
-    if not atoms.pbc.all():
-        # The missing vectors become unit normals of the periodic ones.
-        cell = atoms.cell.uncomplete(atoms.pbc).complete().array
-        thickness = np.ptp(atoms.positions @ cell[~atoms.pbc].T, axis=0)
-        cell[~atoms.pbc] *= thickness[:, None] + MAX_RCUT
-    return cell
+    return cast(np.ndarray, cell_with_open_axes(cell, atoms.pbc, atoms.positions))

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -37,36 +37,66 @@ class BatchStream:
         )
         self.probabilities = sampling.probabilities(self.systems, self.batch_counts, options)
         self._shuffles: dict[int, tuple[tuple[int, int], Shuffle]] = {}
-        self.seek(0)
+        self._sets = [
+            (system, index) for system in self.systems for index in range(len(system.sets))
+        ]
+        # The number of each set's first frame, and the place of each system's first set among them.
+        self._first_frames = _starts(system.sets[index].nframes for system, index in self._sets)
+        self._first_sets = _starts(len(system.sets) for system in self.systems)
+        self._block = (-1, np.zeros(0, np.int64))
+        self._counted, self._taken = 0, np.zeros(len(self.systems), np.int64)
+        self.position = 0
 
-    @property
-    def position(self) -> int:
-        """How many batches have been drawn."""
-        return self._position // self.draws_per_batch
+    def draw(self, first: int, count: int) -> list[np.ndarray]:
+        """The frame numbers of ``count`` batches, from the position ``first`` on. None is read.
+
+        The numbers count through `systems`, in the order of their `System.chunks`.
+        """
+        start, stop = first * self.draws_per_batch, (first + count) * self.draws_per_batch
+        self._count_up_to(start)
+        drawn = []
+        for systems in self._systems_drawn(start, stop):
+            for system in systems.tolist():
+                set_index, index = self._choose(system, int(self._taken[system]))
+                drawn.append(index + self._first_frames[self._first_sets[system] + set_index])
+                self._taken[system] += 1
+                self._counted += 1
+        if self.draws_per_batch == 1:
+            return drawn
+        return list(np.array(drawn, np.int64).reshape(count, self.draws_per_batch))
+
+    def read(self, numbers: np.ndarray) -> Frames:
+        """The frames of one batch that `draw` gave."""
+        if self.draws_per_batch == 1:
+            return self._read(numbers)
+        return merged([self._read(one) for one in numbers[:, None]])
+
+    def where(self, number: int) -> str:
+        """Name a frame as the user would look for it."""
+        return self._read(np.array([number])).where(0)
 
     def seek(self, position: int) -> None:
-        """Continue as if ``position`` batches had been drawn. No frame is read."""
-        self._position = position = position * self.draws_per_batch
-        self._taken = np.zeros(len(self.systems), np.int64)
-        for first in range(0, position + 1, _DRAWS_PER_BLOCK):
-            self._draws = self._draw_systems(first // _DRAWS_PER_BLOCK)
-            self._taken += np.bincount(self._draws[: position - first], minlength=len(self.systems))
+        """Continue as if ``position`` batches had been drawn."""
+        self.position = position
 
     def __iter__(self) -> "BatchStream":
         return self
 
     def __next__(self) -> Frames:
-        drawn = [self._draw() for _ in range(self.draws_per_batch)]
-        return merged(drawn) if len(drawn) > 1 else drawn[0]
+        self.position += 1
+        return self.read(self.draw(self.position - 1, 1)[0])
 
-    def _draw(self) -> Frames:
-        system = int(self._draws[self._position % _DRAWS_PER_BLOCK])
-        frames = self.systems[system].read(*self._choose(system, int(self._taken[system])))
-        self._taken[system] += 1
-        self._position += 1
-        if self._position % _DRAWS_PER_BLOCK == 0:
-            self._draws = self._draw_systems(self._position // _DRAWS_PER_BLOCK)
-        return frames
+    def _read(self, numbers: np.ndarray) -> Frames:
+        place = bisect.bisect_right(self._first_frames, numbers[0]) - 1
+        system, set_index = self._sets[place]
+        return system.read(set_index, numbers - self._first_frames[place])
+
+    def _count_up_to(self, draw: int) -> None:
+        """Make `_taken` say how often each system comes before this draw, forwards or back."""
+        sign = 1 if draw > self._counted else -1
+        for systems in self._systems_drawn(*sorted((self._counted, draw))):
+            self._taken += sign * np.bincount(systems, minlength=len(self.systems))
+        self._counted = draw
 
     def sample(self, system_index: int, nbatch: int) -> Iterator[Frames]:
         """A system's first ``nbatch`` batches, for statistics. The stream does not move.
@@ -81,9 +111,16 @@ class BatchStream:
                 frames = self.systems[system_index].read(set_index, index)
             yield frames
 
-    def _draw_systems(self, block: int) -> np.ndarray:
-        random = np.random.default_rng([self._seed, _DRAWING, block])
-        return random.choice(len(self.systems), _DRAWS_PER_BLOCK, p=self.probabilities)
+    def _systems_drawn(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """The system of each of these draws, a block at a time."""
+        while start < stop:
+            block, offset = divmod(start, _DRAWS_PER_BLOCK)
+            if self._block[0] != block:
+                random = np.random.default_rng([self._seed, _DRAWING, block])
+                systems = random.choice(len(self.systems), _DRAWS_PER_BLOCK, p=self.probabilities)
+                self._block = block, systems
+            yield self._block[1][offset : offset + stop - start]
+            start += _DRAWS_PER_BLOCK - offset
 
     def _choose(self, system: int, count: int) -> tuple[int, np.ndarray]:
         """The set and the frames of the batch that a system yields after ``count`` others."""
@@ -110,4 +147,8 @@ def _set_starts(system: System, batch_size: int) -> list[int]:
     if not any(totals):
         raise InputError(f"{system.name} has no frame to draw: numb_copy is 0 for every one")
     batches = (max(1, total // batch_size) if total else 0 for total in totals)
-    return list(itertools.accumulate(batches, initial=0))
+    return _starts(batches)
+
+
+def _starts(lengths: Iterable[int]) -> list[int]:
+    return list(itertools.accumulate(lengths, initial=0))
