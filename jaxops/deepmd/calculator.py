@@ -15,7 +15,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._inference.arguments import as_frames
 from jaxops.deepmd._inference.batches import Batcher
-from jaxops.deepmd._models.protocols import parameter_names
+from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._runtime.settings import own_settings
 
 __all__ = ["DP"]

@@ -9,7 +9,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from jaxops.deepmd._models.initial_weights import _draw
+from jaxops.deepmd._models.network import _draw
 from jaxops.deepmd._runtime.settings import cache_folder
 from tests.compiling import quick_compilation
 from tests.deepmd.training_runs import finished_job, write_job

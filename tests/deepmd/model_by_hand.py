@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxops.deepmd._descriptors.se_a.inputs import SeAInput
 from jaxops.deepmd._fittings.energy.inputs import EnergyFittingInput
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.model import Model, new_params
+from jaxops.deepmd._models.model import Architecture, Model, new_params
 
 FORMULAS = {
     "tanh": np.tanh,

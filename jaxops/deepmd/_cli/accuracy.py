@@ -17,7 +17,7 @@ from jaxops.deepmd._data.system import warn_about_unsupported_files
 from jaxops.deepmd._engine.parameters import check_parameters
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
-from jaxops.deepmd._models.protocols import parameter_names
+from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._parsing.values import Expected
 
 _REPORTED = {**QUANTITIES, "fw": QUANTITIES["f"]._replace(title="Force weighted {}")}

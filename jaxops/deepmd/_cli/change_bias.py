@@ -26,8 +26,8 @@ from jaxops.deepmd._files.containers import (
     read_model,
     write_model,
 )
+from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.protocols import parameter_names
 from jaxops.deepmd._runtime.outputs import Backup, check_distinct, check_writable
 from jaxops.deepmd._runtime.settings import own_settings
 from jaxops.deepmd._training.bias import describe_change, fit_bias, with_bias

@@ -8,7 +8,7 @@ from jaxops.deepmd._data import System, find_systems, system_groups
 from jaxops.deepmd._engine.parameters import check_parameters
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.model_devi import Columns, Committee, as_lines, check_appendable
-from jaxops.deepmd._models.protocols import parameter_names
+from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._runtime.outputs import write_text
 from jaxops.deepmd._runtime.settings import own_settings
 

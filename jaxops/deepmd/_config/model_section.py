@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 from jaxops.deepmd._models.net_keys import check_type_numbers
 from jaxops.deepmd._models.pairs import NeighborCounts
 from jaxops.deepmd._models.protocols import Descriptor, DescriptorInput, Fitting, FittingInput

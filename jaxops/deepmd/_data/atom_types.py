@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxops.deepmd._config.keys import MAX_TYPES
+from jaxops.deepmd._config import MAX_TYPES
 from jaxops.deepmd._data.folders import Folder, holds
 from jaxops.deepmd._data.raw_text import numbers
 from jaxops.deepmd._errors import InputError

@@ -9,7 +9,7 @@ from jaxops.deepmd._data.batches import BatchStream
 from jaxops.deepmd._data.sampling import kept_systems
 from jaxops.deepmd._data.system import System, find_systems, warn_about_unsupported_files
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.protocols import parameter_names
+from jaxops.deepmd._models.fitting import parameter_names
 
 
 @dataclass(frozen=True)

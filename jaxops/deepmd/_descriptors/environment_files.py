@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.deepmd._descriptors.environment import EnvironmentDescriptor
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models import stored_nets
-from jaxops.deepmd._models.network import Layer, Weights
-from jaxops.deepmd._models.protocols import Statistics, Tree
+from jaxops.deepmd._models.descriptor import EnvironmentDescriptor
+from jaxops.deepmd._models.network import Layer, Statistics, Tree, Weights
 
 
 def read_fields(tree: Tree) -> dict[str, Any]:

@@ -13,8 +13,7 @@ from jaxops.deepmd._models.net_keys import (
     type_pairs,
     width,
 )
-from jaxops.deepmd._models.network import Layer, hidden_layers
-from jaxops.deepmd._models.protocols import Tree
+from jaxops.deepmd._models.network import Layer, Tree, hidden_layers
 from jaxops.deepmd._parsing import values
 from jaxops.deepmd._parsing.values import boolean, list_of
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.deepmd._engine.partition import MAX_PIECES
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 from jaxops.deepmd._models.network import count_weights
 from jaxops.deepmd._table.table import TERMS
 

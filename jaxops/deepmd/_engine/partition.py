@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.deepmd._engine.programs import programs_for
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.network import Weights
-from jaxops.deepmd._models.protocols import Params
+from jaxops.deepmd._models.model import Architecture, Model
+from jaxops.deepmd._models.network import Params, Weights
 from jaxops.deepmd._table.table import TERMS, Table, make_table
 
 # Each size is a compilation. Beyond the last, the direct net is about as fast.

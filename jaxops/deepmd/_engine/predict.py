@@ -10,8 +10,8 @@ from jaxops._device import cpu_barrier
 from jaxops.deepmd._engine.chunks import fold_chunks
 from jaxops.deepmd._engine.pair_sources import PairSource, Rows
 from jaxops.deepmd._engine.tiles import Tiles, Tiling
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.atom_energies import (
+from jaxops.deepmd._models.model import (
+    Architecture,
     Operands,
     energies_and_gradient,
     isolated_outputs,

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxops.deepmd._jit import outermost_jit
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 
 
 class Programs:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops.deepmd._engine.chunks import whole_loops
 from jaxops.deepmd._engine.neighbor_list import pad
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 from jaxops.deepmd._models.network import count_weights
 
 _LARGEST_TILE = 128

@@ -16,10 +16,8 @@ from jaxops.deepmd._files.checksum import check_trailer, has_trailer, with_trail
 from jaxops.deepmd._files.conventions import from_backend
 from jaxops.deepmd._files.kinds import kind_named, kind_of
 from jaxops.deepmd._fittings import FITTINGS
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.network import Layer
-from jaxops.deepmd._models.protocols import Params
+from jaxops.deepmd._models.model import Architecture, Model
+from jaxops.deepmd._models.network import Layer, Params
 from jaxops.deepmd._models.short_range import ShortRange
 from jaxops.deepmd._runtime.outputs import write_atomically
 

@@ -22,7 +22,7 @@ from jaxops.deepmd._files.kinds import kind_of
 from jaxops.deepmd._files.serialize import serialize
 from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.protocols import Tree
+from jaxops.deepmd._models.network import Tree
 from jaxops.deepmd._runtime.outputs import write_atomically
 
 # Stored at the top level, the one place where deepmd-kit ignores a key that it does not know.

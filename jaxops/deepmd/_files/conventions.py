@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._files.kinds import kind_of
-from jaxops.deepmd._models.atom_energies import Operands, isolated_outputs
-from jaxops.deepmd._models.model import Model, as_dtype
+from jaxops.deepmd._models.model import Model, Operands, as_dtype, isolated_outputs
 from jaxops.deepmd._models.stored_nets import LIKE_TENSORFLOW
 
 _BIASES = ("bias", "table_shift")

@@ -14,10 +14,9 @@ from jaxops.deepmd._files.kinds import kind_named
 from jaxops.deepmd._files.serialize import DISTANCE_KEY
 from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._models import stored_nets
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.model import Model, as_dtype
+from jaxops.deepmd._models.model import Architecture, Model, as_dtype
 from jaxops.deepmd._models.net_keys import check_type_numbers
-from jaxops.deepmd._models.protocols import Tree
+from jaxops.deepmd._models.network import Tree
 
 
 def deserialize(tree: Tree, folder: Path = Path()) -> Model:

@@ -12,9 +12,8 @@ from jaxops.deepmd._files.conventions import to_backend
 from jaxops.deepmd._files.kinds import kind_of
 from jaxops.deepmd._files.short_range import with_table
 from jaxops.deepmd._fittings import FITTINGS
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.protocols import Tree
+from jaxops.deepmd._models.model import Architecture, Model
+from jaxops.deepmd._models.network import Tree
 
 # Under deepmd-kit's own key, `dp compress` would ignore its training script after a conversion,
 # and then fail for want of one.

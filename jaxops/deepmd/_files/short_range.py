@@ -7,11 +7,15 @@ import numpy as np
 
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models import stored_nets
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.pair_table import is_zbl, load_pair_table
-from jaxops.deepmd._models.protocols import Statistics, Tree
-from jaxops.deepmd._models.short_range import DEFAULT_ALPHA, ShortRange, spline_of
+from jaxops.deepmd._models.model import Architecture, Model
+from jaxops.deepmd._models.network import Statistics, Tree
+from jaxops.deepmd._models.short_range import (
+    DEFAULT_ALPHA,
+    ShortRange,
+    is_zbl,
+    load_pair_table,
+    spline_of,
+)
 
 
 def read_mixing(settings: Tree) -> ShortRange:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.given_pairs import PairList
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 
 
 def as_frames(

@@ -16,7 +16,7 @@ from jaxops.deepmd._engine.neighbor_list import (
     NeighborSearch,
 )
 from jaxops.deepmd._engine.tiles import sort_into_tiles
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 
 MEMORY_SHARE = 1 / 8  # Of an accelerator, for a chunk.
 _MOST_PAIRS_IN_TILE = 2**16

@@ -15,7 +15,7 @@ from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
 from jaxops.deepmd._inference.given_pairs import PairEvaluator
 from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.protocols import Params
+from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._runtime.settings import own_settings
 
 

@@ -24,15 +24,15 @@ from jaxops.deepmd._engine.programs import programs_for
 from jaxops.deepmd._engine.survey import survey_frames
 from jaxops.deepmd._engine.tiles import Tiles, Tiling, cheapest_tiling, sort_into_tiles
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.atom_energies import (
+from jaxops.deepmd._models.model import (
+    Architecture,
+    Model,
     Operands,
     atom_energies,
     isolated_outputs,
     listed_pairs,
 )
-from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.protocols import Params
+from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._runtime.settings import own_settings
 
 EnergyFunction = Callable[[Params, ArrayLike, ArrayLike | None], jax.Array]

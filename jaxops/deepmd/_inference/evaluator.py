@@ -21,8 +21,7 @@ from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.batches import MEMORY_SHARE, USUAL_TYPES, Batch, Batcher
 from jaxops.deepmd._inference.table_keeper import TableKeeper
 from jaxops.deepmd._inference.threads import side_by_side, thread_count
-from jaxops.deepmd._models.atom_energies import Operands
-from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.model import Model, Operands
 from jaxops.deepmd._models.pairs import NeighborCounts
 
 # Rows of up to so many slots are cheap beside a second compilation for denser atoms.

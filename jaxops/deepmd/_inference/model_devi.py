@@ -18,7 +18,7 @@ from jaxops.deepmd._inference.arguments import as_frames
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._inference.evaluator import evaluate_frames
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 from jaxops.deepmd._runtime.outputs import check_writable, write_text
 from jaxops.deepmd._runtime.settings import own_settings
 

@@ -3,7 +3,7 @@
 import re
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 
 # Input scripts call the function by this name.
 DEVIATION_FUNCTION = "model_devi"

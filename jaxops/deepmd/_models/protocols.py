@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 import jax
 import numpy as np
 
-from jaxops.deepmd._models.network import Layer
+from jaxops.deepmd._models.network import Layer, Params, Statistics, Tree
 from jaxops.deepmd._models.pairs import NeighborCounts, Pairs
 from jaxops.deepmd._parsing.checking import Keys
 from jaxops.deepmd._table.table import Table
@@ -19,11 +19,6 @@ from jaxops.deepmd._table.tabulated import TableError
 
 if TYPE_CHECKING:
     from jaxops.deepmd._models.model import Model
-
-# The trained arrays, and those that are measured on the data. Each part owns some of the keys.
-Params = dict[str, Any]
-Statistics = dict[str, Any]
-Tree = dict[str, Any]  # As a model file holds it.
 
 
 class Part(Protocol):
@@ -202,12 +197,6 @@ class FittingInput(PartInput, Protocol):
     def numb_aparam(self) -> int: ...
 
     def build(self, ntypes: int, features: int, mixed_types: bool) -> Fitting: ...
-
-
-def parameter_names(fitting: Fitting | FittingInput) -> frozenset[str]:
-    """What the data must hold beside the geometry."""
-    counts = {"fparam": fitting.numb_fparam, "aparam": fitting.numb_aparam}
-    return frozenset(name for name, count in counts.items() if count)
 
 
 class StoredPart(Protocol):

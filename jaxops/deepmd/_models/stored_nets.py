@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.network import ACTIVATIONS, Layer, Weights, allows_shortcut
-from jaxops.deepmd._models.protocols import Tree
+from jaxops.deepmd._models.network import ACTIVATIONS, Layer, Tree, Weights, allows_shortcut
 
 # The values of a file's "backend" for which TensorFlow's rules hold.
 LIKE_TENSORFLOW = ("TensorFlow", "jaxops")

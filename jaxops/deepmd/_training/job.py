@@ -27,8 +27,7 @@ from jaxops.deepmd._engine.survey import Survey, combined, survey_each
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._files.containers import warn_if_converted_wrongly, write_model
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._runtime.outputs import Backup
 from jaxops.deepmd._runtime.settings import announced_compilations
 from jaxops.deepmd._training import origin

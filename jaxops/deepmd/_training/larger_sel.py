@@ -19,9 +19,7 @@ from jaxops.deepmd._engine.programs import programs_for
 from jaxops.deepmd._engine.tiles import sort_into_tiles
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.atom_energies import Operands, listed_pairs
-from jaxops.deepmd._models.model import Model
+from jaxops.deepmd._models.model import Architecture, Model, Operands, listed_pairs
 from jaxops.deepmd._models.pairs import Pairs
 from jaxops.deepmd._models.protocols import Descriptor
 

@@ -29,11 +29,10 @@ from jaxops.deepmd._files.kinds import kind_of
 from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.model import Model, as_dtype, new_params
-from jaxops.deepmd._models.pair_table import load_pair_table
+from jaxops.deepmd._models.model import Architecture, Model, as_dtype, new_params
 from jaxops.deepmd._models.pairs import distinct_pairs, renumbered_pairs
 from jaxops.deepmd._models.protocols import Fitting, MixingDescriptor
+from jaxops.deepmd._models.short_range import load_pair_table
 from jaxops.deepmd._runtime.settings import own_settings
 from jaxops.deepmd._training.bias import Mode, describe_change, fit_bias, with_bias
 from jaxops.deepmd._training.devices import shared_random_seed

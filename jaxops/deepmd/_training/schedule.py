@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxops.deepmd._config import TERMS, LearningRateInput, LossInput
+from jaxops.deepmd._config import MAX_INTEGER, TERMS, LearningRateInput, LossInput
 from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._parsing.values import MAX_INTEGER
 
 
 def steps_of_epochs(epochs: float, stream: BatchStream) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jaxops.deepmd._engine.chunks import atoms_in_memory, atoms_on_cpu
 from jaxops.deepmd._engine.survey import Survey
 from jaxops.deepmd._engine.tiles import Tiling, cheapest_tiling
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 from jaxops.deepmd._models.network import count_weights
 
 MAX_SHAPES = 8

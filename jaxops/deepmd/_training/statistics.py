@@ -19,10 +19,10 @@ from jaxops.deepmd._engine.neighbor_list import NeighborSearch, pad
 from jaxops.deepmd._engine.parameters import parameter_statistics
 from jaxops.deepmd._engine.programs import programs_for
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.atom_energies import listed_pairs
+from jaxops.deepmd._models.model import Architecture, listed_pairs
+from jaxops.deepmd._models.network import Statistics
 from jaxops.deepmd._models.pairs import Pairs
-from jaxops.deepmd._models.protocols import Fitting, Statistics
+from jaxops.deepmd._models.protocols import Fitting
 from jaxops.deepmd._runtime.outputs import write_atomically
 
 _log = logging.getLogger(__name__)

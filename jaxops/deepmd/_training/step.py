@@ -15,9 +15,8 @@ from jaxops.deepmd._data import LABELS
 from jaxops.deepmd._engine.partition import tabulate
 from jaxops.deepmd._engine.predict import predict
 from jaxops.deepmd._jit import outermost_jit
-from jaxops.deepmd._models.architecture import Architecture
-from jaxops.deepmd._models.atom_energies import Operands
-from jaxops.deepmd._models.protocols import Params, Statistics
+from jaxops.deepmd._models.model import Architecture, Operands
+from jaxops.deepmd._models.network import Params, Statistics
 from jaxops.deepmd._table.tabulated import TableError
 from jaxops.deepmd._training.devices import AXIS
 from jaxops.deepmd._training.embedding import TRAINING_TOLERANCE

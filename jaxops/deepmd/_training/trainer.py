@@ -13,7 +13,7 @@ from jaxops.deepmd._capacity import until_sufficient
 from jaxops.deepmd._config import TrainingInput
 from jaxops.deepmd._files.checkpoint import Checkpoint
 from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.protocols import Params
+from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._training import schedule
 from jaxops.deepmd._training.devices import Devices
 from jaxops.deepmd._training.embedding import TRAINING_TOLERANCE, refined_edges

@@ -10,7 +10,7 @@ import pytest
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._engine import chunks
 from jaxops.deepmd._inference import threads
-from jaxops.deepmd._models.architecture import Architecture
+from jaxops.deepmd._models.model import Architecture
 from tests.compiling import full_compilation, quick_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close, load, supercell

@@ -7,7 +7,7 @@ import pytest
 
 from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._files.containers import read_model
-from jaxops.deepmd._models.pair_table import load_pair_table
+from jaxops.deepmd._models.short_range import load_pair_table
 from tests.deepmd import training_runs
 from tests.deepmd.models.jobs import QUICK, write_job
 from tests.deepmd.potentials import assert_close

@@ -1,7 +1,7 @@
 """DPA-1, or se_atten: nets that all types share, a vector for each type, and attention."""
 
 from jaxops.deepmd._descriptors.dpa1 import inputs, stored
-from jaxops.deepmd._descriptors.dpa1.descriptor import DPA1
+from jaxops.deepmd._models.dpa1 import DPA1
 from jaxops.deepmd._models.protocols import Kind, StoredDescriptor
 
 # The second is the first with other defaults, and with fewer choices.

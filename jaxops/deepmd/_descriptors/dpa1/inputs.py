@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxops.deepmd._descriptors.dpa1.descriptor import DPA1
 from jaxops.deepmd._descriptors.environment_inputs import (
     ALIASES,
     ENVIRONMENT_KEYS,
@@ -11,9 +10,11 @@ from jaxops.deepmd._descriptors.environment_inputs import (
     checked,
 )
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models.dpa1 import DPA1
 from jaxops.deepmd._models.net_keys import MAX_LAYERS, width
+from jaxops.deepmd._models.network import Tree
 from jaxops.deepmd._models.pairs import NeighborCounts, auto_sel
-from jaxops.deepmd._models.protocols import Descriptor, Tree
+from jaxops.deepmd._models.protocols import Descriptor
 from jaxops.deepmd._parsing import values
 from jaxops.deepmd._parsing.checking import Keys
 from jaxops.deepmd._parsing.values import Expected, boolean, choice, integer, nullable, positive

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from jaxops.deepmd._descriptors import environment_files
-from jaxops.deepmd._descriptors.dpa1.descriptor import DPA1
 from jaxops.deepmd._descriptors.dpa1.inputs import (
     DEFAULT_LN_EPS,
     ORDER_DEPENDENT,
@@ -16,9 +15,17 @@ from jaxops.deepmd._descriptors.dpa1.inputs import (
 )
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models import stored_nets
+from jaxops.deepmd._models.dpa1 import DPA1
 from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.network import Layer, Weights, select_nets, stack_nets
-from jaxops.deepmd._models.protocols import Params, Statistics, Tree
+from jaxops.deepmd._models.network import (
+    Layer,
+    Params,
+    Statistics,
+    Tree,
+    Weights,
+    select_nets,
+    stack_nets,
+)
 
 
 def from_tree(tree: Tree) -> tuple[DPA1, Params, Statistics]:

@@ -10,10 +10,11 @@ from jaxops.deepmd._descriptors.environment_inputs import (
     EnvironmentInput,
     checked,
 )
-from jaxops.deepmd._descriptors.se_a.descriptor import SeA
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models.network import Tree
 from jaxops.deepmd._models.pairs import NeighborCounts, auto_sel
-from jaxops.deepmd._models.protocols import Descriptor, Tree
+from jaxops.deepmd._models.protocols import Descriptor
+from jaxops.deepmd._models.se_a import SeA
 from jaxops.deepmd._parsing.checking import Keys
 
 KEYS = Keys("model.descriptor", ENVIRONMENT_KEYS, ALIASES)

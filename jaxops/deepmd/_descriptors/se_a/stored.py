@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxops.deepmd._descriptors import environment_files
-from jaxops.deepmd._descriptors.se_a.descriptor import SeA
-from jaxops.deepmd._descriptors.se_a.statistics import excluded_slots, without_excluded_slots
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models import stored_nets
 from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.network import select_nets, stack_nets
-from jaxops.deepmd._models.protocols import Params, Statistics, Tree
+from jaxops.deepmd._models.network import Params, Statistics, Tree, select_nets, stack_nets
+from jaxops.deepmd._models.se_a import SeA, excluded_slots, without_excluded_slots
 from jaxops.deepmd._models.stored_nets import LIKE_TENSORFLOW
 
 _NEGLIGIBLE = 1e-30

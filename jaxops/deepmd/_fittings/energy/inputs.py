@@ -5,10 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._fittings.energy.fitting import PARAMETER_KEYS, EnergyFitting
+from jaxops.deepmd._models.fitting import PARAMETER_KEYS, EnergyFitting
 from jaxops.deepmd._models.net_keys import MAX_LAYERS, MAX_WIDTH, NET_KEYS, width
-from jaxops.deepmd._models.network import Layer, hidden_layers
-from jaxops.deepmd._models.protocols import Tree
+from jaxops.deepmd._models.network import Layer, Tree, hidden_layers
 from jaxops.deepmd._parsing.checking import Keys
 from jaxops.deepmd._parsing.values import (
     boolean,

@@ -3,11 +3,11 @@
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._fittings.energy.fitting import EnergyFitting
 from jaxops.deepmd._fittings.energy.inputs import check_parameters
 from jaxops.deepmd._models import stored_nets
+from jaxops.deepmd._models.fitting import EnergyFitting
 from jaxops.deepmd._models.model import Model
-from jaxops.deepmd._models.protocols import Params, Statistics, Tree
+from jaxops.deepmd._models.network import Params, Statistics, Tree
 
 _UNSUPPORTED = ("dim_case_embd", "tot_ener_zero", "use_aparam_as_mask", "layer_name", "spin")
 _PARAMETER_STATISTICS = [f"{x}param_{name}" for x in "fa" for name in ("avg", "inv_std")]

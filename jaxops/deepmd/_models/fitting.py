@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._device import cpu_barrier
-from jaxops.deepmd._models.initial_weights import new_nets
 from jaxops.deepmd._models.net_keys import layers_by_key
 from jaxops.deepmd._models.network import (
     Layer,
+    Params,
     apply_net,
     count_weights,
+    new_nets,
     select_nets,
     stack_nets,
     trainable_flags,
 )
-from jaxops.deepmd._models.protocols import Params
 
 PARAMETER_KEYS = ("numb_fparam", "numb_aparam", "default_fparam")
 _STACKED = "stacked_fitting"
@@ -114,6 +114,12 @@ class EnergyFitting:
         energies = [*self.atom_ener_of_all, None]
         atom_ener = tuple(energies[kind] for kind in earlier) if self.atom_ener else ()
         return replace(self, ntypes=len(earlier), atom_ener=atom_ener)
+
+
+def parameter_names(fitting: Any) -> frozenset[str]:
+    """What the data must hold beside the geometry."""
+    counts = {"fparam": fitting.numb_fparam, "aparam": fitting.numb_aparam}
+    return frozenset(name for name, count in counts.items() if count)
 
 
 def _largest(w: jax.Array) -> jax.Array:

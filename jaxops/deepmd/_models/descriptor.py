@@ -17,9 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._device import cpu_barrier
-from jaxops.deepmd._models.network import Layer
+from jaxops.deepmd._models.network import Layer, Statistics
 from jaxops.deepmd._models.pairs import Pairs
-from jaxops.deepmd._models.protocols import Statistics
 from jaxops.primitives.environment.matrix import environment_columns, switch
 
 _SMALLEST_DEVIATION = 0.01

@@ -1,5 +1,7 @@
 """The mathematics of se_a: ``sel[t]`` slots for the neighbours of type t, and a net for each."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +12,16 @@ from jax import lax
 
 from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
-from jaxops.deepmd._descriptors.environment import EnvironmentDescriptor, extended
-from jaxops.deepmd._descriptors.se_a import statistics as environment_statistics
-from jaxops.deepmd._models.initial_weights import new_nets
+from jaxops.deepmd._models.descriptor import EnvironmentDescriptor, extended
 from jaxops.deepmd._models.net_keys import layers_by_key
-from jaxops.deepmd._models.network import count_weights, stack_nets, trainable_flags
+from jaxops.deepmd._models.network import (
+    Params,
+    Statistics,
+    count_weights,
+    new_nets,
+    stack_nets,
+    trainable_flags,
+)
 from jaxops.deepmd._models.pairs import (
     NeighborCounts,
     Pairs,
@@ -22,7 +29,7 @@ from jaxops.deepmd._models.pairs import (
     pair_mask,
     rank_in_group,
 )
-from jaxops.deepmd._models.protocols import Descriptor, Params, Statistics
+from jaxops.deepmd._models.protocols import Descriptor
 from jaxops.deepmd._table.direct import embed_directly
 from jaxops.deepmd._table.table import Table
 from jaxops.deepmd._table.tabulated import TableError, estimate_error, sum_by_table
@@ -113,18 +120,18 @@ class SeA(EnvironmentDescriptor):
 
     def statistics(self, sums: np.ndarray) -> Statistics:
         statistics = self.statistics_from(sums, dstd_if_absent=1 / self.rcut)
-        return environment_statistics.without_excluded_slots(self, statistics)
+        return without_excluded_slots(self, statistics)
 
     def sample_key(self) -> dict[str, Any]:
         return self.hashed_settings(self.ntypes, self.mixes_types)
 
     def compact(self, statistics: Statistics) -> Statistics:
-        return environment_statistics.by_pair_of_types(self, statistics)
+        return by_pair_of_types(self, statistics)
 
     def grown_from(
         self, smaller: Descriptor, statistics: Statistics
     ) -> tuple[Statistics, np.ndarray, bool]:
-        longer, are_zero = environment_statistics.extended(self, smaller.sel, statistics)
+        longer, are_zero = _more_slots(self, smaller.sel, statistics)
         return longer, self.feature_factors(smaller.sel, self.width), are_zero
 
     def _entries(self, statistics: Statistics, pairs: Pairs) -> _Entries:
@@ -160,3 +167,37 @@ class SeA(EnvironmentDescriptor):
         r = self.distance(lax.stop_gradient(xyz), filled)
         largest_scale = take(statistics["inverse_dstd"].max(axis=(0, 2, 3)), pairs.centre_type)
         return _Entries(values, types, r, largest_scale)
+
+
+def excluded_slots(descriptor: "SeA") -> np.ndarray:
+    """Which slots (T, K) of each centre type belong to an excluded pair."""
+    return np.repeat(descriptor.excluded, descriptor.sel, axis=1)
+
+
+def without_excluded_slots(descriptor: "SeA", statistics: Statistics) -> Statistics:
+    """Zero davg for excluded pairs, whose empty slots otherwise count as any empty slot does."""
+    excluded = excluded_slots(descriptor)[..., None]
+    return statistics | {"davg": np.where(excluded, 0.0, statistics["davg"])}
+
+
+def _more_slots(
+    descriptor: "SeA", earlier_sel: Sequence[int], statistics: Statistics
+) -> tuple[Statistics, bool]:
+    """With each type's last slot repeated, and whether the added slots hold zeros when empty."""
+    place = np.concatenate([np.arange(slots) for slots in descriptor.sel])
+    slots, end = (np.repeat(x, descriptor.sel) for x in (earlier_sel, np.cumsum(earlier_sel)))
+    source = np.maximum(end - slots + np.minimum(place, slots - 1), 0)
+    longer = {name: statistics[name][:, source] for name in ("davg", "dstd")}
+    return statistics | longer, not longer["davg"][:, place >= slots].any()
+
+
+def by_pair_of_types(descriptor: "SeA", statistics: Statistics) -> Statistics:
+    """As (4, centre type, neighbour type, place). A last axis along which nothing varies is cut."""
+    sel = np.array(descriptor.sel)[:, None]
+    first = np.array([0, *itertools.accumulate(descriptor.sel)])[:-1, None]
+    slot = np.clip(first + np.minimum(np.arange(sel.max()), sel - 1), 0, sel.sum() - 1)
+    both = np.stack([np.moveaxis(statistics[name][:, slot], -1, 0) for name in ("davg", "dstd")])
+    for cut in (both[..., :1], both[..., :1, :1]):
+        if (both == cut).all():
+            both = cut
+    return {"davg": both[0], "inverse_dstd": 1 / both[1]}
