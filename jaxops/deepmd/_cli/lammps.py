@@ -19,7 +19,7 @@ def run(options: Namespace) -> int:
         check_distinct({"--model": path, "--output": output})
     _check_output(output)
     models = [read_model(path) for path in paths]
-    check_alike(list(map(str, paths)), [model.architecture for model in models])
+    check_alike(list(map(str, paths)), models)
     for model in models:
         try:
             as_parameters(model.architecture, options.fparam, options.aparam, 1, 1)

@@ -20,8 +20,6 @@ def run(options: Namespace) -> int:
     columns = Columns(options.real_error, options.atomic, options.relative, options.relative_v)
     check_appendable(options.output)
     committee = Committee(options.models, exact=options.exact)
-    if len({path.resolve() for path in options.models}) == 1 and not options.real_error:
-        log.warning("one model always agrees with itself; give several to -m")
     fitting = committee.architecture.fitting
     systems = find_systems(
         options.system,

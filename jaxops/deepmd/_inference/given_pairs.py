@@ -26,6 +26,14 @@ from jaxops.deepmd._models.pairs import NeighborCounts
 _ATOM_HEADROOM = 1.15
 
 
+class BadPair(InputError):
+    """A fault of one centre or one pair. LAMMPS turns these indices into atom IDs."""
+
+    def __init__(self, message: str, centre: int | None = None, pair: int | None = None) -> None:
+        super().__init__(message)
+        self.centre, self.pair = centre, pair
+
+
 class PairList(NamedTuple):
     """P pairs of N centres, with types as a model's indices."""
 
@@ -94,9 +102,10 @@ class PairEvaluator:
         bounds = np.searchsorted(pairs.centre, np.arange(natoms + 1, dtype=pairs.centre.dtype))
         first, count = bounds[:-1].astype(np.int32), np.diff(bounds).astype(np.int32)
         if count.max() > MAX_NEIGHBORS:
-            raise InputError(
+            raise BadPair(
                 f"centre {count.argmax()} has more than the limit of {MAX_NEIGHBORS} neighbours "
-                f"within {a.rcut:g} Å. Are the lengths in Å?"
+                f"within {a.rcut:g} Å. Are the lengths in Å?",
+                int(count.argmax()),
             )
         evaluator.allow_for(int(count.max()))
         evaluator.allow_for_types(pairs.neighbor_types[None])
@@ -123,7 +132,10 @@ class PairEvaluator:
         gradient = result.pair_gradient.reshape(-1, 3).take(slot, axis=0)
         energies = result.atom_energy[:natoms] + evaluator.model.bias[pairs.atom_types]
         if not (np.isfinite(energies).all() and np.isfinite(gradient).all()):
-            raise InputError(evaluator.model.overflow_cause)
+            faulty = ~np.isfinite(energies)
+            faulty[pairs.centre[~np.isfinite(gradient).all(axis=1)]] = True
+            worst = int(faulty.argmax())
+            raise BadPair(f"centre {worst}: {evaluator.model.overflow_cause}", worst)
         counts = NeighborCounts.of(result.neighbor_counts)
         return PairResults(energies, gradient.astype(np.float64, copy=False), counts)
 
@@ -146,11 +158,14 @@ def _used_pairs(pairs: PairList, cutoff: float) -> np.ndarray | None:
     longest = square.max()
     if not np.isfinite(longest) and not (finite := np.isfinite(rij).all(axis=1)).all():
         pair = finite.argmin()
-        raise InputError(f"rij: pair {pair}, of centre {centre[pair]}, is {rij[pair].tolist()}")
+        message = f"rij: pair {pair}, of centre {centre[pair]}, is {rij[pair].tolist()}"
+        raise BadPair(message, int(centre[pair]), int(pair))
     if square[pair := square.argmin()] < COINCIDENT**2:
-        raise InputError(
+        raise BadPair(
             f"rij: the atoms of pair {pair}, of centre {centre[pair]}, coincide (they are "
-            f"{math.sqrt(square[pair]):.1g} Å apart, and the limit is {COINCIDENT:g})"
+            f"{math.sqrt(square[pair]):.1g} Å apart, and the limit is {COINCIDENT:g})",
+            int(centre[pair]),
+            int(pair),
         )
     is_grouped = (centre[1:] >= centre[:-1]).all()
     if is_grouped and longest < cutoff**2:

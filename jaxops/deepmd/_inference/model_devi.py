@@ -1,5 +1,6 @@
 """A committee of models, and how far they disagree on frames."""
 
+import itertools
 import math
 import numbers
 import os
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -18,7 +20,7 @@ from jaxops.deepmd._inference.arguments import as_frames
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._inference.evaluator import evaluate_frames
-from jaxops.deepmd._models.model import Architecture
+from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._runtime.outputs import check_writable, write_text
 from jaxops.deepmd._runtime.settings import own_settings
 
@@ -47,8 +49,9 @@ class Columns:
         return f"# {' '.join(title.splitlines())}\n{deviation.heading_line(names)}"
 
 
-def check_alike(names: Sequence[str], architectures: Sequence[Architecture]) -> None:
-    """Refuse models that cannot take the same frames."""
+def check_alike(names: Sequence[str], models: Sequence[Model]) -> None:
+    """Refuse models that cannot take the same frames, or that cannot disagree."""
+    architectures = [model.architecture for model in models]
     facts: dict[str, list[Any]] = {
         "types": [list(a.type_map) or a.ntypes for a in architectures],
         "numb_fparam and numb_aparam": [
@@ -62,6 +65,15 @@ def check_alike(names: Sequence[str], architectures: Sequence[Architecture]) -> 
                     f"the models need the same {what}, but those of {names[0]} are {values[0]} "
                     f"and those of {name} are {own}"
                 )
+    # Rounded, so that a model's float32 copy counts as that model.
+    weights = [np.concatenate(jax.tree.leaves(x.params), None, dtype=np.float32) for x in models]
+    for first, second in itertools.combinations(range(len(models)), 2):
+        if np.array_equal(weights[first], weights[second]):
+            raise InputError(
+                f"{names[first]} and {names[second]} have equal weights, so they never disagree. "
+                "Train each with its own seeds; a seed in the descriptor or the fitting_net "
+                "overrides training.seed"
+            )
 
 
 class Committee:
@@ -74,7 +86,7 @@ class Committee:
         ]
         members = [x if isinstance(x, DeepPot) else DeepPot(x, exact=exact) for x in models]
         architectures = [each._model.architecture for each in members]
-        check_alike(names, architectures)
+        check_alike(names, [each._model for each in members])
         self._evaluators = [each._evaluator for each in members]
         # Tiles of one type each suit every model.
         self.architecture = min(architectures, key=lambda a: a.descriptor.mixes_types)
@@ -82,6 +94,8 @@ class Committee:
 
     def rows(self, frames: Frames, columns: Columns) -> np.ndarray:
         """A row for each frame. With `real_error`, a missing label gives NaN."""
+        if len(self._evaluators) == 1 and not columns.real_error:
+            raise InputError("one model always agrees with itself; give several, or labels")
         results = evaluate_frames(self._evaluators, self._batcher, frames, atom_virial=False)
         energies, forces, virials = (np.stack(each) for each in zip(*results, strict=True))
         is_real, count = frames.atype >= 0, len(frames)
@@ -162,7 +176,8 @@ def calc_model_devi(
         and the energy are in eV per atom, and those of the force in eV/Å.
 
     Raises:
-        InputError: If the type maps differ, and for whatever `DeepPot.eval` refuses.
+        InputError: If the type maps differ, if two models have equal weights, and for whatever
+            `DeepPot.eval` refuses.
     """
     members = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else []
     if not members or not all(isinstance(x, DeepPot | str | os.PathLike) for x in members):

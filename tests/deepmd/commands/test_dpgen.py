@@ -53,8 +53,9 @@ def test_the_next_iteration_starts_from_them(first, tmp_path, start):
 
 
 def test_model_devi_takes_the_linked_models(first, tmp_path):
-    for number in range(2):
-        (tmp_path / f"graph.00{number}.savedmodel").symlink_to(first / "frozen_model.savedmodel")
+    assert dp(tmp_path, f"--jax freeze -c {first}/model.ckpt.jax-8") == 0
+    for number, folder in enumerate([first, tmp_path]):
+        (tmp_path / f"graph.00{number}.savedmodel").symlink_to(folder / "frozen_model.savedmodel")
     shutil.copytree(first / "held out", tmp_path / "data.rest.old/O2H3")
     line = "model-devi -m graph.000.savedmodel graph.001.savedmodel -s data.rest.old -o details"
     assert dp(tmp_path, f"{line} --real_error") == 0

@@ -80,11 +80,26 @@ def test_padding_atoms_do_not_count(committee, results):
 
 
 def test_paths_serve_as_models_and_rows_are_appended(folder, committee, tmp_path):
-    for models in ([str(folder / "a.dp"), folder / "b.dp"], [committee[1]] * 2):
+    for models in ([str(folder / "a.dp"), folder / "b.dp"], committee[1:]):
         calc_model_devi(COORD, BOX, ATYPE, models, tmp_path / "out")
     rows = np.loadtxt(tmp_path / "out")
     np.testing.assert_allclose(rows[:2], calc_model_devi(COORD, BOX, ATYPE, committee[:2]), 1e-5)
-    assert not rows[2:, 1:].any()
+    np.testing.assert_allclose(rows[2:], calc_model_devi(COORD, BOX, ATYPE, committee[1:]), 1e-6)
+
+
+def test_models_that_cannot_disagree_are_refused(folder, committee, tmp_path, capsys):
+    write_model(random_model(seed=1, dtype="float32"), tmp_path / "copy.dp")
+    paths = [folder / "a.dp", folder / "b.dp", tmp_path / "copy.dp"]
+    with pytest.raises(InputError, match=r"b\.dp and \S+copy\.dp have equal weights"):
+        calc_model_devi(COORD, BOX, ATYPE, paths)
+    with pytest.raises(InputError, match="model 0 and model 3 have equal weights"):
+        calc_model_devi(COORD, BOX, ATYPE, committee * 2)
+    with pytest.raises(InputError, match="one model always agrees with itself"):
+        calc_model_devi(COORD, BOX, ATYPE, committee[:1])
+    for name in ("model-devi", "lammps"):
+        assert command(tmp_path, name, "-m", *paths) == 1
+        assert "copy.dp have equal weights" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["copy.dp"]
 
 
 @pytest.mark.parametrize(
