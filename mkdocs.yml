@@ -11,6 +11,7 @@ nav:
   - deepmd-models.md
   - deepmd-input.md
   - deepmd-data.md
+  - deepmd-commands.md
   - deepmd-inference.md
   - lammps.md
   - active-learning.md
