@@ -45,8 +45,7 @@ def forces_of(pair_energy, positions, sides, types):
         r = jnp.linalg.norm(separations, axis=-1)
         return jnp.sum(pair_energy(r, kinds) * jnp.maximum(1 - (r / CUTOFF) ** 2, 0) ** 2)
 
-    with jaxops.enable_grad():  # Forces need a derivative even when evaluating under no_grad.
-        return -jax.grad(energy)(positions)
+    return -jax.grad(energy)(positions)
 
 
 def initial_weights(key, kinds):

@@ -1,87 +1,88 @@
-"""Paddle's per-thread switch for whether operators carry gradients."""
+"""Paddle's per-thread switch for whether results carry gradients."""
 
 import functools
 import inspect
+import operator
 import threading
 import types
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, MappingView
 from typing import Any, Never, TypeVar, cast
 
 import jax
 import numpy as np
 
-from jaxops._detach import Detacher
-from jaxops._detach import detach as detach
+from jaxops import _grad_trace
+from jaxops._grad_trace import State, is_transforming, stopped, swap_state
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Unlike a Python global, this is part of JAX's cache keys, so jit retraces when it changes.
-_mode = jax.make_user_context(True)
-
 
 def is_grad_enabled() -> bool:
-    """Whether jaxops results carry gradients in this thread. Every thread starts with ``True``.
+    """Whether what this thread computes carries gradients. Every thread starts with ``True``.
 
     >>> with no_grad():
     ...     is_grad_enabled()
     False
     """
-    return bool(_mode.value)
+    return bool(_grad_trace.mode.value)
 
 
-def _swap_mode(enabled: bool) -> bool:
-    previous = is_grad_enabled()
-    _mode(enabled).__enter__()  # JAX's only public setter for one thread.
-    return previous
+def _output(result: Any, enabled: bool) -> Any:
+    """A decorated function's result, which may hold arrays that it only passed on."""
+    if enabled or not is_transforming():
+        return result
+    try:
+        # Unless it is given is_leaf, JAX warns about leaves that are iterators.
+        leaves, structure = jax.tree.flatten(
+            result, is_leaf=lambda x: isinstance(x, Iterator | MappingView)
+        )
+    except (TypeError, ValueError):  # A dict whose keys cannot be sorted is no pytree.
+        return result
+    detached = list(map(stopped, leaves))
+    return result if all(map(operator.is_, leaves, detached)) else structure.unflatten(detached)
 
 
 @types.coroutine
-def _resume_in_mode(body: Any, enabled: bool, finish: Detacher) -> Generator:
-    """Drive a generator or an awaitable, which has its own mode only while it runs."""
+def _resume_in_mode(body: Any, state: list[State], enabled: bool) -> Generator:
+    """Drive a generator or an awaitable, which has its own state only while it runs."""
     resume, argument = body.send, None
     while True:
-        callers_mode = _swap_mode(enabled)
+        callers_state = swap_state(state[0])
         try:
             yielded = resume(argument)
         except StopIteration as stop:
-            return finish(stop.value)
+            return _output(stop.value, enabled)
         finally:
-            enabled = _swap_mode(callers_mode)
+            state[0] = swap_state(callers_state)
         try:
-            resume, argument = body.send, (yield finish(yielded))
-            finish.spare(argument)
+            resume, argument = body.send, (yield _output(yielded, enabled))
         except BaseException as error:  # GeneratorExit too: clean-up runs in the body's mode.
             resume, argument = body.throw, error
 
 
 def _decorate(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
-    def detacher(args: Any, kwargs: Any) -> Detacher:
-        return Detacher((function, args, kwargs), active=not enabled)
-
     def plain(*args: Any, **kwargs: Any) -> Any:
-        finish = detacher(args, kwargs)
         with _GradMode(enabled):
-            return finish(function(*args, **kwargs))
+            return _output(function(*args, **kwargs), enabled)
 
     def generator(*args: Any, **kwargs: Any) -> Generator:
-        finish = detacher(args, kwargs)
-        return (yield from _resume_in_mode(function(*args, **kwargs), enabled, finish))
+        return (yield from _resume_in_mode(function(*args, **kwargs), [State(enabled)], enabled))
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        finish = detacher(args, kwargs)
-        return await cast(Any, _resume_in_mode(function(*args, **kwargs), enabled, finish))
+        body = function(*args, **kwargs)
+        return await cast(Any, _resume_in_mode(body, [State(enabled)], enabled))
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator:
-        finish, body = detacher(args, kwargs), function(*args, **kwargs)
+        # All steps share one state, since a block in the body may span several.
+        body, state = function(*args, **kwargs), [State(enabled)]
         step = body.asend(None)
         while True:
             try:
-                item = await cast(Any, _resume_in_mode(step, enabled, finish))
+                item = await cast(Any, _resume_in_mode(step, state, enabled))
             except StopAsyncIteration:
                 return
             try:
-                finish.spare(sent := (yield item))
-                step = body.asend(sent)
+                step = body.asend((yield item))
             except BaseException as error:
                 step = body.athrow(error)
 
@@ -94,9 +95,9 @@ def _decorate(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]
     return plain
 
 
-class _SavedModes(threading.local):
+class _SavedStates(threading.local):
     def __init__(self) -> None:
-        self.stack: list[bool] = []
+        self.stack: list[State] = []
 
 
 class _GradMode:
@@ -104,13 +105,13 @@ class _GradMode:
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._saved = _SavedModes()
+        self._saved = _SavedStates()
 
     def __enter__(self) -> None:
-        self._saved.stack.append(_swap_mode(self._enabled))
+        self._saved.stack.append(swap_state(State(self._enabled)))
 
     def __exit__(self, *exception: object) -> None:
-        _swap_mode(self._saved.stack.pop())
+        swap_state(self._saved.stack.pop())
 
     def __call__(self, function: _Function) -> _Function:
         if not callable(function):
@@ -128,19 +129,20 @@ def _refuse_arguments(name: str, arguments: tuple[Any, ...]) -> None:
 class no_grad(_GradMode):
     """Turn gradients off, as ``with no_grad():`` or as the decorator ``@no_grad()``.
 
-    A ``with`` block reaches jaxops operators only: plain ``jax.numpy`` code inside it keeps its
-    gradient. The decorator also stops the gradient of the function's whole output, be that a
-    pytree, any other object, a closure or an iterator. An object that is no pytree and is older
-    than the call, such as ``self``, keeps the gradients of the arrays that it came with. To tell
-    those apart, each call under a transformation first visits every Python object that the
-    function and its arguments refer to, so hold large data in arrays, not in long lists.
+    Whatever is computed meanwhile, by jaxops or any other JAX code, is a constant to the
+    derivatives that are being taken outside. A ``jax.grad`` that begins inside gives the true
+    derivative, which is such a constant too. The decorator also stops the gradient of arrays that
+    the function only passes on in a pytree.
 
     A jitted function follows the mode at each call. A decorated generator or coroutine has the
-    mode only while it runs; a ``with`` block held across ``yield`` or ``await`` in an undecorated
-    one leaks its mode to the caller.
+    mode only while it runs. A ``with`` block sets its thread's mode until it ends, even across
+    ``yield`` or ``await``.
 
-    >>> float(jax.grad(no_grad()(jnp.sin))(1.0))
-    0.0
+    >>> float(jax.grad(lambda x: x * no_grad()(jnp.exp)(x))(0.0))
+    1.0
+    >>> with no_grad():
+    ...     float(jax.grad(jnp.sin)(0.0))
+    1.0
     """
 
     def __init__(self, *unexpected: Never) -> None:
@@ -175,11 +177,11 @@ class set_grad_enabled(_GradMode):
         if not isinstance(mode, bool | np.bool_):
             raise TypeError(f"set_grad_enabled: mode must be a bool, got {mode!r}")
         super().__init__(bool(mode))
-        self._replaced = {threading.get_ident(): _swap_mode(self._enabled)}
+        self._replaced = {threading.get_ident(): swap_state(State(self._enabled))}
 
     def _undo_plain_call(self) -> None:
         if threading.get_ident() in self._replaced:
-            _swap_mode(self._replaced.pop(threading.get_ident()))
+            swap_state(self._replaced.pop(threading.get_ident()))
 
     def __enter__(self) -> None:
         self._undo_plain_call()

@@ -1,6 +1,4 @@
 import asyncio
-import collections
-import dataclasses
 import functools
 import math
 import threading
@@ -11,11 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.extend.core import get_opaque_trace_state
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops import enable_grad, is_grad_enabled, no_grad, set_grad_enabled, tanh
-
-SLOPE = pytest.approx(math.cosh(0.5) ** -2)
+from tests.compiling import compilations
 
 
 @pytest.fixture(autouse=True)
@@ -29,166 +31,256 @@ def in_new_thread(function):
         return pool.submit(function).result()
 
 
-def test_a_block_reaches_operators_but_not_plain_jnp():
-    key = jax.random.key(0)
+def mixed(w):
+    return w * tanh(w) + jnp.sin(w)
+
+
+MIXED = 0.5 * math.tanh(0.5) + math.sin(0.5)
+MIXED_SLOPE = math.tanh(0.5) + 0.5 * math.cosh(0.5) ** -2 + math.cos(0.5)
+
+
+def with_custom_jvp(f):
+    g = jax.custom_jvp(lambda w: f(w))
+    g.defjvp(lambda primals, tangents: jax.jvp(f, primals, tangents))
+    return g
+
+
+def with_custom_vjp(f):
+    g = jax.custom_vjp(lambda w: f(w))
+    g.defvjp(lambda w: (f(w), w), lambda w, cotangent: (cotangent * jax.grad(f)(w),))
+    return g
+
+
+def sharded(f):
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
+    mapped = jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    return lambda w: mapped(jnp.stack([w, w])).mean()
+
+
+def in_kernel(f):
+    def kernel(w, result):
+        result[...] = f(w[...])
+
+    call = pl.pallas_call(kernel, jax.ShapeDtypeStruct((1,), "float32"), interpret=True)
+    return lambda w: call(w[None])[0]
+
+
+def through_a_mutable_array(f):
+    def function(w):
+        ref = jax.new_ref(0.0)
+        ref[...] = f(w)
+        return ref[...]
+
+    return function
+
+
+# Each computes f, inside one of JAX's constructs.
+TRANSPARENT = {
+    "plain": lambda f: f,
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "vmap": lambda f: lambda w: jax.vmap(f)(jnp.stack([w, w])).mean(),
+    "scan": lambda f: lambda w: lax.scan(lambda c, _: (f(w), None), 0.0, length=2)[0],
+    "cond": lambda f: lambda w: lax.cond(w > 0, f, jnp.cos, w),
+    "shard_map": sharded,
+}
+WRAPPERS = TRANSPARENT | {
+    "while_loop": lambda f: lambda w: lax.while_loop(lambda c: c < 0, lambda c: f(w), -1.0),
+    "custom_jvp": with_custom_jvp,
+    "custom_vjp": with_custom_vjp,
+    "Pallas": in_kernel,
+    "mutable array": through_a_mutable_array,
+    "callback": lambda f: lambda w: jax.pure_callback(np.float32, jnp.float32(0), f(w)),
+    "jvp": lambda f: lambda w: jax.jvp(f, (w,), (w,))[0],
+}
+
+
+def slope_of_product(factor, transform=lambda f: f):
+    """That of w·y at 0.5, for a y that a block computes from w. It is y if y is a constant."""
+
+    def loss(w):
+        with no_grad():
+            y = factor(w)
+        return w * y
+
+    return jax.grad(transform(loss))(jnp.float32(0.5))
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_what_a_block_computes_is_a_constant_outside(wrap):
+    for transform in (lambda f: f, jax.jit):
+        assert slope_of_product(wrap(mixed), transform) == pytest.approx(MIXED)
+
+
+@pytest.mark.parametrize("name", ["jit", "custom_jvp", "custom_vjp", "shard_map"])
+def test_so_is_what_a_construct_only_passes_on(name):
+    def loss(w):
+        with no_grad():
+            y = wrap(lambda w: w)(w)
+        return jnp.sum(w * y)
+
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
+    wrap = WRAPPERS[name]
+    if name == "shard_map":
+        wrap = functools.partial(jax.shard_map, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    assert jax.grad(loss)(jnp.full(2, 0.5)).tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("name", [*TRANSPARENT, "custom_jvp", "custom_vjp"])
+def test_a_derivative_inside_a_block_is_true_and_a_constant_outside(name):
+    inner = jax.grad(WRAPPERS[name](mixed))
     with no_grad():
-        assert jax.grad(tanh)(0.5) == 0
-        assert jax.grad(lambda x: jaxops.mod(x, 2.0))(0.5) == 0
-        assert jax.grad(lambda x: jaxops.gaussian_random(key, (), x))(0.5) == 0
-        assert jax.grad(jnp.tanh)(0.5) == SLOPE
+        assert inner(0.5) == pytest.approx(MIXED_SLOPE)
+    assert slope_of_product(inner, jax.jit) == pytest.approx(MIXED_SLOPE)
+
+
+def partly_frozen(w):
+    with no_grad():
+        frozen = mixed(w)
         with enable_grad():
-            assert jax.grad(tanh)(0.5) == SLOPE
+            live = tanh(w)
+    return frozen * live
+
+
+@pytest.mark.parametrize("wrap", TRANSPARENT.values(), ids=TRANSPARENT)
+def test_a_block_inside_a_construct(wrap):
+    expected = pytest.approx(MIXED * math.cosh(0.5) ** -2)
+    assert jax.grad(wrap(partly_frozen))(0.5) == expected
+    with no_grad():
+        assert jax.jit(jax.grad(wrap(partly_frozen)))(0.5) == expected
+
+
+@pytest.mark.parametrize("name", ["plain", "jit", "checkpoint", "scan", "cond", "shard_map"])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_enable_grad_reaches_out_of_a_construct_in_a_block(name, transform):
+    def body(w):
+        frozen = mixed(w)
+        with enable_grad():
+            return frozen * tanh(w)
+
+    def loss(w):
+        if name == "shard_map":
+            mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
+            construct = jax.shard_map(body, mesh=mesh, in_specs=P(), out_specs=P())
+        else:
+            construct = TRANSPARENT[name](body)
+        with no_grad():
+            return transform(construct)(w)
+
+    assert jax.grad(loss)(0.5) == pytest.approx(MIXED * math.cosh(0.5) ** -2)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_backward_pass_has_the_mode_in_which_it_runs(transform):
+    def outer(function):
+        def loss(w):
+            with no_grad():
+                return transform(function)(w)
+
+        return jax.grad(loss)(0.5)
+
+    assert outer(jax.grad(enable_grad()(jnp.sin))) == 0
+    assert outer(jax.grad(jax.jit(enable_grad()(jnp.sin)))) == 0
+    assert outer(enable_grad()(jax.grad(jnp.sin))) == pytest.approx(-math.sin(0.5))
+
+
+def test_forward_mode_and_higher_orders():
+    def loss(w):
+        with no_grad():
+            y = mixed(w)
+        return w * w * y
+
+    assert jax.jvp(loss, (0.5,), (1.0,))[1] == pytest.approx(MIXED)
+    assert jax.hessian(loss)(0.5) == jaxops.laplacian(loss)(0.5) == pytest.approx(2 * MIXED)
+    assert slope_of_product(jaxops.laplacian(jnp.sin)) == pytest.approx(-math.sin(0.5))
+    assert slope_of_product(jax.hessian(jnp.sin)) == pytest.approx(-math.sin(0.5))
+
+
+def test_a_plain_call_inside_a_transformation():
+    def loss(w):
+        set_grad_enabled(False)
+        y = mixed(w)
+        set_grad_enabled(True)
+        return w * y
+
+    with jax.checking_leaks():
+        assert jax.grad(loss)(0.5) == jax.grad(jax.jit(loss))(0.5) == pytest.approx(MIXED)
+
+
+def test_a_jitted_function_follows_the_mode_at_each_call_and_compiles_once_for_each():
+    function = jax.jit(lambda w: (mixed(w), enable_grad()(mixed)(w), is_grad_enabled()))
+
+    def loss(w, mode):
+        with set_grad_enabled(mode):
+            *values, seen = function(w)
+        assert seen == mode
+        return sum(values)
+
+    for _ in range(2):
+        with compilations() as compiled:
+            for mode in (True, False):
+                assert jax.grad(loss)(0.5, mode) == pytest.approx((1 + mode) * MIXED_SLOPE)
+    assert not compiled
+
+
+def test_an_eager_block_is_no_transformation():
+    with no_grad(), jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        assert jax.sharding.get_mesh().size == 2
+
+
+def test_a_block_is_no_new_level_to_libraries_that_guard_their_state():
+    def level_is_kept():
+        level = get_opaque_trace_state()
+        with no_grad():
+            return get_opaque_trace_state() == level
+
+    assert jax.jit(level_is_kept)()
+
+
+def test_a_models_state_can_be_updated_in_a_block():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def loss(w):
+        average = nnx.Variable(jnp.zeros(()))
+        with no_grad():
+            average[...] = mixed(w)
+        return w * average[...]
+
+    assert jax.grad(loss)(0.5) == pytest.approx(MIXED)
 
 
 def test_the_decorator_stops_the_whole_output():
     @no_grad()
     def function(x):
-        return {"same": x, "label": "text", "sine": jnp.sin(x)}
+        return {"same": x, "label": "text", "object": types.SimpleNamespace(sine=jnp.sin(x))}
 
-    assert jax.grad(lambda x: function(x)["same"] + function(x)["sine"])(0.5) == 0
+    assert jax.grad(lambda x: function(x)["same"] + function(x)["object"].sine)(0.5) == 0
     assert function(0.5)["label"] == "text"
+    assert jax.grad(lambda x: no_grad()(lambda: {0: 2 * x, "a": 1})()[0])(0.5) == 0
 
 
-@dataclasses.dataclass
-class Box:
-    y: object
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Frozen:
-    y: object
-
-    def read(self):
-        return self.y
-
-
-Pair = collections.namedtuple("Pair", "first second")
-
-
-def _cycle(y):
-    box = Box(y)
-    box.itself = box
-    return box
-
-
-def _chain(y):
-    return Box(functools.reduce(lambda inner, _: [inner], range(3000), [y]))
-
-
-def _end_of_chain(box):
-    return functools.reduce(lambda outer, _: outer[0], range(3001), box.y)
-
-
-# How to put an array into something that is no pytree, and how to get it out.
-def object_array(y):
-    array = np.empty((1, 2), object)
-    array[0, 1] = y
-    return array
-
-
-HOLDERS = {
-    "dataclass": (Box, lambda r: r.y),
-    "frozen slots": (Frozen, lambda r: r.y),
-    "namespace": (lambda y: types.SimpleNamespace(y=y), lambda r: r.y),
-    "inside a pytree": (lambda y: {"box": [Box(y)]}, lambda r: r["box"][0].y),
-    "pytrees inside": (lambda y: Box({"a": [Pair(1, (y,))]}), lambda r: r.y["a"][0].second[0]),
-    "LoDTensor": (lambda y: Box(jaxops.LoDTensor(y[None], [[0, 1]])), lambda r: r.y.data[0]),
-    "deque": (lambda y: collections.deque([y]), lambda r: r[0]),
-    "dict view": (lambda y: {"y": y}.values(), sum),
-    "exception": (ValueError, lambda r: r.args[0]),
-    "cycle": (_cycle, lambda r: r.itself.y),
-    "deep": (_chain, _end_of_chain),
-    "closure": (lambda y: lambda: y, lambda r: r()),
-    "jitted closure": (lambda y: jax.jit(lambda: y), lambda r: r()),
-    "default": (lambda y: lambda a=y, *, b=y: (a + b) / 2, lambda r: r()),
-    "method": (lambda y: Frozen(y).read, lambda r: r()),
-    "partial": (lambda y: functools.partial(jnp.add, y), lambda r: r(0)),
-    "JAX's partial": (lambda y: Box(jax.tree_util.Partial(jnp.add, y)), lambda r: r.y(0)),
-    "static data": (lambda y: jax.tree_util.Partial(lambda: y), lambda r: r()),
-    "object array": (object_array, lambda r: r[0, 1]),
-    "object array inside": (lambda y: Box({0: (object_array(y),)}), lambda r: r.y[0][0][0, 1]),
-    "generator": (lambda y: (item for item in (y,)), sum),
-    "iterator inside": (lambda y: Box(map(Box, (y,))), lambda r: next(r.y).y),
-}
-
-
-@pytest.mark.parametrize(("pack", "unpack"), HOLDERS.values(), ids=HOLDERS)
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_the_decorator_stops_a_result_that_is_no_pytree(pack, unpack, transform):
-    computed, passed_on = no_grad()(lambda x: pack(x * x)), no_grad()(pack)
-    function = transform(lambda x: unpack(computed(x)) + unpack(passed_on(x)) + x)
-    assert jax.value_and_grad(function)(jnp.float32(3)) == (15, 1)
-
-
-def test_objects_keep_their_identity_and_the_callers_gradients():
-    class Model:
-        @no_grad()
-        def update(self, log):
-            self.square = self.weight * self.weight
-            log.append(Box(self))
-            return log[-1]
-
+@pytest.mark.filterwarnings("error")
+def test_the_decorator_leaves_the_callers_objects_alone():
     def loss(weight):
-        model, log = Model(), []
-        model.weight, model.layers = weight, [weight, (weight,)]
-        result = model.update(log)
-        assert result is log[0] and result.y is model and model.weight is weight
+        model = types.SimpleNamespace(weight=weight)
         assert no_grad()(lambda: model)() is model
-        return model.square + model.weight + model.layers[0] + model.layers[1][0]
-
-    assert jax.value_and_grad(loss)(3.0) == jax.value_and_grad(jax.jit(loss))(3.0) == (18, 3)
-
-
-GLOBAL = Box(None)
-
-
-def test_a_global_object_keeps_its_gradients():
-    def loss(x):
-        GLOBAL.y = x
-        return no_grad()(lambda: GLOBAL)().y
+        return next(no_grad()(iter)([model])).weight
 
     assert jax.grad(loss)(3.0) == 1
-    GLOBAL.y = None
 
 
-def test_generators_yield_objects_without_gradient_but_spare_what_is_sent():
-    def generator(x):
-        return (yield (yield Box(x * x)))
+def test_a_generator_may_be_resumed_under_another_transformation():
+    @no_grad()
+    def generator():
+        with enable_grad():
+            w = yield
+        while True:
+            w = yield types.SimpleNamespace(y=mixed(w))
 
-    def loss(x, function):
-        running, mine = function(x), Box(x)
-        made = next(running)
-        assert running.send(mine) is mine
-        with pytest.raises(StopIteration) as stop:
-            running.send(x)
-        return made.y + mine.y + stop.value.value
-
-    for function in (generator, lambda x: generator(x)):
-        assert jax.value_and_grad(loss)(3.0, no_grad()(function)) == (15, 1)
-
-
-def test_an_array_out_of_reach_is_refused_only_if_it_is_differentiated():
-    def function(x):
-        return no_grad()(lambda: slice(x * x))().stop
-
-    assert jax.jit(function)(3.0) == 9
-    for differentiated in (function, jax.jit(function)):
-        with pytest.raises(TypeError, match=r"^no_grad: .* inside the result's slice"):
-            jax.grad(differentiated)(3.0)
-
-
-def test_a_jitted_function_follows_the_mode_at_each_call():
-    outer, inner = jax.jit(jax.grad(tanh)), jax.grad(jax.jit(tanh))
-    for mode in (True, False, True):
-        with set_grad_enabled(mode):
-            assert outer(0.5) == inner(0.5) == (SLOPE if mode else 0)
-
-
-def test_rules_ignore_the_mode_in_which_they_run():
-    enabled = jax.jit(enable_grad()(tanh))
-    with no_grad():
-        second = jax.grad(jax.grad(enabled))(0.5)
-    assert second == pytest.approx(-2 * math.tanh(0.5) / math.cosh(0.5) ** 2)
+    running = generator()
+    jax.jit(lambda: next(running))()
+    for _ in range(2):
+        assert jax.grad(lambda w: w * running.send(w).y)(0.5) == pytest.approx(MIXED)
 
 
 @pytest.mark.parametrize("decorator", [no_grad, lambda: set_grad_enabled(False)])
@@ -217,7 +309,7 @@ def test_a_plain_call_sets_its_own_thread_only():
     modes = is_grad_enabled(), in_new_thread(is_grad_enabled)
     set_grad_enabled(True)
     assert modes == (False, True)
-    assert in_new_thread(lambda: (set_grad_enabled(False), jax.grad(tanh)(0.5))[1]) == 0
+    in_new_thread(lambda: set_grad_enabled(False))
 
 
 def test_threads_share_a_manager():
@@ -277,7 +369,9 @@ def test_coroutines_have_the_mode_only_while_they_run():
     @no_grad()
     async def stream():
         yield await watch()
-        yield await watch()
+        with enable_grad():
+            yield await watch()
+            yield await watch()
 
     async def consume():
         return [(*modes, is_grad_enabled()) async for modes in stream()]
@@ -285,7 +379,8 @@ def test_coroutines_have_the_mode_only_while_they_run():
     async def together():
         return await asyncio.gather(no_grad()(watch)(), watch(), consume())
 
-    assert asyncio.run(together()) == [(False, False), (True, True), [(False, False, True)] * 2]
+    streamed = [(False, False, True), (True, True, True), (True, True, True)]
+    assert asyncio.run(together()) == [(False, False), (True, True), streamed]
 
 
 def test_misuse_is_refused():

@@ -53,7 +53,10 @@ def evaluate(algebra: Algebra, program: Any, operands: Sequence[Any]) -> list[An
 
 def apply(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     function = as_function(equation)
-    if not varying(operands) or not any(is_inexact(v.aval) for v in equation.outvars):
+    has_derivative = equation.primitive is not primitives.stop_gradient_p and any(
+        is_inexact(v.aval) for v in equation.outvars
+    )
+    if not varying(operands) or not has_derivative:
         return function(*map(value_of, operands))
     if rule := control_flow.RULES.get(equation.primitive):
         with equation.ctx.manager:

@@ -20,7 +20,6 @@ from jaxops._differential.polynomials import (
     power_of_laplacian,
 )
 from jaxops._differential.series import Series, channels_of, scaled, total, value_of, zeros
-from jaxops._grad_mode import detach, enable_grad, is_grad_enabled
 from jaxops._operands import check_array
 from jaxops._static import is_integer
 
@@ -162,26 +161,21 @@ def _one_pass(
     point: Sequence[jax.Array],
     seeds: Sequence[dict[Block, jax.Array]],
 ) -> tuple[Any, ...]:
-    # These derivatives are results, which the grad mode must not turn into zeros.
-    with enable_grad():
-        jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*point)
-        for shape in jax.tree.leaves(shapes):
-            if not is_inexact(shape):
-                raise TypeError(f"{name}: f must return floating arrays, got dtype {shape.dtype}")
-        # vmap leaves NumPy's points as they are, which JAX cannot stage as a custom_jvp's operands.
-        inputs = [
-            Series(jnp.copy(x), seed, algebra.order) if seed else x
-            for x, seed in zip(point, seeds, strict=True)
-        ]
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            outputs = evaluate(algebra, jaxpr, inputs)
-            results = tuple(
-                jax.tree.unflatten(
-                    jax.tree.structure(shapes), [_read(algebra, p, y) for y in outputs]
-                )
-                for p in polynomials
-            )
-    return results if is_grad_enabled() else detach(results)
+    jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*point)
+    for shape in jax.tree.leaves(shapes):
+        if not is_inexact(shape):
+            raise TypeError(f"{name}: f must return floating arrays, got dtype {shape.dtype}")
+    # vmap leaves NumPy's points as they are, which JAX cannot stage as a custom_jvp's operands.
+    inputs = [
+        Series(jnp.copy(x), seed, algebra.order) if seed else x
+        for x, seed in zip(point, seeds, strict=True)
+    ]
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        outputs = evaluate(algebra, jaxpr, inputs)
+        return tuple(
+            jax.tree.unflatten(jax.tree.structure(shapes), [_read(algebra, p, y) for y in outputs])
+            for p in polynomials
+        )
 
 
 def _seeds(algebra: Algebra, leaves: Sequence[jax.Array]) -> list[dict[Block, jax.Array]]:

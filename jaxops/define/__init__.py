@@ -1,7 +1,7 @@
 """Declare an operator as a JAX primitive from its formula and its derivative rules.
 
 Each declaring function registers abstract evaluation, the XLA lowering, the JVP, the transpose,
-batching and Taylor mode, and returns a callable that checks its operands and follows the grad mode.
+batching and Taylor mode, and returns a callable that checks its operands.
 """
 
 from jaxops._public import publish as _publish

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._dtypes import Dtypes, working_dtype
-from jaxops._grad_mode import detach, is_grad_enabled
 from jaxops._lod import LoDTensor, rows_of, unchecked_lod_tensor
 from jaxops._operands import check_numbers
 from jaxops._pallas import in_pallas_kernel
@@ -128,8 +127,7 @@ class Elementwise(Operator[Any]):
             self._lowering(self._formulas["default"]),
             self._signature.with_defaults(params),
         )
-        result = inline(self.name, lowering, self._jvp_rules, aligned, params)
-        return result if is_grad_enabled() else detach(result)
+        return inline(self.name, lowering, self._jvp_rules, aligned, params)
 
     def _bind(self, *operands: Any, **params: Any) -> Any:
         aligned = align(self.name, self._signature.operands, operands, self._dtypes)

@@ -1,7 +1,6 @@
 """The callable that stands in front of a primitive."""
 
 import abc
-import functools
 import inspect
 import reprlib
 import sys
@@ -14,7 +13,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 import jax
 from jax.extend.core import Primitive
 
-from jaxops._grad_mode import detach, is_grad_enabled
 from jaxops._lod import Like, Tensor
 from jaxops.define._platforms import ByPlatform
 from jaxops.define._primitive import Function, Rules
@@ -39,8 +37,8 @@ _INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else
 def composite(function: _Function) -> _Function:
     """Make a function of several operators and ``jax.numpy`` calls behave as one operator.
 
-    It is compiled as a whole when called eagerly, leaves no trace of itself in a jaxpr, and has no
-    gradient while the grad mode is off. Keyword-only parameters are static.
+    It is compiled as a whole when called eagerly, and leaves no trace of itself in a jaxpr.
+    Keyword-only parameters are static.
 
     >>> @composite
     ... def shifted_square(x, *, shift):
@@ -50,13 +48,7 @@ def composite(function: _Function) -> _Function:
     """
     parameters = inspect.signature(function).parameters.values()
     static = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-
-    @functools.wraps(function)
-    def gated(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        return result if is_grad_enabled() else detach(result)
-
-    return cast(_Function, jax.jit(gated, static_argnames=static, inline=_INLINE_WHILE_TRACING))
+    return cast(_Function, jax.jit(function, static_argnames=static, inline=_INLINE_WHILE_TRACING))
 
 
 class Operator(abc.ABC, Generic[Outputs]):

@@ -13,7 +13,6 @@ from jax.experimental import jet
 from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._grad_mode import enable_grad
 from jaxops._pallas import kernel_context
 from jaxops.define._align import broadcast_widely, broadcasts_to
 from jaxops.define._taylor import series_by_nested_jvp
@@ -177,7 +176,7 @@ def _unvarying(context: Any) -> Any:
 @contextlib.contextmanager
 def _rule_settings() -> Iterator[None]:
     """A rule can run long after its call, so the settings of that moment must not reach it."""
-    with enable_grad(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
 

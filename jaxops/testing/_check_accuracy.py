@@ -14,7 +14,6 @@ from jax.experimental.jet import jet
 from jax.typing import DTypeLike
 
 from jaxops._dtypes import checked_float_dtype
-from jaxops._grad_mode import enable_grad
 from jaxops._operands import ArrayOperand, unboxed
 from jaxops.testing._subject import unwrapped
 
@@ -95,7 +94,7 @@ def check_accuracy(
     dtype = checked_float_dtype("check_accuracy", dtype, allow_complex=True)
     operands = _operands(points or [_default_points()], dtype)
     needs_x64 = jax.dtypes.canonicalize_dtype(dtype) != dtype
-    with jax.enable_x64(needs_x64 or jax.enable_x64.value), jax.disable_jit(False), enable_grad():
+    with jax.enable_x64(needs_x64 or jax.enable_x64.value), jax.disable_jit(False):
         at_point = functools.partial(_derivatives, _flattened(name, op, dtype), order, mode)
         blocks = jax.jit(jax.vmap(at_point))(operands)
     computed = np.concatenate([np.stack(orders, axis=1) for orders in blocks], axis=2)

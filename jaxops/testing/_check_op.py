@@ -9,7 +9,6 @@ from typing import Any, Literal
 import jax
 from jax.typing import DTypeLike
 
-from jaxops._grad_mode import enable_grad
 from jaxops._lod import LoDTensor
 from jaxops.testing._checks import CHECKS, run_checks
 from jaxops.testing._compare import summary
@@ -103,7 +102,7 @@ def check_op(
     listed = main_dtype_first(dtypes)
     needs_x64 = jax.dtypes.canonicalize_dtype(listed[0]) != listed[0]
     x64 = jax.enable_x64(needs_x64 or jax.enable_x64.value)
-    with x64, jax.disable_jit(False), enable_grad():
+    with x64, jax.disable_jit(False):
         options = {"dtypes": listed, "order": order, "linear": linear, "tolerance": tolerance}
         subject = subject_for(op, reference, examples, kind=kind, **options)
         if kind != "random":

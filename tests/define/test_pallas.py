@@ -55,8 +55,7 @@ def test_tails_and_the_grad_mode_hold_in_a_kernel():
     jaxops.tanh(x)  # A compiled call of the same shape must not stand in for the formula.
     assert "custom_jvp_call" in str(jax.make_jaxpr(interpreted(jaxops.tanh))(x))
     np.testing.assert_allclose(interpreted(slope(jaxops.tanh))(x), np.cosh(10) ** -2, rtol=1e-6)
-    with jaxops.no_grad():
-        assert not interpreted(slope(jaxops.tanh))(x).any()
+    assert not interpreted(slope(jaxops.no_grad()(jaxops.tanh)))(x).any()
     assert "custom_jvp_call" not in str(jax.make_jaxpr(jaxops.tanh)(x))
 
 

@@ -13,9 +13,9 @@ from jax.interpreters import batching
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jaxops import define, enable_grad, no_grad
+from jaxops import define
 from jaxops.testing import check_op
-from tests.define.operators import growth, hypot, product_and_factor, running_sum, segment_sum
+from tests.define.operators import growth, product_and_factor, running_sum, segment_sum
 
 OFFSETS = np.int32([0, 2, 2, 5])
 
@@ -88,27 +88,13 @@ def test_each_derivative_of_a_smooth_operator_is_one_primitive():
     assert jax.jit(third)(0.0) == 8
 
 
-def test_the_grad_mode_gates_a_call_even_under_jit():
-    gradient = jax.jit(jax.grad(hypot))
-    with no_grad():
-        assert gradient(3.0, 4.0) == 0
-    assert gradient(3.0, 4.0) == pytest.approx(0.6)
-
-
-def test_rules_ignore_the_grad_mode_of_the_moment_at_which_they_run():
-    traced_with_gradients = jax.jit(enable_grad()(lambda x: hypot(x, 4.0)))
-    with no_grad():
-        second = jax.jit(jax.grad(jax.grad(traced_with_gradients)))(3.0)
-    assert second == pytest.approx(16 / 125)
-
-
 def test_rules_ignore_strict_promotion():
     op = define.elementwise("ramp", lambda x: jnp.maximum(x, 0), jvp=lambda dx, x: dx * (x > 0))
     with jax.numpy_dtype_promotion("strict"):
         assert jax.jit(jax.grad(op))(np.float32(2)) == 1
 
 
-def test_a_composite_is_traced_once_leaves_no_equation_and_follows_the_grad_mode():
+def test_a_composite_is_traced_once_and_leaves_no_equation():
     traces = []
 
     @define.composite
@@ -120,10 +106,7 @@ def test_a_composite_is_traced_once_leaves_no_equation_and_follows_the_grad_mode
     assert traces == [2]
     equations = jax.make_jaxpr(lambda x: scaled_sine(x, scale=2))(0.0).eqns
     assert [equation.primitive.name for equation in equations] == ["sin", "mul"]
-    gradient = jax.jit(jax.grad(lambda x: scaled_sine(x, scale=2)))
-    with no_grad():
-        assert gradient(0.0) == 0
-    assert gradient(0.0) == 2
+    assert jax.grad(scaled_sine)(0.0, scale=2) == 2
 
 
 # JAX does not document what the next tests rely on. If one fails, a new release has changed it.

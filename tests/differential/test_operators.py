@@ -187,7 +187,7 @@ def test_ambient_settings_change_no_result():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert_trees_close(jax.jit(step)(x, w), expected, 1e-6)
     with jaxops.no_grad():
-        assert_trees_close(jax.jit(step)(x, w), (expected[0], 0 * w), 1e-5)
+        assert_trees_close(jax.jit(step)(x, w), expected, 1e-6)
 
 
 def assert_trains_as_with_hessians(apply, params):

@@ -183,7 +183,6 @@ class DeepPot:
         The function returns a scalar and is differentiable to any order in all its arguments. It
         gives NaN for a geometry that `eval` would refuse, and where a neighbour would be dropped
         unannounced. For a float64 model it needs JAX's 64-bit mode, and raises without.
-        A `no_grad` block does not reach into it, as one does not reach into ``jax.numpy``.
         """
         with own_settings():
             example = as_frames(

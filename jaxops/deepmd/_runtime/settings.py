@@ -16,8 +16,6 @@ import numpy as np
 import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from jaxops import enable_grad
-
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +26,6 @@ def own_settings() -> Iterator[None]:
     Every entry point runs under it. The 64-bit mode is not among them, as it depends on the model.
     """
     with (
-        enable_grad(),  # Forces are derivatives, and yet results.
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.default_matmul_precision(None),

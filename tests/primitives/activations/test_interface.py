@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops import LoDTensor, no_grad
+from jaxops import LoDTensor
 from tests.calculus import nested_grad
 from tests.primitives.activations.cases import ACTIVATIONS, SMOOTH_DEFAULTS
 
@@ -67,11 +67,6 @@ def test_gelu_takes_its_form_by_name():
     for word, flag in [("none", False), ("tanh", True)]:
         assert jaxops.gelu(-3.0, word) == jaxops.gelu(-3.0, flag)
     assert jaxops.gelu(-3.0) == jaxops.gelu(-3.0, False) != jaxops.gelu(-3.0, True)
-
-
-def test_the_grad_mode_is_followed():
-    with no_grad():
-        assert jax.grad(lambda x: jaxops.relu(x) + jaxops.silu(x) + x)(1.0) == 1
 
 
 @pytest.mark.parametrize(("name", "params"), SMOOTH_DEFAULTS)

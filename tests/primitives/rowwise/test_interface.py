@@ -162,8 +162,7 @@ def test_no_grad_stops_the_gradient_of_every_operand():
         losses = cross_entropy(x, 0, weight, reduction="sum") + binary_cross_entropy(x, x, weight)
         return losses + layer_norm(x, 3, weight, weight)[0] + norm(x, 1) + logsumexp(x)
 
-    with jaxops.no_grad():
-        assert not np.any(quick_jit(jax.grad(total, (0, 1)))(X[0, :, 0], WEIGHT))
+    assert not np.any(quick_jit(jax.grad(jaxops.no_grad()(total), (0, 1)))(X[0, :, 0], WEIGHT))
 
 
 def test_a_call_outside_a_pallas_kernel_does_not_stand_in_for_one_inside():

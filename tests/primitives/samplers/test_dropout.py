@@ -49,8 +49,11 @@ def test_half_precision_is_scaled_in_float32_and_the_lod_is_kept():
 
 @pytest.mark.parametrize("training", [True, False])
 def test_the_grad_mode_is_followed(training):
-    with no_grad():
-        assert jax.grad(lambda x: dropout(KEY, x, 0.0, training=training))(1.0) == 0
+    def frozen(x):
+        with no_grad():
+            return dropout(KEY, x, 0.0, training=training)
+
+    assert jax.grad(frozen)(1.0) == 0
 
 
 def test_a_shared_mask_under_explicit_sharding():
