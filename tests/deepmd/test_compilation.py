@@ -8,8 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops.deepmd._cli import accuracy
-from jaxops.deepmd._cli.messages import report_fault
+from jaxops.deepmd._cli import accuracy, report_fault
 from jaxops.deepmd._runtime import settings as _compilation
 from jaxops.deepmd._runtime.settings import announced_compilations, compilation_cache
 from tests.compiling import warnings_are_errors

@@ -1,127 +1,76 @@
-"""``jaxops-dp test``: a model's errors on labelled data, in deepmd-kit's figures."""
+"""``jaxops-dp test``: a model's errors on labelled data, in deepmd-kit's figures and files."""
 
 import contextlib
+import shutil
+import tempfile
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jaxops.deepmd._cli.comparison import QUANTITIES, Pairs, compare
-from jaxops.deepmd._cli.details import Details
-from jaxops.deepmd._cli.messages import log, show_results
-from jaxops.deepmd._config import LabelKeys, data_values
-from jaxops.deepmd._data import LABELS, Frames, System, find_systems, system_groups
+from jaxops.deepmd._cli import log, show_results
+from jaxops.deepmd._cli.commands import open_systems
+from jaxops.deepmd._data import LABELS, Frames, System, system_groups
 from jaxops.deepmd._data.frames import ALL_LABELS
-from jaxops.deepmd._data.stored_arrays import reading
 from jaxops.deepmd._data.system import warn_about_unsupported_files
 from jaxops.deepmd._engine.parameters import check_parameters
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
-from jaxops.deepmd._models.fitting import parameter_names
-from jaxops.deepmd._parsing.values import Expected
+from jaxops.deepmd._runtime.outputs import check_writable
 
-_REPORTED = {**QUANTITIES, "fw": QUANTITIES["f"]._replace(title="Force weighted {}")}
+_TENSOR = [a + b for a in "xyz" for b in "xyz"]
+# By the suffix of its detail file: a quantity's title around MAE or RMSE, its unit and its columns.
+_QUANTITIES = {
+    "e": ("Energy {}", "eV", ["e"]),
+    "e_peratom": ("Energy {}/Natoms", "eV", ["e"]),
+    "f": ("Force  {}", "eV/Å", ["fx", "fy", "fz"]),
+    "v": ("Virial {}", "eV", [f"v{ab}" for ab in _TENSOR]),
+    "v_peratom": ("Virial {}/Natoms", "eV", [f"v{ab}" for ab in _TENSOR]),
+    "s": ("Stress {}", "eV/Å³", [f"s{ab}" for ab in _TENSOR]),
+    "ae": ("Atomic ener {}", "eV", ["ae"]),
+    "fw": ("Force weighted {}", "eV/Å", []),
+}
 
-
-class Errors:
-    """Running sums for each quantity, so that data of any size streams through."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
-
-    def add(self, frames: Frames, pairs: Pairs) -> None:
-        for name, (label, predicted) in pairs.items():
-            if label is not None:
-                error = np.abs(predicted - label)
-                self._sums[name] += error.size, error.sum(), np.square(error).sum()
-                if name == "f" and frames.atom_pref is not None and frames.atom_pref.any():
-                    weights = frames.atom_pref[frames.atype >= 0]
-                    self._sums["fw"] += [(weights @ error**power).sum() for power in range(3)]
-
-    def lines(self) -> list[str]:
-        lines = []
-        for name, quantity in _REPORTED.items():
-            if name in self._sums:
-                count, absolute, square = self._sums[name]
-                for kind, value in (("MAE", absolute / count), ("RMSE", np.sqrt(square / count))):
-                    lines.append(f"{quantity.title.format(kind):<19}: {value:e} {quantity.unit}")
-        return lines
+# For some of those quantities, the labels (None if missing) and the predictions, of equal shape.
+Tables = dict[str, tuple[np.ndarray | None, np.ndarray]]
 
 
-def run(options: Namespace) -> int:
-    if not options.detail_file:
-        _test(options, None)
-        return 0
-    with contextlib.closing(Details(options.detail_file)) as details:
-        _test(options, details)
-    return 0
-
-
-def system_locations(options: Namespace) -> list[str]:
-    """Those of ``-s``, or the lines of the file of ``-f``."""
-    if options.system:
-        return list(options.system)
-    with reading(str(options.datafile), "a list of systems in UTF-8 text"):
-        lines = options.datafile.read_text(encoding="utf-8-sig").splitlines()
-    entries = [line.strip().strip("\"'\x1a") for line in lines]
-    locations = [entry for entry in entries if entry and not entry.startswith("#")]
-    if not locations:
-        raise InputError(f"{options.datafile}: it lists no system; give one path on each line")
-    return locations
-
-
-def label_keys(assignments: list[str]) -> LabelKeys:
-    section = defaultdict(list)
-    for label, _, key in (assignment.partition("=") for assignment in assignments):
-        section[label].append(key)
-    try:
-        return data_values.label_keys(section)
-    except Expected:
-        raise InputError(
-            f"--label-keys is {' '.join(assignments)}, but each entry must be LABEL=KEY, where "
-            f"LABEL is one of {', '.join(data_values.KEYED_LABELS)}"
-        ) from None
-
-
-def _test(options: Namespace, details: Details | None) -> None:
+def run(options: Namespace) -> None:
     parity = None
     if options.plot:
-        from jaxops.deepmd._cli.parity import ParityPlot  # matplotlib is slow to import.
+        from jaxops.deepmd._cli.plots import ParityPlot  # matplotlib is slow to import.
 
         parity = ParityPlot(options.plot)
-    potential = DeepPot(options.model, exact=options.exact)
-    fitting = potential._model.architecture.fitting
-    systems = find_systems(
-        system_locations(options),
-        potential.get_type_map(),
-        labels={*ALL_LABELS, *parameter_names(fitting)},
-        label_keys=label_keys(options.label_keys),
-    )
-    warn_about_unsupported_files(systems)
-    _check_labels(systems, options)
-    check_parameters(fitting, systems)
-    # deepmd-kit's generator, so that a seed picks the same frames.
-    random = np.random.RandomState(None if options.rand_seed is None else options.rand_seed % 2**32)
-    limit, pooled = options.numb_test or None, Errors()
-    groups = system_groups(systems)
-    for system in groups:
-        errors, count = Errors(), 0
-        chunks = (
-            system.shuffled_chunks(random, limit) if options.shuffle_test else system.chunks(limit)
-        )
-        for frames in chunks:
-            pairs = compare(potential, frames)
-            count += len(frames)
-            errors.add(frames, pairs)
-            pooled.add(frames, pairs)
-            if details:
-                details.add(system, pairs)
-            if parity:
-                parity.add(pairs)
-        _print_block(errors, f"testing system : {system.name}", f"number of test data : {count}")
-    _print_block(pooled, "weighted average of errors", f"number of systems : {len(groups)}")
-    if details:
-        details.save()
+    with (
+        _drafts(options.detail_file) if options.detail_file else contextlib.nullcontext() as drafts
+    ):
+        potential = DeepPot(options.model, exact=options.exact)
+        systems = open_systems(options, potential._model.architecture, ALL_LABELS)
+        warn_about_unsupported_files(systems)
+        _check_labels(systems, options)
+        check_parameters(potential._model.architecture.fitting, systems)
+        # deepmd-kit's generator, so that a seed picks the same frames.
+        random = np.random.RandomState(options.rand_seed and options.rand_seed % 2**32)
+        limit, pooled, groups = options.numb_test or None, Errors(), system_groups(systems)
+        for system in groups:
+            errors, count, headed = Errors(), 0, set[str]()
+            shuffled = options.shuffle_test
+            for frames in (
+                system.shuffled_chunks(random, limit) if shuffled else system.chunks(limit)
+            ):
+                tables = _compare(potential, frames)
+                count += len(frames)
+                errors.add(frames, tables)
+                pooled.add(frames, tables)
+                if drafts:
+                    _add_details(drafts, system.name, tables, headed)
+                if parity:
+                    parity.add(tables)
+            errors.show(f"testing system : {system.name}", f"number of test data : {count}")
+        pooled.show("weighted average of errors", f"number of systems : {len(groups)}")
     if parity:
         parity.save()
 
@@ -139,5 +88,80 @@ def _check_labels(systems: list[System], options: Namespace) -> None:
         log.warning("%s has no labels to compare with", system.name)
 
 
-def _print_block(errors: Errors, *headings: str) -> None:
-    show_results(*(f"# {heading}" for heading in headings), *errors.lines(), "")
+def _compare(potential: DeepPot, frames: Frames) -> Tables:
+    """Evaluate the frames. Padding atoms have no rows, and do not count as atoms."""
+    results = potential._eval_frames(frames, frames.atom_energy is not None)
+    energy, force, virial = results[:3]
+    real = frames.atype >= 0
+    atoms = real.sum(axis=1, keepdims=True)
+
+    def per_frame(label: np.ndarray | None, predicted: np.ndarray, divisor: Any = 1) -> tuple:
+        label = None if label is None else label.reshape(predicted.shape) / divisor
+        return label, predicted / divisor
+
+    tables = {
+        "e": per_frame(frames.energy, energy),
+        "e_peratom": per_frame(frames.energy, energy, atoms),
+        "f": (None if frames.force is None else frames.force[real], force[real]),
+        "v": per_frame(frames.virial, virial),
+        "v_peratom": per_frame(frames.virial, virial, atoms),
+    }
+    if frames.box is not None:
+        tables["s"] = per_frame(frames.virial, virial, -np.abs(np.linalg.det(frames.box))[:, None])
+    if frames.atom_energy is not None:
+        tables["ae"] = (frames.atom_energy[real][:, None], results[3][real])
+    return tables
+
+
+class Errors:
+    """Running sums for each quantity, so that data of any size streams through."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+
+    def add(self, frames: Frames, tables: Tables) -> None:
+        for name, (label, predicted) in tables.items():
+            if label is not None:
+                error = np.abs(predicted - label)
+                self._sums[name] += error.size, error.sum(), np.square(error).sum()
+                if name == "f" and frames.atom_pref is not None and frames.atom_pref.any():
+                    weights = frames.atom_pref[frames.atype >= 0]
+                    self._sums["fw"] += [(weights @ error**power).sum() for power in range(3)]
+
+    def show(self, *headings: str) -> None:
+        lines = [f"# {heading}" for heading in headings]
+        for name, (title, unit, _) in _QUANTITIES.items():
+            if name in self._sums:
+                count, absolute, square = self._sums[name]
+                for kind, value in (("MAE", absolute / count), ("RMSE", np.sqrt(square / count))):
+                    lines.append(f"{title.format(kind):<19}: {value:e} {unit}")
+        show_results(*lines, "")
+
+
+@contextlib.contextmanager
+def _drafts(prefix: str) -> Iterator[Path]:
+    """The prefix of ``-d`` in a hidden folder, whose files replace earlier ones on success only."""
+    if prefix.endswith("/"):
+        raise InputError(f"-d is {prefix!r}, but it must end in a file prefix, as {prefix}test")
+    check_writable(first := Path(f"{prefix}.e.out"))
+    with tempfile.TemporaryDirectory(".partial", ".", first.parent) as folder:
+        yield Path(folder, first.name.removesuffix("e.out"))
+        for draft in Path(folder).iterdir():
+            shutil.move(draft, first.with_name(draft.name).resolve())
+
+
+def _add_details(prefix: Path, system: str, tables: Tables, headed: set[str]) -> None:
+    """Append a row for each frame or atom. `headed` has the files that name this system already."""
+    for name, (label, predicted) in tables.items():
+        columns = [f"{side}_{x}" for side in ("data", "pred") for x in _QUANTITIES[name][2]]
+        heading = "" if name in headed else " ".join(f"{system}: {' '.join(columns)}".splitlines())
+        rows = np.hstack([np.full_like(predicted, np.nan) if label is None else label, predicted])
+        path = Path(f"{prefix}{name}.out")
+        try:
+            with path.open("a", encoding="utf-8", errors="replace") as file:
+                np.savetxt(file, rows, header=heading)
+        except OSError as error:
+            raise InputError(
+                f"cannot write {path.name}: {error.strerror}. Earlier files of -d are unchanged."
+            ) from error
+        headed.add(name)

@@ -1,413 +1,201 @@
 """The command line of ``jaxops-dp``. Options that deepmd-kit also has keep its spelling."""
 
 import contextlib
-import logging
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError, _ArgumentGroup
-from collections.abc import Callable
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxops import __version__
 
-_SYSTEM_HELP = "a system, a folder to search for systems, an HDF5 file, or a file that ASE reads"
 DEFAULT_MODEL = Path("model.dp")  # An option holds this very object unless it was given.
-_LOG_LEVELS = ("ERROR", "WARNING", "INFO", "DEBUG")
+_SYSTEM = "a system, a folder to search for systems, an HDF5 file, or a file of frames"
+_UNUSED = "accepted for deepmd-kit's scripts, without effect"
+_LEVELS = {"0": "ERROR", "1": "WARNING", "2": "INFO", "3": "DEBUG"}
+
+
+def parse(words: Sequence[str]) -> Namespace:
+    # Before Python 3.14, argparse takes -2e2 or -2. for an option, unless a space comes first.
+    words = [re.sub(r"^(?=-(\d+\.|[\d.]+[eE][-+]?\d+)$)", " ", word) for word in words]
+    return make_parser().parse_args(words)
 
 
 def make_parser() -> ArgumentParser:
     # Without abbreviations, a new option cannot make an old command line ambiguous.
-    parser = ArgumentParser(
-        prog="jaxops-dp", description="Train and test DeePMD potentials.", allow_abbrev=False
-    )
+    parser = ArgumentParser("jaxops-dp", None, "Train and use DeePMD models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"jaxops {__version__}")
-    parser.add_argument(
-        "--jax",
-        action="store_true",
-        help="for DP-GEN: name checkpoints and frozen models as deepmd-kit's JAX back end does",
-    )
+    _add(parser, "--jax", "for DP-GEN: name files as deepmd-kit's JAX back end does")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module, add_arguments, summary in (
-        ("train", "train", _train, "train a model from a deepmd-kit input file"),
-        ("test", "accuracy", _test, "compare a model with labelled data"),
-        ("freeze", "freeze", _freeze, "turn a checkpoint into a model"),
-        ("compress", "compress", _compress, "copy a model, which needs no compression"),
-        ("model-devi", "model_devi", _model_devi, "find where several models disagree"),
-        ("change-bias", "change_bias", _change_bias, "refit a model's energy for each type"),
-        ("neighbor-stat", "neighbor_stat", _neighbor_stat, "report the sel that data needs"),
-        ("lammps", "lammps", _lammps, "write the file that runs a model in LAMMPS"),
-        ("plot", "plot", _plot, "draw a learning curve"),
+    for name, function, add_options, summary in (
+        ("train", "train:run", _train, "train a model from a deepmd-kit input file"),
+        ("test", "accuracy:run", _test, "compare a model with labelled data"),
+        ("freeze", "commands:freeze", _freeze, "turn a checkpoint into a model"),
+        ("compress", "commands:compress", _compress, "copy a model, which needs no compression"),
+        ("model-devi", "commands:model_devi", _model_devi, "find where several models disagree"),
+        ("change-bias", "commands:change_bias", _change_bias, "refit the energy of each type"),
+        ("neighbor-stat", "commands:neighbor_stat", _neighbors, "report the sel that data needs"),
+        ("lammps", "commands:lammps", _lammps, "write the file that runs a model in LAMMPS"),
+        ("plot", "plots:learning_curve", _plot, "draw a learning curve"),
     ):
-        command = commands.add_parser(
-            name,
-            help=summary,
-            description=f"{summary[0].upper()}{summary[1:]}.",
-            allow_abbrev=False,
-        )
-        # Before Python 3.14, argparse takes a value such as -2e2 for an option.
-        command._negative_number_matcher = re.compile(r"-\.?\d")
-        command.set_defaults(module=module)
-        add_arguments(command)
-        _add_logging(command)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(function=function)  # Its module is imported only when it runs.
+        add_options(command)
+        _add(command, "-v --log-level LEVEL", ", ".join(_LEVELS.values()), _level, "INFO")
+        _add(command, "-l --log-path FILE", "also append messages and results to this file", Path)
     return parser
 
 
+def _add(
+    parser: Any, usage: str, text: str, kind: Any = str, default: Any = None, **settings: Any
+) -> None:
+    """Add an option as its help shows it: ``--exact``, ``-o --output FILE`` or ``-s PATH...``."""
+    *names, last = usage.split()
+    if last.startswith("-"):
+        parser.add_argument(*names, last, help=text, **{"action": "store_true"} | settings)
+        return
+    if last.endswith("..."):
+        settings["nargs"] = "+"
+    if default:
+        text += f" (default: {default[0] if isinstance(default, list) else default})"
+    settings |= {"metavar": last.rstrip("."), "help": text, "type": kind, "default": default}
+    parser.add_argument(*names, **settings)
+
+
+def _checked(convert: Callable[[str], Any], is_valid: Callable[[Any], bool], wanted: str) -> Any:
+    def check(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if is_valid(value := convert(text)):
+                return value
+        raise ArgumentTypeError(f"must be {wanted}, not {text.strip()}")
+
+    return check
+
+
+_count = _checked(int, lambda x: x >= 0, "a whole number from 0 on")
+_positive = _checked(int, lambda x: x > 0, "a whole number from 1 on")
+_finite = _checked(float, math.isfinite, "a finite number")
+_length = _checked(float, lambda x: 0 < x < math.inf, "a positive length in Å")
+_mode = _checked(str, lambda x: x in ("change", "set"), "change or set")
+_level = _checked(
+    lambda x: _LEVELS.get(x, x.upper()),
+    lambda x: x in _LEVELS.values(),
+    f"one of {', '.join(_LEVELS.values())} or 0 to 3",
+)
+
+
 def _train(parser: ArgumentParser) -> None:
-    parser.add_argument("input", metavar="INPUT", type=Path, help="a JSON or YAML input, v1 or v2")
+    _add(parser, "input INPUT", "a JSON or YAML input, of version 1 or 2", Path)
     origin = parser.add_mutually_exclusive_group()
-    origin.add_argument(
-        "-r", "--restart", metavar="CKPT", type=Path, help="continue from this checkpoint"
-    )
-    origin.add_argument(
-        "-i",
-        "--init-model",
-        "--init-frz-model",
-        metavar="MODEL",
-        type=Path,
-        help="start at step 0 with the weights and statistics of this model or checkpoint; "
-        "the input may have a larger sel",
-    )
-    origin.add_argument(
-        "-t",
-        "--finetune",
-        metavar="MODEL",
-        type=Path,
-        help="as --init-model, and first fit the energy bias to the new data",
-    )
-    parser.add_argument(
-        "--use-pretrain-script",
-        action="store_true",
-        help="take descriptor and fitting_net from that model, except for what is trainable",
-    )
-    parser.add_argument(
-        "--model-branch", metavar="RANDOM", help="fine-tune the descriptor under a new fitting net"
-    )
-    _add_output(parser, "model.dp")
-    _add_exact(parser)
-    _add_cache(parser)
-    parser.add_argument(
-        "--skip-neighbor-stat",
-        action="store_true",
-        help="accepted for deepmd-kit's scripts, without effect: the data is always checked",
-    )
+    _add(origin, "-r --restart CKPT", "continue from this checkpoint", Path)
+    _add(origin, "-i --init-model --init-frz-model MODEL", "start from its weights", Path)
+    _add(origin, "-t --finetune MODEL", "as --init-model, with the energy bias refitted", Path)
+    _add(parser, "--use-pretrain-script", "take descriptor and fitting_net from that model")
+    _add(parser, "--model-branch RANDOM", "fine-tune the descriptor under a new fitting net")
+    _add(parser, "-o --output FILE", "the model to write", Path, "model.dp")
+    _add(parser, "--skip-neighbor-stat", _UNUSED)
+    _evaluation(parser)
     devices = parser.add_argument_group("devices and clusters")
-    devices.add_argument(
-        "--devices",
-        metavar="N",
-        type=_integer_from(1),
-        help="use N devices of each process (default: all)",
-    )
-    devices.add_argument(
-        "--distributed",
-        action="store_true",
-        help="join the other processes of a Slurm, Open MPI or Cloud TPU job",
-    )
-    devices.add_argument(
-        "--coordinator", metavar="HOST:PORT", help="where process 0 listens, for a launch by hand"
-    )
-    devices.add_argument(
-        "--processes", metavar="N", type=_integer_from(1), help="the number of processes"
-    )
-    devices.add_argument(
-        "--process-id", metavar="I", type=_integer_from(0), help="this process, counted from 0"
-    )
+    _add(devices, "--devices N", "use N devices of each process (default: all)", _positive)
+    _add(devices, "--distributed", "join the other processes of a Slurm, Open MPI or Cloud TPU job")
+    _add(devices, "--coordinator HOST:PORT", "where process 0 listens, for a launch by hand")
+    _add(devices, "--processes N", "the number of processes", _positive)
+    _add(devices, "--process-id I", "this process, counted from 0", _count)
 
 
 def _test(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "-m", "--model", type=Path, default="model.dp", help="the model (default: %(default)s)"
+    _add(parser, "-m --model MODEL", "the model", Path, "model.dp")
+    _data(parser)
+    _add(parser, "-n --numb-test N", "use the first N frames of each system, or 0: all", _count, 0)
+    _add(parser, "--shuffle-test", "shuffle each system first, with numb_copy of each frame")
+    _add(parser, "-r --rand-seed SEED", "the seed of --shuffle-test", int)
+    _add(
+        parser, "-a --atomic", "require atomic energies, which are compared wherever there are any"
     )
-    _add_data(parser.add_mutually_exclusive_group(required=True))
-    _add_label_keys(parser)
-    parser.add_argument(
-        "-n",
-        "--numb-test",
-        metavar="N",
-        type=_integer_from(0),
-        default=0,
-        help="test the first N frames of each system (default: 0, which means all)",
+    _add(
+        parser, "-d --detail-file PREFIX", "write labels and predictions to PREFIX.e.out and so on"
     )
-    parser.add_argument(
-        "--shuffle-test",
-        action="store_true",
-        help="shuffle each system first, with each frame as often as its numb_copy says",
-    )
-    parser.add_argument(
-        "-r", "--rand-seed", metavar="SEED", type=int, help="the seed of --shuffle-test"
-    )
-    parser.add_argument(
-        "-a",
-        "--atomic",
-        action="store_true",
-        help="require atomic energies in the data (they are compared wherever it has them)",
-    )
-    parser.add_argument(
-        "-d",
-        "--detail-file",
-        metavar="PREFIX",
-        help="write labels and predictions to PREFIX.e.out, PREFIX.f.out and so on",
-    )
-    parser.add_argument("--plot", metavar="FILE", type=Path, help="draw parity plots")
-    _add_exact(parser)
-    _add_cache(parser)
+    _add(parser, "--plot FILE", "draw parity plots", Path)
+    _evaluation(parser)
 
 
 def _freeze(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "-c",
-        "--checkpoint",
-        "--checkpoint-folder",
-        metavar="CKPT",
-        type=Path,
-        default="model.ckpt",
-        help="a checkpoint, or the folder that holds model.ckpt (default: %(default)s)",
-    )
-    _add_output(parser, DEFAULT_MODEL)
+    checkpoint = "a checkpoint, or the folder that holds model.ckpt"
+    _add(parser, "-c --checkpoint --checkpoint-folder CKPT", checkpoint, Path, "model.ckpt")
+    _add(parser, "-o --output FILE", "the model to write", Path, DEFAULT_MODEL)
 
 
 def _compress(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "-i", "--input", dest="model", type=Path, help="the model (default: model.dp)"
-    )
-    _add_output(parser, None, "model_compressed.dp")
-    unused = parser.add_argument_group("accepted for deepmd-kit's scripts, without effect")
-    unused.add_argument("-s", "--step", type=float)
-    unused.add_argument("-e", "--extrapolate", type=int)
-    unused.add_argument("-f", "--frequency", type=int)
-    unused.add_argument("-c", "--checkpoint-folder")
-    unused.add_argument("-t", "--training-script")
+    _add(parser, "-i --input MODEL", "the model (default: model.dp)", Path)
+    _add(parser, "-o --output FILE", "its copy (default: model_compressed.dp)", Path)
+    for names in ("-s --step", "-e --extrapolate", "-f --frequency"):
+        _add(parser, f"{names} X", _UNUSED, float)
+    for names in ("-c --checkpoint-folder", "-t --training-script"):
+        _add(parser, f"{names} PATH", _UNUSED)
 
 
 def _model_devi(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "-m", "--models", nargs="+", type=Path, required=True, help="models with one type map"
-    )
-    parser.add_argument(
-        "-s", "--system", nargs="+", default=["."], help=f"{_SYSTEM_HELP} (default: .)"
-    )
-    parser.add_argument(
-        "-o",
-        "--output",
-        metavar="FILE",
-        type=Path,
-        default="model_devi.out",
-        help="the file to append to (default: %(default)s)",
-    )
-    parser.add_argument(
-        "-f",
-        "--frequency",
-        metavar="N",
-        type=_integer_from(1),
-        default=1,
-        help="the steps between two frames, for the first column (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--real_error",
-        "--real-error",
-        action="store_true",
-        help="measure from the data's labels instead of the models' mean",
-    )
-    _add_label_keys(parser)
-    parser.add_argument("--atomic", action="store_true", help="add each atom's force deviation")
-    parser.add_argument(
-        "--relative",
-        metavar="LEVEL",
-        type=_finite,
-        help="divide an atom's force deviation by this plus the size of its force",
-    )
-    parser.add_argument(
-        "--relative_v",
-        "--relative-v",
-        metavar="LEVEL",
-        type=_finite,
-        help="divide the virial's deviation by this plus its norm per atom",
-    )
-    _add_exact(parser)
-    _add_cache(parser)
+    _add(parser, "-m --models MODEL...", "models with one type map", Path, required=True)
+    _add(parser, "-s --system PATH...", _SYSTEM, str, ["."])
+    _label_keys(parser)
+    _add(parser, "-o --output FILE", "the file to append to", Path, "model_devi.out")
+    _add(parser, "-f --frequency N", "the steps between frames that state none", _positive, 1)
+    _add(parser, "--real_error --real-error", "measure from the labels instead of the models' mean")
+    _add(parser, "--atomic", "add each atom's force deviation")
+    _add(parser, "--relative LEVEL", "divide an atom's deviation by this plus its force", _finite)
+    _add(parser, "--relative_v --relative-v LEVEL", "likewise for the virial per atom", _finite)
+    _evaluation(parser)
 
 
 def _change_bias(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", type=Path, help="a model or a checkpoint")
-    data = parser.add_mutually_exclusive_group(required=True)
-    _add_data(data)
-    data.add_argument(
-        "-b",
-        "--bias-value",
-        metavar="EV",
-        nargs="+",
-        type=_finite,
-        help="the new bias of each type, in the order of the type map",
+    _add(parser, "model MODEL", "a model or a checkpoint", Path)
+    _add(_data(parser), "-b --bias-value EV...", "each type's bias, in type map order", _finite)
+    _add(
+        parser, "-m --mode MODE", "change fits the model's errors, set the labels", _mode, "change"
     )
-    _add_label_keys(parser)
-    parser.add_argument(
-        "-m",
-        "--mode",
-        type=_bias_mode,
-        default="change",
-        help="change fits the model's errors; set fits the labels alone (default: %(default)s)",
-    )
-    parser.add_argument(
-        "-n",
-        "--numb-batch",
-        metavar="N",
-        type=_integer_from(0),
-        default=0,
-        help="use the first N frames of each system (default: 0, which means all)",
-    )
-    _add_output(parser, None, "MODEL with _updated in its name")
-    _add_exact(parser)
-    _add_cache(parser)
+    _add(parser, "-n --numb-batch N", "use the first N frames of each system, or 0: all", _count, 0)
+    _add(parser, "-o --output FILE", "the file to write (default: MODEL_updated)", Path)
+    _evaluation(parser)
 
 
-def _neighbor_stat(parser: ArgumentParser) -> None:
-    parser.add_argument("-s", "--system", nargs="+", required=True, help=_SYSTEM_HELP)
-    parser.add_argument("-r", "--rcut", type=_cutoff, required=True, help="the cutoff in Å")
-    parser.add_argument(
-        "-t",
-        "--type-map",
-        metavar="NAME",
-        nargs="+",
-        help="the types, in the model's order (default: those of the data)",
-    )
-    parser.add_argument(
-        "--mixed-type", action="store_true", help="count all types together, as DPA-1 does"
-    )
+def _neighbors(parser: ArgumentParser) -> None:
+    _add(parser, "-s --system PATH...", _SYSTEM, required=True)
+    _add(parser, "-r --rcut RCUT", "the cutoff in Å", _length, required=True)
+    _add(parser, "-t --type-map NAME...", "the model's types, in order (default: the data's)")
+    _add(parser, "--mixed-type", "count all types together, as DPA-1 does")
 
 
 def _lammps(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "-m",
-        "--model",
-        "--models",
-        dest="models",
-        metavar="MODEL",
-        nargs="+",
-        type=Path,
-        default=[Path("model.dp")],
-        help="the model, and any others for its deviation (default: model.dp)",
-    )
-    for name, whose in (("--fparam", "the frame's"), ("--aparam", "every atom's")):
-        parser.add_argument(
-            name,
-            metavar="X",
-            nargs="+",
-            type=_finite,
-            help=f"{whose} parameters, if the model has any",
-        )
-    _add_output(parser, "model.pkl")
-    _add_exact(parser)
+    models = "the model, and any others for its deviation"
+    _add(parser, "-m --model --models MODEL...", models, Path, [DEFAULT_MODEL], dest="models")
+    _add(parser, "--fparam X...", "the frame's parameters, if the model has any", _finite)
+    _add(parser, "--aparam X...", "every atom's parameters, if the model has any", _finite)
+    _add(parser, "-o --output FILE", "the file to write", Path, "model.pkl")
+    _evaluation(parser, compiles=False)
 
 
 def _plot(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "curve",
-        metavar="LCURVE",
-        nargs="?",
-        type=Path,
-        default="lcurve.out",
-        help="the learning curve (default: %(default)s)",
-    )
-    _add_output(parser, "lcurve.png")
+    _add(parser, "curve LCURVE", "the learning curve", Path, "lcurve.out", nargs="?")
+    _add(parser, "-o --output FILE", "the image to write", Path, "lcurve.png")
 
 
-def _add_data(group: _ArgumentGroup) -> None:
-    group.add_argument("-s", "--system", nargs="+", help=_SYSTEM_HELP)
-    group.add_argument(
-        "-f", "--datafile", metavar="FILE", type=Path, help="a file with a system on each line"
-    )
+def _data(parser: ArgumentParser) -> Any:
+    """Returns the group of the ways to give data, of which a command takes exactly one."""
+    _label_keys(parser)
+    group = parser.add_mutually_exclusive_group(required=True)
+    _add(group, "-s --system PATH...", _SYSTEM)
+    _add(group, "-f --datafile FILE", "a file with a system on each line", Path)
+    return group
 
 
-def _add_label_keys(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--label-keys",
-        metavar="LABEL=KEY",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="where ASE's files keep a label, as in energy=REF_energy force=REF_forces",
-    )
+def _label_keys(parser: ArgumentParser) -> None:
+    text = "where ASE's files keep a label, as in energy=REF_energy force=REF_forces"
+    _add(parser, "--label-keys LABEL=KEY...", text, str, [], action="extend")
 
 
-def _add_output(parser: ArgumentParser, default: Path | str | None, chosen_later: str = "") -> None:
-    parser.add_argument(
-        "-o",
-        "--output",
-        metavar="FILE",
-        type=Path,
-        default=default,
-        help=f"the file to write (default: {default or chosen_later})",
-    )
-
-
-def _add_exact(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--exact",
-        action="store_true",
-        help="run the embedding net on every neighbour, instead of a faster table of it",
-    )
-
-
-def _add_cache(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-compilation-cache",
-        dest="compilation_cache",
-        action="store_false",
-        help="neither read compiled programs from the user's cache folder nor keep them there",
-    )
-
-
-def _add_logging(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("messages")
-    group.add_argument(
-        "-v",
-        "--log-level",
-        metavar="LEVEL",
-        type=_log_level,
-        default="INFO",
-        help=f"{', '.join(_LOG_LEVELS)}, or 0 to 3 in that order (default: %(default)s)",
-    )
-    group.add_argument(
-        "-l",
-        "--log-path",
-        metavar="FILE",
-        type=Path,
-        help="also append the messages and the printed results to this file",
-    )
-
-
-def _log_level(text: str) -> int:
-    for number, name in enumerate(_LOG_LEVELS):
-        if text.upper() in (name, str(number)):
-            return logging.getLevelNamesMapping()[name]
-    raise ArgumentTypeError(f"must be one of {', '.join(_LOG_LEVELS)} or 0 to 3, not {text}")
-
-
-def _integer_from(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise ArgumentTypeError(f"must be at least {least}, not {text}")
-        return int(text)
-
-    return integer
-
-
-def _bias_mode(text: str) -> str:
-    if text not in ("change", "set"):
-        raise ArgumentTypeError(f"must be change or set, not {text}")
-    return text
-
-
-def _finite(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if math.isfinite(float(text)):
-            return float(text)
-    raise ArgumentTypeError(f"must be a finite number, not {text}")
-
-
-def _cutoff(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"must be a positive length in Å, not {text}")
+def _evaluation(parser: ArgumentParser, compiles: bool = True) -> None:
+    _add(parser, "--exact", "run the embedding net on every neighbour, instead of a faster table")
+    if compiles:
+        text = "neither read compiled programs from the user's cache folder nor keep them there"
+        _add(parser, "--no-compilation-cache", text, action="store_false", dest="compilation_cache")

@@ -7,47 +7,49 @@ import signal
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 
-from jaxops.deepmd._cli import backend_names
-from jaxops.deepmd._cli.messages import FAULTS, is_out_of_memory, log, report_fault
+from jaxops.deepmd._cli import FAULTS, is_out_of_memory, log, report_fault
+from jaxops.deepmd._cli.commands import found_checkpoint
 from jaxops.deepmd._config import TrainingInput, read_input
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._runtime.outputs import check_distinct, exclusive
-from jaxops.deepmd._runtime.settings import own_settings
+from jaxops.deepmd._runtime.outputs import check_distinct, exclusive, write_text
 from jaxops.deepmd._training.devices import Devices, connect_processes
 from jaxops.deepmd._training.interrupts import fatal_interrupts
 from jaxops.deepmd._training.job import train
 from jaxops.deepmd._training.origin import Source, implied_keys
 from jaxops.deepmd._training.run_files import named_paths
 
+_POINTER = Path("checkpoint")  # With --jax, this holds the newest checkpoint's name for DP-GEN.
+
 
 def run(options: Namespace) -> int:
-    restart, init_model, finetune = (
-        path and backend_names.found_checkpoint(options, path)
-        for path in (options.restart, options.init_model, options.finetune)
-    )
-    source = Source(
-        restart, init_model, finetune, options.use_pretrain_script, options.model_branch
-    )
+    paths = options.restart, options.init_model, options.finetune
+    restart, init, finetune = (path and found_checkpoint(options, path) for path in paths)
+    source = Source(restart, init, finetune, options.use_pretrain_script, options.model_branch)
     # Opening a model may start JAX's devices, which has to wait until the cluster is joined.
     config = None if source.use_pretrain_script else _checked_input(options, source)
-    with own_settings(), _cluster(options):
+    with _cluster(options):
         config = config or _checked_input(options, source)
         devices = Devices(options.devices)
         stop_signal = train(config, options.output, devices, source, exact=options.exact)
         if options.jax and devices.writes_files:
-            backend_names.write_pointer(config)
+            write_text(_POINTER, f"{config.training.save_ckpt}\n", append=False)
     return 128 + stop_signal if stop_signal else 0
 
 
 def _checked_input(options: Namespace, source: Source) -> TrainingInput:
     config = read_input(options.input, implied_keys(source))
-    config = backend_names.with_checkpoint_name(options, config)
-    pointer = {"the file of --jax": backend_names.POINTER} if options.jax else {}
-    check_distinct({"the input": options.input, **named_paths(config, options.output), **pointer})
+    paths = {"--log-path": options.log_path, "the input": options.input}
+    if options.jax:
+        name = config.training.save_ckpt.removesuffix(".jax") + ".jax"
+        config = replace(config, training=replace(config.training, save_ckpt=name))
+        paths["the file of --jax"] = _POINTER
+    paths |= named_paths(config, options.output)
+    check_distinct({role: path for role, path in paths.items() if path})
     return config
 
 

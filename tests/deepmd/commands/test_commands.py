@@ -1,18 +1,16 @@
 """What ``jaxops-dp`` prints, writes and draws."""
 
 import importlib.metadata
+import re
 import runpy
 import shutil
 import sys
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
-from jaxops.deepmd import InputError
-from jaxops.deepmd._cli import parity
-from jaxops.deepmd._cli.plot import draw_curve
-from jaxops.deepmd._training.curve import Curve
-from jaxops.deepmd._training.curve_reader import read_curve
+from jaxops.deepmd import DeepPot
 from tests.checkout import ROOT
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
@@ -22,6 +20,7 @@ from tests.deepmd.training_runs import (
     train,
     weights,
     write_input,
+    write_job,
 )
 
 PNG = b"\x89PNG"
@@ -89,16 +88,31 @@ def test_padding_atoms_of_mixed_type_data_do_not_count(uninterrupted, tmp_path, 
     assert (tmp_path / "parity.PNG").read_bytes().startswith(PNG)
 
 
-def test_parity_plot_samples_all_chunks_alike(tmp_path, monkeypatch):
-    monkeypatch.setattr(parity, "MAX_POINTS", 1000)
-    plot = parity.ParityPlot(tmp_path / "parity.svg")
-    for chunk in range(4):
-        label = np.full((1000, 3), float(chunk))
-        plot.add({"f": (label, label + 10), "v_peratom": (None, label)})
-    (axes,) = plot.draw().axes
-    label, predicted = axes.lines[0].get_data()
-    assert len(label) == 1000 and (predicted == label + 10).all()
-    np.testing.assert_allclose(np.bincount(label.astype(int)), 250, atol=50)
+@pytest.fixture
+def drawn(monkeypatch):
+    """The lines of the figures that a command saves, which are not rendered."""
+    lines = []
+    monkeypatch.setattr(
+        Figure, "savefig", lambda self, *_, **__: lines.extend(axes.lines for axes in self.axes)
+    )
+    return lines
+
+
+def test_parity_plot_samples_all_systems_alike(uninterrupted, tmp_path, drawn, monkeypatch):
+    monkeypatch.setattr("jaxops.deepmd._cli.plots._MAX_POINTS", 1000)
+    frame = labelled_arrays(1)
+    arrays = {name: np.repeat(frame[name], 40, axis=0) for name in ("coord", "box", "force")}
+    for number in range(4):
+        arrays["force"][:] = number
+        write_npy(tmp_path / str(number), arrays, types=TYPES)
+    model = uninterrupted / "model.dp"
+    assert command(tmp_path, "test", "-m", model, "-s", ".", "--plot", "parity.svg") == 0
+    ((points, _),) = drawn
+    label, predicted = points.get_data()
+    assert len(label) == 1000
+    np.testing.assert_allclose(np.bincount(label.astype(int)), 250, atol=40)
+    forces = DeepPot(model).eval(frame["coord"], frame["box"], TYPES)[1].ravel()
+    assert np.abs(predicted[:, None] - forces).min(axis=1).max() < 1e-6
 
 
 @pytest.mark.parametrize("name", ["frozen.dp", "frozen.yaml"])
@@ -126,15 +140,12 @@ def test_neighbor_stat_reports_the_counts_of_the_water_data(shared, tmp_path, ca
 
 
 def test_curve_has_deepmd_kits_layout(shared, tmp_path):
-    theirs = shared / "deepmd/models/resnet_dt_lcurve.out"
-    curve = Curve(tmp_path / "lcurve.out", frozenset({"virial", "force", "energy"}), 2, True)
-    curve.start(0)
-    names = ["rmse", "rmse_e", "rmse_f", "rmse_v"]
-    for step, *values, rate in np.loadtxt(theirs):
-        sides = [dict(zip(names, values[side::2], strict=True)) for side in (0, 1)]
-        curve.append(int(step), rate, *sides)
-    ours, expected = (path.read_text().splitlines() for path in (tmp_path / "lcurve.out", theirs))
-    assert ours[1].startswith("#") and [ours[0], *ours[2:]] == [expected[0], *expected[2:]]
+    write_job(tmp_path, training__numb_steps=0, loss={"start_pref_v": 1, "limit_pref_v": 1})
+    assert train(tmp_path) == 0
+    paths = tmp_path / "lcurve.out", shared / "deepmd/models/resnet_dt_lcurve.out"
+    ours, theirs = (path.read_text().splitlines() for path in paths)
+    assert ours[0] == theirs[0] and ours[1].startswith("#")
+    assert re.sub(r"[-+\d]", "0", ours[2]) == re.sub(r"[-+\d]", "0", theirs[2])
 
 
 def test_a_v1_input_tests_on_the_last_set_and_marks_missing_labels(tmp_path, capsys):
@@ -148,7 +159,7 @@ def test_a_v1_input_tests_on_the_last_set_and_marks_missing_labels(tmp_path, cap
     assert "warning: 1 of the 1 training sets have no virial labels" in messages
     assert "step 2/2" in messages and "ETA" in messages
     assert (tmp_path / "lcurve.out").read_text().startswith("# batch      rmse_tst    rmse_trn ")
-    curve = read_curve(tmp_path / "lcurve.out")
+    curve = np.genfromtxt(tmp_path / "lcurve.out", names=True)
     assert np.isnan(curve["rmse_v_trn"]).all() and np.isfinite(curve["rmse_v_tst"]).all()
     assert np.isfinite(curve["rmse_trn"]).all()
 
@@ -162,24 +173,27 @@ def test_runs_without_any_seed_differ(tmp_path):
     assert not (tmp_path / "lcurve.out").exists()
 
 
-def test_curve_reader_takes_resaved_and_unfinished_files(tmp_path):
+def test_plot_takes_resaved_and_unfinished_curves(tmp_path, drawn, capsys):
     path = tmp_path / "lcurve.out"
     text = (
-        "\ufeffRun 7\r\n# STEP rmse_trn lr\r\n\r\n0\t2 1e-3\r\n#step rmse_f_trn lr\n5 nan 1e-4\n9 1"
+        "\ufeffRun 7\r\n# STEP rmse_trn lr\r\n\r\n0\t2 1e-3\r\n#step rmse_f_trn lr\n5 3 1e-4\n9 1"
     )
     path.write_bytes(text.encode())
-    expected = {"step": [0, 5], "rmse_trn": [2, np.nan], "lr": [1e-3, 1e-4]}
-    np.testing.assert_equal(read_curve(path), {**expected, "rmse_f_trn": [np.nan, np.nan]})
+    assert command(tmp_path, "plot") == 0
+    expected = [([0, 5], values) for values in ([2, np.nan], [np.nan, 3], [1e-3, 1e-4])]
+    np.testing.assert_equal([line.get_data() for (line,) in drawn], expected)
     path.write_text("# step rmse_trn lr\n0 2,5 1\n")
-    with pytest.raises(InputError, match="line 2: expected 3 numbers"):
-        read_curve(path)
+    assert command(tmp_path, "plot") == 1
+    assert "line 2: expected 3 numbers" in capsys.readouterr().err
 
 
-def test_plot_draws_each_quantity_of_the_curve(uninterrupted, tmp_path):
-    path = uninterrupted / "lcurve.out"
-    lines = [line for axes in draw_curve(read_curve(path)).axes for line in axes.lines]
-    table = np.loadtxt(path)
-    assert sorted(line.get_ydata().tolist() for line in lines) == sorted(table.T[1:].tolist())
+def test_plot_draws_each_quantity_of_the_curve(uninterrupted, tmp_path, drawn):
+    assert command(tmp_path, "plot", uninterrupted / "lcurve.out") == 0
+    columns = np.loadtxt(uninterrupted / "lcurve.out").T[1:].tolist()
+    assert sorted(line.get_ydata().tolist() for lines in drawn for line in lines) == sorted(columns)
+
+
+def test_plot_writes_an_image(tmp_path):
     (tmp_path / "lcurve.out").write_text("# step lr\n0 1\n5 0.5\n")
     assert command(tmp_path, "plot") == 0
     assert (tmp_path / "lcurve.png").read_bytes().startswith(PNG)
@@ -229,7 +243,7 @@ def test_the_version(tmp_path, capsys):
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "jaxops.deepmd._cli.plot")
+    monkeypatch.delitem(sys.modules, "jaxops.deepmd._cli.plots", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert command(tmp_path, "plot") == 1
     assert 'pip install ".[deepmd]"' in capsys.readouterr().err

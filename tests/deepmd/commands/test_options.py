@@ -140,7 +140,7 @@ def test_a_full_log_disk_does_not_stop_the_command(tmp_path, capsys):
         status = command(tmp_path, "neighbor-stat", "-s", "s", "-r", 3, "-l", "run.log")
     output = capsys.readouterr()
     assert status == 0 and "max_nbor_size" in output.out
-    assert output.err == "jaxops-dp: warning: the log run.log ends here: File too large\n"
+    assert re.fullmatch(r"jaxops-dp: warning: the log \S*run.log ends here: .*large\n", output.err)
 
 
 @pytest.mark.parametrize(

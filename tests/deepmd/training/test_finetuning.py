@@ -109,7 +109,7 @@ def test_a_checkpoint_stays_one(folder):
         (["-b", 1], "has 1 values, but old.dp needs one for each of its 2 types"),
         (["-s", "bare"], "bare has no energies"),
         (["-b", 1, 2, "-o", "new.pb"], "must end in .dp"),
-        (["-b", 1, 2, "-l", "old_updated.dp"], "--log-path and the output are both"),
+        (["-b", 1, 2, "-l", "old_updated.dp"], "--log-path is old_updated.dp, which is named"),
     ],
 )
 def test_faults_of_change_bias(folder, arguments, message, capsys):
