@@ -13,7 +13,7 @@ from jaxops.deepmd._config import parse_input, read_input
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._runtime.outputs import check_distinct
-from jaxops.deepmd._runtime.settings import own_settings
+from jaxops.deepmd._runtime.settings import announced_compilations, own_settings
 
 Location = str | os.PathLike[str]
 
@@ -80,7 +80,7 @@ def train(
     else:
         config = read_input(input, implied_keys(source))
         check_distinct({"the input": Path(input), **named_paths(config, Path(output))})
-    with own_settings():
+    with own_settings(), announced_compilations():
         stop_signal = job.train(config, Path(output), Devices(devices), source, exact=exact)
     if stop_signal:
         raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)

@@ -3,6 +3,7 @@
 Those on real models or large frames ask for `full_compilation`, which the end-to-end tests have.
 """
 
+import os
 from pathlib import Path
 
 import jax
@@ -10,7 +11,6 @@ import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from jaxops.deepmd._models.network import _draw
-from jaxops.deepmd._runtime.settings import cache_folder
 from tests.compiling import quick_compilation
 from tests.deepmd.training_runs import finished_job, write_job
 
@@ -18,7 +18,7 @@ from tests.deepmd.training_runs import finished_job, write_job
 @pytest.fixture(autouse=True, scope="module")
 def _shared_compilations():
     settings = {
-        "jax_compilation_cache_dir": str(cache_folder()),
+        "jax_compilation_cache_dir": str(Path(os.environ["JAXOPS_CACHE_DIR"], "compiled")),
         "jax_persistent_cache_min_compile_time_secs": 0.1,
     }
     before = {name: jax.config.values[name] for name in settings}

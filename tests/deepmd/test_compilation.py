@@ -98,21 +98,26 @@ def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
         assert {path.name for path in folder.iterdir()} == {"a-cache", "c-cache", "notes"}
 
 
-def test_a_slow_compilation_is_announced_once_while_it_lasts(monkeypatch, caplog):
+def test_a_slow_compilation_is_announced_while_it_lasts(monkeypatch, caplog):
     announced = threading.Event()
     monkeypatch.setattr(_compilation._log, "filters", [lambda record: announced.set() or True])
 
+    def hold_up(event, value, **_):
+        assert event != _compilation.COMPILING or announced.wait(60)
+
     def slow_step(x):
-        assert announced.wait(60)
-        return jax.jit(lambda y: y + 1)(x)
+        return x + 1
 
     with caplog.at_level(logging.INFO, "jaxops.deepmd"), announced_compilations():
         monkeypatch.setattr(_compilation, "SLOW_SECONDS", 600)
         cache_hits()
         assert not caplog.messages
         monkeypatch.setattr(_compilation, "SLOW_SECONDS", 1e-6)
-        with announced_compilations():
+        jax.monitoring.register_scalar_listener(hold_up)
+        try:
             jax.jit(slow_step)(np.float32(1))
+        finally:
+            jax.monitoring.unregister_scalar_listener(hold_up)
     cache_hits()
     first, second = caplog.messages
     assert first == "compiling slow_step ..." and second.startswith("compiled slow_step in ")

@@ -9,14 +9,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import entry_points
 from pathlib import Path
 
+import h5py
 import jax
 import numpy as np
 
-from jaxops._launcher import main
-from jaxops.deepmd._files.containers import read_model
-from jaxops.deepmd._training.feed import Feed
+from jaxops.deepmd import DeepPot
 from tests.checkout import ROOT
 from tests.deepmd.data_files import random_arrays, write_npy
 
@@ -48,19 +48,25 @@ INPUT = {
     },
 }
 
-# Runs the command, and sends itself a signal when a given step's batch is drawn, or at
-# step -1 when it is about to read the data.
-_SIGNALLED_COMMAND = """
-import os, sys
-from jaxops._launcher import main
-from jaxops.deepmd._training import job
-from jaxops.deepmd._training.feed import Feed
-number, when, draw, load = int(sys.argv[1]), int(sys.argv[2]), Feed.training, job.load_data
-def reach(step):
-    if number and step == when:
-        os.kill(os.getpid(), number)
-Feed.training = lambda self, step: reach(step) or draw(self, step)
-job.load_data = lambda *arguments: reach(-1) or load(*arguments)
+(_ENTRY_POINT,) = entry_points(group="console_scripts", name="jaxops-dp")
+
+# Runs the command, which sends itself a signal when it first opens or renames a file of some name,
+# or at "ready" as soon as it handles that signal.
+_SIGNALLED_COMMAND = f"""
+import os, signal, sys
+from {_ENTRY_POINT.module} import {_ENTRY_POINT.attr} as main
+pending, name = [int(sys.argv[1])], sys.argv[2]
+def watch(event, arguments):
+    if event in ("open", "os.rename") and any(pending):
+        if any(os.path.basename(str(path)) == name for path in arguments[:2]):
+            os.kill(os.getpid(), pending.pop())
+def handle(number, handler, install=signal.signal):
+    earlier = install(number, handler)
+    if number in pending:
+        watch("open", ["ready"])
+    return earlier
+sys.addaudithook(watch)
+signal.signal = handle
 sys.exit(main(sys.argv[3:]))
 """
 
@@ -93,15 +99,16 @@ def write_job(folder, **changes):
 
 
 def command(folder, *arguments):
+    """Run ``jaxops-dp`` in this process, and return its exit status."""
     with contextlib.chdir(folder):
-        return main([str(argument) for argument in arguments])
+        return _ENTRY_POINT.load()([str(argument) for argument in arguments])
 
 
 def train(folder, *arguments, devices=1):
     return command(folder, "train", "input.json", "--devices", devices, *arguments)
 
 
-def start_process(folder, *arguments, devices=1, signal=0, at_step=0, limit=None):
+def start_process(folder, *arguments, devices=1, signal=0, at="", limit=None):
     """Train in a real process, with `limit` as the options of ulimit."""
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment.update(
@@ -110,7 +117,7 @@ def start_process(folder, *arguments, devices=1, signal=0, at_step=0, limit=None
         JAX_NUM_CPU_DEVICES=str(devices),
         JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # As in conftest.py, for the same bits.
     )
-    words = [int(signal), at_step, "train", "input.json", *arguments]
+    words = [int(signal), at, "train", "input.json", *arguments]
     shell = ["sh", "-c", f'ulimit {limit} && exec "$@"', "sh"] if limit else []
     return subprocess.Popen(
         [*shell, sys.executable, "-c", _SIGNALLED_COMMAND, *map(str, words)],
@@ -139,17 +146,34 @@ def finish(*processes):
     return [process.returncode for process in processes], messages
 
 
-def before_batch(monkeypatch, when, action):
-    """Call ``action(work)`` whenever the batch of one step is drawn."""
-    draw = Feed.training
+def after_saving(monkeypatch, step, action):
+    """Call ``action()`` when the checkpoint of one step has become the newest."""
+    replace, is_due = os.replace, []
 
-    def training(self, step):
-        work = draw(self, step)
-        if step == when:
-            action(work)
-        return work
+    def replace_and_act(source, target):
+        replace(source, target)
+        if is_due and Path(target).name == "model.ckpt":
+            is_due.clear()
+            action()
+        if Path(target).name == f"model.ckpt-{step}" and "backup" not in Path(target).parent.name:
+            is_due.append(True)
 
-    monkeypatch.setattr(Feed, "training", training)
+    monkeypatch.setattr(os, "replace", replace_and_act)
+
+
+def saved_step(checkpoint):
+    with h5py.File(checkpoint) as file:
+        return json.loads(file["json"][()].tobytes())["step"]
+
+
+def saved(checkpoint, group):
+    """All arrays of a checkpoint under a name, such as "params" or "statistics/bias", in a row."""
+
+    def arrays(node):
+        return node[()] if isinstance(node, h5py.Dataset) else [*map(arrays, node.values())]
+
+    with h5py.File(checkpoint) as file:
+        return flat(arrays(file[group]))
 
 
 def contents(folder):
@@ -161,7 +185,7 @@ def flat(tree):
 
 
 def weights(path):
-    return flat(read_model(path).params)
+    return flat(DeepPot(path, exact=True).params)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def replacing(target: Path) -> Iterator[BinaryIO]:
+def _replacing(target: Path) -> Iterator[BinaryIO]:
     """A hidden file that takes the name `target` if the block succeeds, and else is removed."""
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
@@ -38,7 +38,7 @@ def whole_file(path: str | os.PathLike[str], *, through_link: bool = True) -> It
     try:
         # A pipe or a device, such as /dev/null, must not be replaced.
         is_stream = Path(path).is_fifo() or Path(path).is_char_device()
-        with Path(path).open("wb") if is_stream else replacing(target) as file:
+        with Path(path).open("wb") if is_stream else _replacing(target) as file:
             yield file
     except OSError as error:
         raise InputError(
@@ -99,46 +99,33 @@ class Backup:
     def keep(self, *paths: Path) -> None:
         """Copy those of the files that exist, each whole or not at all."""
         files = [path for path in paths if path.is_file()]
-        for path in files:
-            try:
-                _copy(path, self._folder_for(path))
-            except OSError as error:
-                folder = self._folders.get(path.parent, "a backup folder")
-                raise InputError(
-                    f"cannot keep a copy of {path} in {folder}: {error.strerror}. "
-                    "It is unchanged; move it away to go on"
-                ) from error
         for parent, group in itertools.groupby(files, lambda path: path.parent):
-            names = ", ".join(path.name for path in group)
-            _log.info("kept the earlier %s in %s", names, self._folders[parent])
-
-    def _folder_for(self, path: Path) -> Path:
-        folder = self._folders.get(path.parent)
-        if folder is None or not folder.is_dir() or (folder / path.name).exists():
-            folder = self._folders[path.parent] = _new_folder(path.parent)
-        return folder
-
-
-def _copy(path: Path, folder: Path) -> None:
-    try:
-        with replacing(folder / path.name) as copy:
-            shutil.copy2(path, copy.name)
-    finally:
-        with contextlib.suppress(OSError):
-            folder.rmdir()  # This removes it only if it is empty.
+            names = [path.name for path in group]
+            folder = self._folders.get(parent, parent)
+            try:
+                # At first the names are taken by the files themselves.
+                if any((folder / name).exists() for name in names) or not folder.is_dir():
+                    folder = self._folders[parent] = _new_folder(parent)
+                for name in names:
+                    with _replacing(folder / name) as copy:
+                        shutil.copy2(parent / name, copy.name)
+            except OSError as error:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()  # This removes it only if it is empty.
+                raise InputError(
+                    f"cannot keep a copy of {', '.join(names)} in {parent / 'backup-N'}: "
+                    f"{error.strerror}. Nothing has changed; move them away to go on"
+                ) from error
+            _log.info("kept the earlier %s in %s", ", ".join(names), folder)
 
 
 def _new_folder(parent: Path) -> Path:
     """Making it is what claims its name, against a command that runs at the same time."""
-    number = 1
-    while True:
-        folder = parent / f"backup-{number}"
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            number += 1
-        else:
-            return folder
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := parent / f"backup-{number}").mkdir()
+            break
+    return folder
 
 
 @contextlib.contextmanager

@@ -18,6 +18,12 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 _log = logging.getLogger(__name__)
 
+MAX_CACHE_BYTES = 2**30  # A training step takes a few MB, so this holds hundreds of runs.
+SLOW_SECONDS = 2.0  # A longer silence looks like a hang.
+COMPILING = "/jax/core/compile/backend_compile_duration"  # JAX's event at both ends of XLA's work.
+# The parameters of mallopt, from glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+
 
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
@@ -40,10 +46,6 @@ def own_settings() -> Iterator[None]:
         yield
 
 
-# The parameters of mallopt, from glibc's malloc.h.
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
-
-
 def keep_freed_memory() -> None:
     """glibc hands a block of over 32 MiB back to the system when it is freed.
 
@@ -53,17 +55,6 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**30)):
             ctypes.CDLL(None).mallopt(parameter, value)
-
-
-MAX_CACHE_BYTES = 2**30
-SLOW_SECONDS = 2.0
-
-_ENTRIES = "*-cache"
-_CACHE_WRITE = "/jax/compilation_cache/cache_misses"
-_TRACING = "/jax/core/compile/jaxpr_trace_duration"
-_LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
-_COMPILING = "/jax/core/compile/backend_compile_duration"
-_STAGES = (_TRACING, _LOWERING, _COMPILING)
 
 
 def cache_folder() -> Path:
@@ -88,10 +79,7 @@ def compilation_cache(enabled: bool = True, *, default_folder: bool = True) -> I
         if not (enabled and values["jax_enable_compilation_cache"]):
             settings["jax_enable_compilation_cache"] = False
         elif default_folder and not values["jax_compilation_cache_dir"]:
-            folder = cache_folder()
-            if _make_writable_folder(folder):
-                stack.enter_context(_maintained(folder))
-                settings["jax_compilation_cache_dir"] = str(folder)
+            settings["jax_compilation_cache_dir"] = stack.enter_context(_maintained(cache_folder()))
         stack.callback(_configure, {name: values[name] for name in settings})
         _configure(settings)
         yield
@@ -103,118 +91,68 @@ def _configure(settings: dict[str, Any]) -> None:
     reset_cache()  # JAX reads these settings only at its first compilation after a reset.
 
 
-def _make_writable_folder(folder: Path) -> bool:
-    with contextlib.suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)  # Entries are code, so keep others out.
-        if os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-            return True
-    _log.info("cannot keep compiled programs in %s; JAXOPS_CACHE_DIR names another folder", folder)
-    return False
-
-
 @contextlib.contextmanager
-def _maintained(folder: Path) -> Iterator[None]:
-    """Hold a cache to its size, and empty it if an entry proves to be damaged.
+def _maintained(folder: Path) -> Iterator[str | None]:
+    """Make a cache, hold it to its size, and empty it if an entry proves to be damaged.
 
     JAX's own size limit is not used. It takes a file lock for each read and scans the folder for
     each write, and after a process is killed within a write, every later write fails.
     """
-    earlier, writes = _trim(folder), []
-
-    def count_writes(event: str, **_: Any) -> None:
-        if event == _CACHE_WRITE:
-            writes.append(event)
-
-    jax.monitoring.register_event_listener(count_writes)
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # Entries are code, so keep others out.
+    if not (folder.is_dir() and os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
+        _log.info("cannot keep compiled programs in %s; JAXOPS_CACHE_DIR names another", folder)
+        yield None
+        return
+    earlier, events = _trim(folder, MAX_CACHE_BYTES), list[str]()
+    jax.monitoring.register_event_listener(listener := lambda event, **_: events.append(event))
     try:
         with warnings.catch_warnings():
             # JAX compiles as usual then. The entry may just be one that another process is writing.
             warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
-            yield
+            yield str(folder)
     finally:
-        jax.monitoring.unregister_event_listener(count_writes)
+        jax.monitoring.unregister_event_listener(listener)
         # JAX never replaces an entry, so a write that added no file met one that it cannot read.
-        if writes and len(_trim(folder) - earlier) < len(writes):
-            _log.debug("emptying %s, in which a compiled program could not be stored", folder)
-            for entry in earlier:
-                with contextlib.suppress(OSError):
-                    entry.unlink()
+        writes = events.count("/jax/compilation_cache/cache_misses")
+        if writes and len(_trim(folder, MAX_CACHE_BYTES) - earlier) < writes:
+            _trim(folder, -1)
 
 
-def _trim(folder: Path) -> set[Path]:
-    """Delete the least recently used entries past the size limit, and return the others."""
-    entries = []
-    with contextlib.suppress(OSError):
-        for entry in folder.glob(_ENTRIES):
-            with contextlib.suppress(OSError):  # Another process may be deleting it.
-                status = entry.stat()
-                entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry))
-    kept, total = set(), 0
-    for _, size, entry in sorted(entries, reverse=True):
-        total += size
-        if total <= MAX_CACHE_BYTES:
-            kept.add(entry)
-        else:
-            with contextlib.suppress(OSError):
+def _trim(folder: Path, room: int) -> set[Path]:
+    """Delete the least recently used entries past so many bytes, and return the others."""
+    with contextlib.suppress(OSError):  # Another process is deleting them.
+        found = {entry: entry.stat() for entry in folder.glob("*-cache")}
+        for entry in sorted(found, key=lambda x: -max(found[x].st_atime, found[x].st_mtime)):
+            if (room := room - found[entry].st_size) < 0:
                 entry.unlink()
-    return kept
-
-
-class _Stopwatch(threading.local):
-    """Adds up the stages of each thread's compilation, from JAX's events at their two ends."""
-
-    depth = 0  # Tracing a function traces those that it calls.
-    seconds = 0.0
-    timer: threading.Timer | None = None
-
-    def start(self, event: str, value: float, **details: Any) -> None:
-        if event not in _STAGES:
-            return
-        self.depth += 1
-        if self.depth > 1:
-            return
-        if event == _TRACING:
-            self.seconds = 0.0
-        if self.seconds < SLOW_SECONDS:
-            message = ("compiling %s ...", _function_name(details))
-            self.timer = threading.Timer(SLOW_SECONDS - self.seconds, _log.info, message)
-            self.timer.daemon = True
-            self.timer.start()
-
-    def stop(self, event: str, duration_secs: float, **details: Any) -> None:
-        if event not in _STAGES or not self.depth:
-            return
-        self.depth -= 1
-        if self.depth:
-            return
-        if self.timer:
-            self.timer.cancel()
-        self.seconds += duration_secs
-        if event == _COMPILING:
-            if self.seconds >= SLOW_SECONDS:
-                _log.info("compiled %s in %.1f s", _function_name(details), self.seconds)
-            self.seconds = 0.0
-
-
-def _function_name(details: dict[str, Any]) -> str:
-    return str(details.get("fun_name", "a program")).removeprefix("jit(").removesuffix(")")
-
-
-_announcing = threading.Lock()  # Held by the outermost block, so that nothing is said twice.
+    return set(folder.glob("*-cache"))
 
 
 @contextlib.contextmanager
 def announced_compilations() -> Iterator[None]:
-    """Log each compilation that passes `SLOW_SECONDS`, at that moment and again when it ends.
+    """Log each compilation that passes `SLOW_SECONDS`, at that moment and again when it ends."""
+    timers: dict[int, threading.Timer] = {}  # By the thread that compiles.
 
-    The log gives the name of the jitted function. Blocks may nest, and change no setting.
-    """
-    with contextlib.ExitStack() as stack:
-        if _announcing.acquire(blocking=False):
-            stack.callback(_announcing.release)
-            stopwatch, monitoring = _Stopwatch(), jax.monitoring
-            monitoring.register_scalar_listener(stopwatch.start)
-            stack.callback(monitoring.unregister_scalar_listener, stopwatch.start)
-            monitoring.register_event_duration_secs_listener(stopwatch.stop)
-            stack.callback(monitoring.unregister_event_duration_listener, stopwatch.stop)
+    def name(details: dict[str, Any]) -> str:
+        return str(details.get("fun_name")).removeprefix("jit(").removesuffix(")")
+
+    def start(event: str, value: float, **details: Any) -> None:
+        if event == COMPILING:
+            message = "compiling %s ...", name(details)
+            timers[threading.get_ident()] = threading.Timer(SLOW_SECONDS, _log.info, message)
+            timers[threading.get_ident()].start()
+
+    def stop(event: str, duration_secs: float, **details: Any) -> None:
+        if event == COMPILING and (timer := timers.pop(threading.get_ident(), None)):
+            timer.cancel()
+            if duration_secs >= SLOW_SECONDS:
+                _log.info("compiled %s in %.1f s", name(details), duration_secs)
+
+    jax.monitoring.register_scalar_listener(start)
+    jax.monitoring.register_event_duration_secs_listener(stop)
+    try:
         yield
+    finally:
+        jax.monitoring.unregister_scalar_listener(start)
+        jax.monitoring.unregister_event_duration_listener(stop)

@@ -29,7 +29,6 @@ from jaxops.deepmd._files.checkpoint import Checkpoint, read_checkpoint
 from jaxops.deepmd._files.containers import warn_if_converted_wrongly, write_model
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._runtime.outputs import Backup
-from jaxops.deepmd._runtime.settings import announced_compilations
 from jaxops.deepmd._training import origin
 from jaxops.deepmd._training.devices import Devices, check_processes_agree
 from jaxops.deepmd._training.embedding import first_edges
@@ -38,7 +37,7 @@ from jaxops.deepmd._training.interrupts import deferred_interrupts
 from jaxops.deepmd._training.loop import Loop
 from jaxops.deepmd._training.origin import Source
 from jaxops.deepmd._training.run_files import claimed_outputs, set_aside
-from jaxops.deepmd._training.schedule import fitted_period, learning_rate, steps_of_epochs
+from jaxops.deepmd._training.schedule import steps_of_epochs
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +49,6 @@ def train(
     backup = Backup()
     with (
         claimed_outputs(config, output) if devices.writes_files else contextlib.nullcontext(),
-        announced_compilations(),
         contextlib.ExitStack() as precision,
     ):
         config, model, resumed = _read_source(config, source)
@@ -85,6 +83,7 @@ def _read_source(
         return config, None, None
     resumed = read_checkpoint(path) if source.restart else None
     model = resumed.model if resumed else origin.read_model_or_checkpoint(path)
+    config = replace(config, model=origin.with_model_spelling(config.model, model, path))
     if source.finetune and config.model.type_map:
         model = origin.with_type_map(model, config.model.type_map, path, config.training.seed or 0)
     if source.use_pretrain_script:
@@ -123,6 +122,7 @@ def _prepare(
     else:
         model = origin.inherited_model(config, data, combined(training), model, source, exact)
     origin.check_table_covers(model, systems, surveys)
+    origin.check_energies(config, data.training, model, source)
     start = _starting_point(config, data, combined(training), model, resumed, exact)
     feed = Feed(data, training, validation, model, devices)
 
@@ -227,21 +227,6 @@ def warn_of_changes(resumed: Checkpoint, config: TrainingInput, settings: dict[s
         warnings.warn(
             f"these differ from the run that wrote the checkpoint, and apply from step "
             f"{resumed.step} on: {', '.join(changed)}",
-            stacklevel=1,
-        )
-    is_from_0_1_0 = "decay_rate_sets_stop_lr" not in resumed.settings.get("learning_rate", {})
-    if is_from_0_1_0 and rate.decay_rate is not None:
-        _warn_if_schedule_was_corrected(rate, config.training.numb_steps, resumed.step)
-
-
-def _warn_if_schedule_was_corrected(rate: LearningRateInput, total: int, step: int) -> None:
-    """Release 0.1.0 shortened the period of a ``decay_rate`` too, and never let it set stop_lr."""
-    old = replace(rate, decay_steps=fitted_period(rate, total), decay_rate_sets_stop_lr=False)
-    before, now = (learning_rate(settings, total, total) for settings in (old, rate))
-    if not math.isclose(before, now, rel_tol=1e-9):
-        warnings.warn(
-            f"jaxops 0.1.0 wrote the checkpoint, and applied decay_rate wrongly. From step {step} "
-            f"on, the learning rate is deepmd-kit's, and ends at {now:.2e} instead of {before:.2e}",
             stacklevel=1,
         )
 

@@ -1,7 +1,8 @@
 """Giving a trained model a larger ``sel``, and keeping its results as far as can be.
 
 The features change with ``sel``: by a factor, and also by what the added empty slots contribute.
-The fitting's first layer undoes the factor exactly, and the rest as a linear fit on the data.
+The fitting's first layer undoes the factor exactly, and the rest as a linear fit. That covers the
+new data and also stand-ins for the model's own, which is no longer at hand and is often less dense.
 """
 
 import logging
@@ -16,6 +17,7 @@ import numpy as np
 from jaxops.deepmd._data import Frames, System
 from jaxops.deepmd._engine.neighbor_list import NeighborSearch
 from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._engine.survey import Survey
 from jaxops.deepmd._engine.tiles import sort_into_tiles
 from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
@@ -25,19 +27,22 @@ from jaxops.deepmd._models.protocols import Descriptor
 
 _log = logging.getLogger(__name__)
 
-_SAMPLE_ATOMS = 12_000
+_SAMPLE_ATOMS = 8_000  # A quarter is held out, and the rest is several for each of 1,600 features.
 _TILE = 32
 # Directions in which the features vary less than this share of the most are left alone.
 _RIDGE = 3e-4
 
 
-def with_larger_sel(old: Model, descriptor: Descriptor, systems: Sequence[System]) -> Model:
+def with_larger_sel(
+    old: Model, descriptor: Descriptor, systems: Sequence[System], survey: Survey
+) -> Model:
     """`old` with a descriptor that differs only in ``sel``. It says how far the results moved."""
     a = old.architecture
     statistics, factors, is_exact = descriptor.grown_from(a.descriptor, old.statistics)
     new = replace(old, architecture=replace(a, descriptor=descriptor), statistics=statistics)
     sample = _sample(systems)
-    fitted, held_out = sample[::2], sample[1::2] or sample
+    groups = [sample, _stand_ins(sample, old, survey)]
+    fitted = [frame for group in groups for index, frame in enumerate(group) if index % 4 != 1]
     nets = 1 if descriptor.mixes_types else a.ntypes
     maps = [(np.diag(1 / factors), np.zeros(descriptor.width))] * nets
     if not is_exact:
@@ -45,7 +50,12 @@ def with_larger_sel(old: Model, descriptor: Descriptor, systems: Sequence[System
             matrix, offset = _linear_fit(after / factors, before)
             maps[kind] = matrix / factors[:, None], offset
     new = replace(new, params=a.fitting.with_mapped_features(old.params, maps))
-    _report(old, new, held_out)
+    _log.info(
+        "sel grows from %s to %s. That moves %s on the training data, and %s on its frames at the "
+        "densities and with the types that the model may have known",
+        *(list(each.sel) for each in (a.descriptor, descriptor)),
+        *(_describe_shift(old, new, group[1::4] or group) for group in groups),
+    )
     return new
 
 
@@ -61,6 +71,27 @@ def _sample(systems: Sequence[System]) -> list[Frames]:
             frames += [part[row : row + 1] for row in range(len(part))]
             atoms += part.atype.size
     return frames
+
+
+def _stand_ins(frames: Sequence[Frames], old: Model, survey: Survey) -> list[Frames]:
+    """The frames over the densities that suit the old ``sel``, and with the types that they lack.
+
+    The stretch is from where that ``sel`` is just full, or the atoms as close as the model has
+    seen, to where it is half full.
+    """
+    a, random = old.architecture, np.random.default_rng(0)
+    full = np.cbrt(survey.neighbors.total / sum(a.descriptor.sel))
+    least = min(1, max(full, (old.min_nbor_dist or 1e9) / min(survey.min_distance, a.rcut)))
+    stretches = np.linspace(least, np.cbrt(2) * max(1, full), len(frames))
+    is_present = np.array(survey.max_type_counts) > 0
+    absent, stand_ins = np.flatnonzero(~is_present & (old.bias != 0)), []
+    for frame, stretch in zip(frames, random.permutation(stretches), strict=True):
+        atype, box = frame.atype.copy(), None if frame.box is None else frame.box * stretch
+        if len(absent):
+            replaced = (atype >= 0) & (random.random(atype.shape) < random.uniform(-0.2, 1.2))
+            atype[replaced] = random.choice(random.choice(absent, 2), replaced.sum())
+        stand_ins.append(replace(frame, coord=frame.coord * stretch, box=box, atype=atype))
+    return stand_ins
 
 
 def _features_by_net(models: Sequence[Model], frames: Sequence[Frames]) -> dict[int, np.ndarray]:
@@ -96,7 +127,7 @@ def _linear_fit(given: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.n
     return matrix, wanted.mean(axis=0) - given.mean(axis=0) @ matrix
 
 
-def _report(old: Model, new: Model, frames: Sequence[Frames]) -> None:
+def _describe_shift(old: Model, new: Model, frames: Sequence[Frames]) -> str:
     evaluators = [Evaluator(model, exact=True) for model in (old, new)]
     batcher, energies, forces = Batcher(new.architecture), [], []
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # That sel is too small.
@@ -105,12 +136,5 @@ def _report(old: Model, new: Model, frames: Sequence[Frames]) -> None:
             is_real = frame.atype >= 0
             energies.append((after[0] - before[0])[is_real].mean())
             forces.append((after[1] - before[1])[is_real])
-    force = np.concatenate(forces)
-    _log.info(
-        "sel grows from %s to %s. On %d frames of the training data, that moves the energy by "
-        "%.1e eV/atom and the forces by %.1e eV/Å (RMS; at most %.1e)",
-        *(list(model.architecture.descriptor.sel) for model in (old, new)),
-        len(frames),
-        *(np.sqrt(np.mean(np.square(x))) for x in (energies, force)),
-        np.abs(force).max(),
-    )
+    energy, force = np.abs(energies).max(), np.sqrt(np.mean(np.square(np.concatenate(forces))))
+    return f"the energy by up to {energy:.1e} eV/atom and the forces by {force:.1e} eV/Å (RMS)"

@@ -6,7 +6,7 @@ import logging
 import math
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +15,8 @@ import numpy as np
 
 from jaxops.deepmd._config import ModelInput, TrainingInput
 from jaxops.deepmd._config.reader import Implied, read_model_section
-from jaxops.deepmd._data import BatchStream, System, TrainingData
+from jaxops.deepmd._data import BatchStream, Frames, System, TrainingData
+from jaxops.deepmd._data.atom_types import type_by_name
 from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._engine.survey import Survey
 from jaxops.deepmd._errors import InputError
@@ -34,10 +35,22 @@ from jaxops.deepmd._models.pairs import distinct_pairs, renumbered_pairs
 from jaxops.deepmd._models.protocols import Fitting, MixingDescriptor
 from jaxops.deepmd._models.short_range import load_pair_table
 from jaxops.deepmd._runtime.settings import own_settings
-from jaxops.deepmd._training.bias import Mode, describe_change, fit_bias, with_bias
+from jaxops.deepmd._training.bias import (
+    Mode,
+    check_bias,
+    describe_change,
+    fit_bias,
+    pinned_bias,
+    with_bias,
+)
 from jaxops.deepmd._training.devices import shared_random_seed
 from jaxops.deepmd._training.larger_sel import with_larger_sel
-from jaxops.deepmd._training.statistics import cached_sample, sample_data, sample_parameters
+from jaxops.deepmd._training.statistics import (
+    cached_sample,
+    sample_data,
+    sample_parameters,
+    sampled_batches,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -125,7 +138,7 @@ def inherited_model(
         measured = sample_parameters(wanted.fitting, section, data.training)
         model = replace(model, statistics=model.statistics | measured)
     elif wanted.descriptor.sel != earlier.sel:
-        model = with_larger_sel(model, wanted.descriptor, data.training.systems)
+        model = with_larger_sel(model, wanted.descriptor, data.training.systems, survey)
     model = adopted_model(section, model)
     if source.finetune:
         mode: Mode = "set" if source.has_new_fitting else "change"
@@ -307,17 +320,55 @@ def with_new_fitting(model: Model, fitting: Fitting, seed: int) -> Model:
     """The trained descriptor under an untrained fitting, with the bias that ``atom_ener`` asks."""
     a = replace(model.architecture, fitting=fitting)
     kept = {key: model.params[key] for key in a.descriptor.trainable()}
-    bias = model.bias.copy()
-    bias[list(a.pinned_types)] = [energy for energy in fitting.atom_ener if energy is not None]
-    return with_bias(replace(model, architecture=a, params=new_params(a, 0, seed) | kept), bias)
+    model = replace(model, architecture=a, params=new_params(a, 0, seed) | kept)
+    return with_bias(model, pinned_bias(a, model.bias))
+
+
+def _sample(section: ModelInput, stream: BatchStream) -> Iterator[Frames]:
+    return (x for batches in sampled_batches(stream, section.data_stat_nbatch) for x in batches)
+
+
+def check_energies(
+    config: TrainingInput, stream: BatchStream, model: Model, source: Source
+) -> None:
+    """Refuse a bias that was not fitted to this data, and is far from its energies."""
+    stat_file, has_energy = (
+        config.training.stat_file,
+        {"energy", "atom_energy"} & {*config.loss.terms},
+    )
+    if has_energy and (source.path or stat_file or model.architecture.pinned_types):
+        fault = f"training.stat_file, {stat_file},", "name another file, and it is fitted again"
+        if source.path:
+            fault = str(source.path), "start from it with --finetune, which fits the bias first"
+        sample = functools.partial(_sample, config.model, stream)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "sel = ")  # The job checks sel.
+            check_bias(model, sample, bool(source.path), *fault)
+
+
+def with_model_spelling(section: ModelInput, model: Model, path: Path) -> ModelInput:
+    """The section with each type spelt as the model has it, since CU is Cu."""
+    given, known = section.type_map or (), model.architecture.type_map
+    if given and given != known and all(name.startswith("Type_") for name in known):
+        raise InputError(
+            f"{path} does not name its types, so they cannot be matched with model.type_map "
+            f"{list(given)}; leave that out, and number the data's types as the model does"
+        )
+    places = [type_by_name(name, given, known) for name in given]
+    names = tuple(known[t] if t >= 0 else name for name, t in zip(given, places, strict=True))
+    if names == given:
+        return section
+    if len(set(names)) < len(names):
+        raise InputError(f"model.type_map is {list(given)}, which names a type of {path} twice")
+    _log.info("model.type_map is taken as %s, as %s spells it", ", ".join(names), path)
+    return replace(section, type_map=names)
 
 
 def with_fitted_bias(
     model: Model, section: ModelInput, stream: BatchStream, mode: Mode, exact: bool
 ) -> Model:
     """Fit the bias on the batches from which a new model takes its statistics."""
-    systems = range(len(stream.systems))
-    sample = (part for index in systems for part in stream.sample(index, section.data_stat_nbatch))
+    sample = _sample(section, stream)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The job checks sel.
         fit = fit_bias(model, sample, mode, section.fitting.rcond, exact=exact)
     if not len(fit.counts):

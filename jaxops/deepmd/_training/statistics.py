@@ -24,6 +24,7 @@ from jaxops.deepmd._models.network import Statistics
 from jaxops.deepmd._models.pairs import Pairs
 from jaxops.deepmd._models.protocols import Fitting
 from jaxops.deepmd._runtime.outputs import write_atomically
+from jaxops.deepmd._training.bias import bias_shift, energy_rows, pinned_bias
 
 _log = logging.getLogger(__name__)
 
@@ -36,19 +37,46 @@ class Sample(NamedTuple):
     residual: np.ndarray  # The standard deviation of the energies about the bias.
 
 
+def sampled_batches(stream: BatchStream, nbatch: int) -> Iterator[list[Frames]]:
+    """Each system's first batches, and then single frames of the compositions that those lack.
+
+    Without these, a rare element of a mixed system would get no bias and no statistics.
+    """
+    ntypes = len(stream.systems[0].type_map)
+    seen = np.zeros((ntypes, ntypes))  # Its rows span the compositions so far.
+
+    def fractions(frames: Frames) -> np.ndarray:
+        rows = energy_rows(frames, ntypes)
+        return rows[:, :-1] * ~np.isnan(rows[:, -1:]) / frames.natoms
+
+    for index in range(len(stream.systems)):
+        yield (batches := list(stream.sample(index, nbatch)))
+        own = np.concatenate([fractions(frames) for frames in dict.fromkeys(batches)])
+        seen += own.T @ own
+    unseen = np.eye(ntypes) - np.linalg.pinv(seen, 1e-13, hermitian=True) @ seen
+    for system in stream.systems:
+        is_mixed = not isinstance(system.types, np.ndarray)
+        for frames in system.chunks() if is_mixed and unseen.trace() > 0.5 else ():
+            own = fractions(frames)
+            while (novelty := np.linalg.norm(own @ unseen, axis=1)).max() > 1e-6:
+                row = int(novelty.argmax())
+                yield [frames[row : row + 1]]
+                unseen -= np.outer(own[row] @ unseen, own[row] @ unseen) / novelty[row] ** 2
+
+
 def sample_data(architecture: Architecture, config: TrainingInput, stream: BatchStream) -> Sample:
     """Measure ``data_stat_nbatch`` batches from each system."""
     a = architecture
-    equations: list[np.ndarray] = []
+    equations = [np.zeros((0, a.ntypes + 1))]
 
     def distinct_frames() -> Iterator[tuple[int, Frames]]:
-        for system in range(len(stream.systems)):
-            drawn = _drawn_frames(stream, system, config.model.data_stat_nbatch)
+        for batches in sampled_batches(stream, config.model.data_stat_nbatch):
+            drawn = _single_frames(batches)
             if a.descriptor.mixes_types:  # As in deepmd-kit's PyTorch back end, no frame repeats.
                 drawn = list(dict.fromkeys(drawn))
-            own = {frame: energy_equations(frame, a.ntypes) for frame in dict.fromkeys(drawn)}
-            rows = [row for frame in drawn for row in own[frame]]
-            equations.extend([np.mean(rows, axis=0)] if rows and config.version == 1 else rows)
+            own = {frame: energy_rows(frame, a.ntypes) for frame in dict.fromkeys(drawn)}
+            if rows := [own[frame] for frame in drawn if not np.isnan(own[frame][0, -1])]:
+                equations.extend([np.mean(rows, axis=0)] if config.version == 1 else rows)
             yield from _counted(drawn)
 
     sums, measure = np.zeros((a.ntypes, 2, 3)), programs_for(a).jit(_measure)
@@ -62,30 +90,27 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
             )
         weights = np.repeat(times, np.diff(found.geometry.frame_start)) * (atype >= 0)
         np.add.at(sums, atype, np.asarray(terms)[: len(atype), 0] * weights[:, None, None])
-    bias = _energy_bias(a, equations, config.model.fitting.rcond)
-    residual = np.std([row[-1] - row[:-1] @ bias for row in equations] or [0.0])
-    return Sample(sums, bias, np.asarray(residual))
+    rows, bias = np.concatenate(equations), pinned_bias(a, np.zeros(a.ntypes))
+    counts, energies = rows[:, :-1], rows[:, -1]
+    bias += bias_shift(a, bias, counts, energies - counts @ bias, config.model.fitting.rcond)
+    return Sample(sums, bias, np.asarray(np.std(energies - counts @ bias) if len(rows) else 0.0))
 
 
 def sample_parameters(fitting: Fitting, section: ModelInput, stream: BatchStream) -> Statistics:
     """The statistics of the frame and atomic parameters, on the same batches."""
-    systems, batches = range(len(stream.systems)), section.data_stat_nbatch
-    frames = (
-        x for system in systems for x in dict.fromkeys(_drawn_frames(stream, system, batches))
-    )
+    sample = map(_single_frames, sampled_batches(stream, section.data_stat_nbatch))
+    frames = (frame for drawn in sample for frame in dict.fromkeys(drawn))
     return parameter_statistics(fitting, frames, section.data_stat_protect)
 
 
-def _drawn_frames(stream: BatchStream, system: int, batches: int) -> list[Frames]:
-    """The frames of a system's first batches. One that is drawn again is the same object."""
-    known, drawn = {}, []
-    for frames in stream.sample(system, batches):
-        assert frames.index is not None
-        for row, position in enumerate(frames.index):
-            if (key := (frames.source, position)) not in known:
-                known[key] = frames[row : row + 1]
-            drawn.append(known[key])
-    return drawn
+def _single_frames(batches: Sequence[Frames]) -> list[Frames]:
+    """The frames of some batches. One that is drawn again is the same object."""
+    known: dict[str, Frames] = {}
+    return [
+        known.get(key := frames.where(row)) or known.setdefault(key, frames[row : row + 1])
+        for frames in batches
+        for row in range(len(frames))
+    ]
 
 
 def _counted(frames: Sequence[Frames]) -> Iterator[tuple[int, Frames]]:
@@ -99,32 +124,6 @@ def _counted(frames: Sequence[Frames]) -> Iterator[tuple[int, Frames]]:
 
 def _measure(architecture: Architecture, pairs: Pairs) -> jax.Array:
     return architecture.descriptor.measure(listed_pairs(architecture, pairs))
-
-
-def energy_equations(frames: Frames, ntypes: int) -> list[np.ndarray]:
-    """For each frame with an energy, the count of each type followed by that energy."""
-    energies = frames.energy
-    if energies is None and frames.atom_energy is not None:
-        energies = frames.atom_energy.sum(axis=1)
-    if energies is None:
-        return []
-    return [
-        np.append(np.bincount(atype[atype >= 0], minlength=ntypes), energy)
-        for atype, energy in zip(frames.atype, energies, strict=True)
-    ]
-
-
-def _energy_bias(
-    architecture: Architecture, equations: Sequence[np.ndarray], rcond: float | None
-) -> np.ndarray:
-    a, is_free, bias = architecture, architecture.has_free_bias, np.zeros(architecture.ntypes)
-    bias[list(a.pinned_types)] = [energy for energy in a.fitting.atom_ener if energy is not None]
-    bias[list(a.atom_exclude_types)] = 0
-    if equations and is_free.any():
-        table = np.array(equations)
-        counts, energies = table[:, :-1], table[:, -1]
-        bias[is_free] = np.linalg.lstsq(counts[:, is_free], energies - counts @ bias, rcond)[0]
-    return bias
 
 
 def cached_sample(

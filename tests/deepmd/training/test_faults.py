@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -11,15 +12,14 @@ import h5py
 import numpy as np
 import pytest
 
-from jaxops.deepmd._files.checkpoint import FORMAT_KEY, read_checkpoint
-from jaxops.deepmd._training.interrupts import deferred_interrupts
 from tests.deepmd.training_runs import (
+    after_saving,
     assert_ends_as,
-    before_batch,
     command,
     contents,
     finish,
-    flat,
+    saved,
+    saved_step,
     start_process,
     train,
     weights,
@@ -38,25 +38,27 @@ def finished(uninterrupted, tmp_path):
     return shutil.copytree(uninterrupted, tmp_path / "job")
 
 
-@pytest.mark.parametrize(("number", "when"), [(signal.SIGINT, 1), (signal.SIGTERM, 5)])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_the_restart_is_exact(
-    uninterrupted, tmp_path, monkeypatch, capsys, number, when
+    uninterrupted, tmp_path, monkeypatch, capsys, number
 ):
     handler = signal.getsignal(number)
     with monkeypatch.context() as patch:
-        before_batch(patch, when, lambda _: signal.raise_signal(number))
+        after_saving(patch, 4, lambda: signal.raise_signal(number))
         assert train(write_job(tmp_path)) == 128 + number
-    step = read_checkpoint(tmp_path / "model.ckpt").step
-    assert when < step <= when + 2 and not (tmp_path / "model.dp").exists()
+    step = saved_step(tmp_path / "model.ckpt")
+    assert 4 <= step <= 6 and not (tmp_path / "model.dp").exists()
     assert f"stopped at step {step}; go on with --restart model.ckpt" in capsys.readouterr().err
     assert signal.getsignal(number) is handler
     assert_restart_matches(uninterrupted, tmp_path)
 
 
 def test_the_restart_of_a_killed_process_is_exact(uninterrupted, tmp_path):
-    statuses, _ = finish(start_process(write_job(tmp_path), signal=signal.SIGKILL, at_step=7))
+    statuses, _ = finish(
+        start_process(write_job(tmp_path), signal=signal.SIGKILL, at="model.ckpt-8")
+    )
     assert statuses == [-signal.SIGKILL]
-    assert read_checkpoint(tmp_path / "model.ckpt").step == 4
+    assert saved_step(tmp_path / "model.ckpt") == 4
     curve = tmp_path / "lcurve.out"
     assert curve.read_text().splitlines()[-1].split()[0] == "6"
     curve.write_text(curve.read_text() + "      9      1.2")  # As if cut off in mid-row.
@@ -65,13 +67,17 @@ def test_the_restart_of_a_killed_process_is_exact(uninterrupted, tmp_path):
     assert not list(tmp_path.glob("*.lock"))
 
 
-def test_a_second_ctrl_c_acts_at_once_and_a_second_sigterm_does_not():
-    with deferred_interrupts() as request:
-        signal.raise_signal(signal.SIGTERM)
-        signal.raise_signal(signal.SIGTERM)
-        assert request.signal == signal.SIGTERM
-        with pytest.raises(KeyboardInterrupt):
-            signal.raise_signal(signal.SIGINT)
+def test_a_second_ctrl_c_acts_at_once_and_a_second_sigterm_does_not(tmp_path, monkeypatch, capsys):
+    survived = []
+
+    def send_three():
+        for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGINT):
+            signal.raise_signal(number)
+            survived.append(number)
+
+    after_saving(monkeypatch, 4, send_three)
+    assert train(write_job(tmp_path)) == 128 + signal.SIGINT
+    assert survived == [signal.SIGTERM] * 2 and "interrupted" in capsys.readouterr().err
 
 
 def test_old_checkpoints_are_deleted_and_a_first_run_needs_no_backup(uninterrupted):
@@ -122,7 +128,7 @@ def test_rolling_back_by_hand_loses_nothing(finished, roll_back):
     assert train(finished, "--restart", "model.ckpt") == 0
     kept = [*CHECKPOINTS_AND_CURVE, "model.dp"]
     assert contents(finished / "backup-1") == {name: before[name] for name in kept}
-    assert [read_checkpoint(finished / f"model.ckpt-{step}").step for step in (8, 9)] == [8, 9]
+    assert [saved_step(finished / f"model.ckpt-{step}") for step in (8, 9)] == [8, 9]
 
 
 def test_a_restart_from_another_run_neither_deletes_nor_continues_this_one(finished, tmp_path):
@@ -143,7 +149,7 @@ def test_a_linked_checkpoint_of_another_folder_is_not_written_to(finished, tmp_p
         (tmp_path / name).symlink_to(finished / "model.ckpt-8")
     assert train(tmp_path, "--restart", "model.ckpt") == 0
     assert contents(finished) == before
-    assert read_checkpoint(tmp_path / "model.ckpt").step == 9
+    assert saved_step(tmp_path / "model.ckpt") == 9
 
 
 def test_rows_that_another_run_added_to_the_curve_are_kept(finished):
@@ -156,8 +162,8 @@ def test_rows_that_another_run_added_to_the_curve_are_kept(finished):
 
 def test_freezing_during_a_run_overwrites_no_backup(finished, monkeypatch):
     original = contents(finished)["model.dp"]
-    once = functools.cache(lambda: command(finished, "freeze", "-c", "model.ckpt-8"))
-    before_batch(monkeypatch, 13, lambda _: once())
+    once = functools.cache(lambda: command(finished, "freeze", "-c", "model.ckpt-12"))
+    after_saving(monkeypatch, 15, once)
     write_input(finished, training__numb_steps=15)
     assert train(finished, "--restart", "model.ckpt") == 0
     assert contents(finished / "backup-1") == {"model.dp": original}
@@ -191,7 +197,7 @@ def test_a_run_that_cannot_keep_the_earlier_one_does_not_start(finished, monkeyp
     before = contents(finished)
     monkeypatch.setattr(shutil, "copy2", no_space)
     assert train(finished) == 1
-    assert "cannot keep a copy of model.ckpt in backup-1: No space" in capsys.readouterr().err
+    assert re.search("cannot keep a copy of model.ckpt, .*: No space", capsys.readouterr().err)
     assert contents(finished) == before
 
 
@@ -223,18 +229,17 @@ def test_a_longer_run_goes_on_and_says_what_changed(finished, capsys):
     assert [*contents(finished / "backup-1")] == ["model.dp"]
 
 
-@pytest.mark.parametrize(("when", "saved"), [(5, 4), (8, 4)])
-def test_a_non_finite_loss_leaves_the_last_good_files(
-    uninterrupted, finished, monkeypatch, capsys, when, saved
-):
-    before_batch(monkeypatch, when, lambda work: work.frames.force.fill(1e200))
+def test_a_non_finite_loss_leaves_the_last_good_files(uninterrupted, finished, capsys):
+    path = finished / "données d'eau/set.001/force.npy"  # Steps 0 and 1 draw from the first set.
+    np.save(path, np.full_like(force := np.load(path), 1e200))
+    write_input(finished, training__save_freq=1)
     assert train(finished) == 1
     message = capsys.readouterr().err
-    assert f"error: the loss is inf at step {when}, on the batch that starts with donn" in message
-    assert f"model.ckpt holds step {saved}" in message
+    assert "error: the loss is inf at step 2, on the batch that starts with donn" in message
+    # The weights of step 2 have given no finite loss, and so are not saved.
+    assert "model.ckpt holds step 1" in message and saved_step(finished / "model.ckpt") == 1
     assert (finished / "model.dp").read_bytes() == (uninterrupted / "model.dp").read_bytes()
-    monkeypatch.undo()
-    assert read_checkpoint(finished / "model.ckpt").step == saved
+    np.save(path, force)
     assert_restart_matches(uninterrupted, finished)
 
 
@@ -242,7 +247,7 @@ def test_a_diverging_run_saves_no_ruined_weights(tmp_path, capsys):
     write_job(tmp_path, learning_rate={"start_lr": 1e200}, training__save_freq=1)
     assert train(tmp_path) == 1
     assert "model.ckpt holds step 0" in capsys.readouterr().err
-    assert np.abs(flat(read_checkpoint(tmp_path / "model.ckpt").model.params)).max() < 10
+    assert np.abs(saved(tmp_path / "model.ckpt", "params")).max() < 10
 
 
 @pytest.mark.parametrize(("mode", "file"), [("xb", "model.ckpt-8"), ("a", "lcurve.out")])
@@ -261,7 +266,7 @@ def test_a_full_disk_is_named_and_loses_nothing(
         return opened
 
     with monkeypatch.context() as patch:
-        before_batch(patch, 6, lambda _: patch.setattr(Path, "open", open_on_full_disk))
+        after_saving(patch, 4, lambda: patch.setattr(Path, "open", open_on_full_disk))
         assert train(write_job(tmp_path)) == 1
     assert f"error: cannot write {file}: No space left on device" in capsys.readouterr().err
     assert not list(tmp_path.glob("*.partial"))
@@ -298,9 +303,9 @@ def test_a_model_too_large_for_the_memory_limit_is_refused(tmp_path):
 
 def test_a_damaged_checkpoint_is_refused_and_never_misread(finished, capsys):
     path = finished / "model.ckpt"
-    content, stored = path.read_bytes(), read_checkpoint(path)
+    content, expected = path.read_bytes(), weights(finished / "model.dp")
     damaged = [content[:size] for size in (0, 5, 1000, len(content) - 1)]
-    for needle in (b'"step": 12', stored.first_moment["fitting"][1][0]["w"].tobytes()):
+    for needle in (b'"step": 12', saved(path, "first_moment/fitting/1/0/w").tobytes()):
         at = content.index(needle) + 9
         damaged.append(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
     for variant in damaged:
@@ -308,12 +313,12 @@ def test_a_damaged_checkpoint_is_refused_and_never_misread(finished, capsys):
         assert train(finished, "--restart", "model.ckpt") == 1
         assert "error: model.ckpt is damaged, cut short or not a" in capsys.readouterr().err
     assert train(finished, "--restart", "model.ckpt-8") == 0
-    np.testing.assert_array_equal(weights(finished / "model.dp"), flat(stored.model.params))
+    np.testing.assert_array_equal(weights(finished / "model.dp"), expected)
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(finished, capsys):
     with h5py.File(finished / "model.ckpt", "a") as file:
-        file.attrs[FORMAT_KEY] = 99
+        file.attrs["jaxops_checkpoint"] = 99
     assert command(finished, "freeze") == 1
     assert "model.ckpt has format version 99" in capsys.readouterr().err
 
@@ -363,4 +368,4 @@ def test_coincident_atoms_are_named_before_any_result(finished, capsys, argument
     assert command(finished, *arguments) == 1
     output = capsys.readouterr()
     assert "held out/set.000, frame 2: atoms 1 and 3 coincide" in output.err and not output.out
-    assert read_checkpoint(finished / "model.ckpt").step == 12
+    assert saved_step(finished / "model.ckpt") == 12

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import InputError, train
-from jaxops.deepmd._files.checkpoint import read_checkpoint
 from tests.deepmd.training_runs import (
     INPUT,
+    after_saving,
     assert_ends_as,
-    before_batch,
     flat,
+    saved_step,
     weights,
     write_job,
 )
@@ -46,9 +46,9 @@ def test_a_dict_may_hold_paths_tuples_and_numpys_values(uninterrupted, tmp_path)
 
 def test_ctrl_c_saves_a_checkpoint_from_which_the_run_goes_on(uninterrupted, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        before_batch(patch, 5, lambda _: signal.raise_signal(signal.SIGINT))
+        after_saving(patch, 4, lambda: signal.raise_signal(signal.SIGINT))
         train(INPUT, devices=1)
-    assert 5 <= read_checkpoint(tmp_path).step < 12 and not Path("model.dp").exists()
+    assert 4 <= saved_step("model.ckpt") < 12 and not Path("model.dp").exists()
     train(INPUT, restart="model.ckpt", devices=1)
     assert_ends_as(uninterrupted, tmp_path)
 

@@ -85,15 +85,15 @@ def test_two_processes_take_the_sections_of_a_model_that_jax_has_to_convert(tmp_
 
 
 def test_a_signal_to_one_process_stops_both_at_one_step(uninterrupted, tmp_path):
-    statuses, messages = two_processes(tmp_path, signal=signal.SIGTERM, at_step=5)
+    statuses, messages = two_processes(tmp_path, signal=signal.SIGTERM, at="ready")
     assert statuses == [128 + signal.SIGTERM] * 2, messages
-    assert read_checkpoint(tmp_path / "first/model.ckpt").step == 7
+    assert read_checkpoint(tmp_path / "first/model.ckpt").step == 2
     assert train(tmp_path / "first", "--restart", "model.ckpt") == 0
     assert_same_run(uninterrupted, tmp_path / "first", 1e-11)
 
 
 def test_sigterm_during_start_up_ends_both_processes(tmp_path):
-    statuses, messages = two_processes(tmp_path, signal=signal.SIGTERM, at_step=-1)
+    statuses, messages = two_processes(tmp_path, signal=signal.SIGTERM, at="type.raw")
     assert statuses == [1, -signal.SIGTERM], messages
     assert "error: lost contact with another process" in messages[0]
     assert not (tmp_path / "first/model.ckpt").exists()

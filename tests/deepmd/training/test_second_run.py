@@ -11,8 +11,8 @@ import time
 import pytest
 
 from tests.deepmd.training_runs import (
+    after_saving,
     assert_ends_as,
-    before_batch,
     cluster_options,
     contents,
     finish,
@@ -24,7 +24,7 @@ from tests.deepmd.training_runs import (
 
 @pytest.fixture
 def during_a_run(uninterrupted, monkeypatch):
-    """The result of an action at step 5 of a run, whose files it must not change."""
+    """The result of an action at step 4 of a run, whose files it must not change."""
 
     def run(folder, action):
         def once():
@@ -38,7 +38,7 @@ def during_a_run(uninterrupted, monkeypatch):
             return result
 
         once = functools.cache(once)
-        before_batch(monkeypatch, 5, lambda _: once())
+        after_saving(monkeypatch, 4, once)
         assert train(write_job(folder)) == 0
         assert_ends_as(uninterrupted, folder)
         assert not [*folder.glob("backup-*"), *folder.glob("*.lock")]
@@ -76,7 +76,7 @@ def test_with_files_of_its_own_it_may_share_the_folder(uninterrupted, tmp_path, 
     names = {"training__save_ckpt": "../first/b.ckpt", "training__disp_file": "../first/b.out"}
     second = write_job(tmp_path / "second", **names)
     once = functools.cache(lambda: monkeypatch.undo() or train(second, "-o", "../first/b.dp"))
-    before_batch(monkeypatch, 5, lambda _: once())
+    after_saving(monkeypatch, 4, once)
     assert (train(write_job(first)), once()) == (0, 0)
     assert_ends_as(uninterrupted, first)
     assert (first / "b.out").read_text() == (first / "lcurve.out").read_text()

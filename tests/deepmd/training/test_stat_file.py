@@ -4,12 +4,12 @@ import h5py
 import numpy as np
 import pytest
 
-from jaxops.deepmd._files.containers import read_model
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
     TYPES,
     assert_ends_as,
     labelled_arrays,
+    saved,
     train,
     write_input,
     write_job,
@@ -68,8 +68,10 @@ def test_deepmd_kits_replaces_the_statistics_of_other_data(tmp_path, capsys, nam
     store(tmp_path / name, THEIRS)
     assert untrained(tmp_path, name, seed=1, training__stat_file_mode="read") == 0
     assert f"took the energy bias from {name}, and not from the data" in capsys.readouterr().err
-    statistics = read_model(tmp_path / "model.dp").statistics
-    davg, dstd, bias = (statistics[key] for key in ("davg", "dstd", "bias"))
+    davg, dstd, bias = (
+        saved(tmp_path / "model.ckpt", f"statistics/{key}") for key in ("davg", "dstd", "bias")
+    )
+    davg, dstd = davg.reshape(2, 16, 4), dstd.reshape(2, 16, 4)
     np.testing.assert_array_equal(bias, np.ravel(THEIRS[BIAS]))
     assert davg[1, 0, 0] == pytest.approx(88.23919174515841 / 1920)
     assert dstd[0, 0, 3] ** 2 == pytest.approx(76.40444362486357 / 3840 - (9.0557056 / 3840) ** 2)
@@ -78,12 +80,12 @@ def test_deepmd_kits_replaces_the_statistics_of_other_data(tmp_path, capsys, nam
 @in_both_forms
 def test_what_it_lacks_is_added_and_the_rest_stays(tmp_path, name):
     half_written = {f"{SUMS}/r_0": [1.0, 2, 3]}
-    kept = {BIAS: [[1.0], [2.0]], "O H/std_atom_energy": [[0.0], [0.0]], "Cu/other": [7]}
+    kept = {BIAS: [[-99.0], [-101.0]], "O H/std_atom_energy": [[0.0], [0.0]], "Cu/other": [7]}
     store(tmp_path / name, kept | half_written)
     assert untrained(tmp_path, name) == 0
     for key, expected in (THEIRS | kept).items():
         np.testing.assert_allclose(stored(tmp_path / name, key), expected)
-    assert read_model(tmp_path / "model.dp").bias.tolist() == [1, 2]
+    assert saved(tmp_path / "model.ckpt", "statistics/bias").tolist() == [-99, -101]
 
 
 def test_writing_it_or_reading_it_back_changes_no_weight(uninterrupted, tmp_path):
@@ -99,6 +101,7 @@ def test_writing_it_or_reading_it_back_changes_no_weight(uninterrupted, tmp_path
     [
         ({BIAS: [[np.nan], [1]]}, {}, "is damaged or holds no statistics"),
         ({BIAS: [1, 2, 3]}, {}, "is damaged or holds no statistics"),
+        ({BIAS: [[200.0], [200.0]]}, {}, "misses the training data by up to 300 eV an atom"),
         ({}, {"model__fitting_net__atom_ener": [None, -1]}, "for H, but atom_ener gives -1.0"),
         ({}, {"training__stat_file_mode": "read", "model__descriptor__rcut": 4}, "lacks O H/"),
     ],
@@ -106,8 +109,8 @@ def test_writing_it_or_reading_it_back_changes_no_weight(uninterrupted, tmp_path
 def test_one_that_does_not_fit_is_named(tmp_path, capsys, name, arrays, changes, message):
     store(tmp_path / name, THEIRS | arrays)
     assert untrained(tmp_path, name, **changes) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert name in line and message in line
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert "error" in line and name in line and message in line
 
 
 def test_a_file_of_another_kind_is_not_overwritten(tmp_path, capsys):
