@@ -24,6 +24,7 @@ RUNS = flags.DEFINE_integer("runs", 3, "Timed runs of ten steps in each job.", l
 STEPS, ATOMS, FEW_ATOMS = 10, 1536, 192
 GHOST_DEPTH, DENSITY = 8.0, 0.1  # The cutoff and the skin in Å, and atoms per Å³.
 OUR_STYLE = "mliap unified model.pkl 0"
+OUR_SETUP = 'python jaxops_setup input 2 SELF "" format ps exists\npython jaxops_setup invoke'
 # The step is short, since deepmd-kit's model is barely trained. Speed does not depend on it.
 SCRIPT = """
 clear
@@ -31,6 +32,7 @@ units metal
 read_data water-{atoms}.data
 pair_style {style}
 pair_coeff * * O H
+{setup}
 neighbor 2.0 bin
 neigh_modify every 10 delay 0 check no
 velocity all create 300 1
@@ -58,9 +60,8 @@ def prepare(folder, data):
 def run_lammps(folder, python, style, ranks=None, sizes=(ATOMS,)):
     """The median run of each size. With `ranks` each has one core, and else one rank has all."""
     programs = Path(python).parent
-    script = "".join(
-        SCRIPT.format(atoms=atoms, style=style) + f"run {STEPS}\n" * RUNS.value for atoms in sizes
-    )
+    setup, runs = OUR_SETUP * (style == OUR_STYLE), f"run {STEPS}\n" * RUNS.value
+    script = "".join(SCRIPT.format(atoms=n, style=style, setup=setup) + runs for n in sizes)
     (folder / "in.lammps").write_text(script)
     launcher = ["mpirun", "-n", str(ranks), "--bind-to", "core"] if ranks else []
     environment = os.environ | {

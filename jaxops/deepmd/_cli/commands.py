@@ -27,7 +27,7 @@ from jaxops.deepmd._inference.model_devi import (
     check_alike,
     check_appendable,
 )
-from jaxops.deepmd._lammps import script, stored
+from jaxops.deepmd._lammps import pair_lines, python_lines, stored
 from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._models.pairs import auto_sel
@@ -208,10 +208,10 @@ def lammps(options: Namespace) -> None:
         as_parameters(models[0].architecture, options.fparam, options.aparam, 1, 1)
     except InputError as error:
         raise InputError(f"--{error}") from None
-    if output.suffix in (".pt", ".pth", ".dp", ".yaml", ".yml") or str(output) == "EXISTS":
+    # LAMMPS gives the first two to PyTorch, and takes EXISTS for a keyword.
+    if output.name.endswith((".pt", ".pth", ".dp", ".yaml", ".yml")) or str(output) == "EXISTS":
         raise InputError(f"--output is {output}, but the file is a pickle; end its name in .pkl")
-    lines = script.pair_lines(str(output), models[0].architecture)
-    lines += script.DEVIATION_LINES * (len(models) > 1)
+    lines = pair_lines(str(output), models[0].architecture) + python_lines(len(models))
     outputs.Backup().keep(output)
     content = stored.to_pickle(models, options.exact, options.fparam, options.aparam)
     outputs.write_atomically(output, content)

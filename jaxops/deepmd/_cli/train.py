@@ -16,6 +16,7 @@ from jaxops.deepmd._cli import FAULTS, is_out_of_memory, log, report_fault
 from jaxops.deepmd._cli.commands import found_checkpoint
 from jaxops.deepmd._config import TrainingInput, read_input
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._lammps.process import find_place
 from jaxops.deepmd._runtime.outputs import check_distinct, exclusive, write_text
 from jaxops.deepmd._training.devices import Devices, connect_processes
 from jaxops.deepmd._training.interrupts import fatal_interrupts
@@ -126,6 +127,7 @@ def _join(coordinator: str | None, processes: int | None, index: int | None) -> 
                 coordinator,
                 processes,
                 index,
+                _own_gpus(processes, index),
                 coordinator_bind_address=coordinator if is_local else None,
             )
     except (RuntimeError, ValueError) as error:
@@ -133,3 +135,20 @@ def _join(coordinator: str | None, processes: int | None, index: int | None) -> 
             f"cannot join the other processes: {error} Outside Slurm, Open MPI and Cloud TPU jobs, "
             "give --coordinator, --processes and --process-id"
         ) from error
+
+
+def _own_gpus(processes: int | None, index: int | None) -> list[int] | None:
+    """One GPU if the machine's processes share theirs, and else [], which JAX takes for all.
+
+    Left to itself, JAX takes the GPU of the local rank wherever it finds a scheduler's variables.
+    """
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    place = find_place(index, processes)
+    if place is None or place.local_ranks == 1:
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    per_task = int(os.environ.get("SLURM_GPUS_PER_TASK", "0").rpartition(":")[2])  # Or "a100:2".
+    count = len(visible.split(",")) if visible else per_task
+    is_bound = 0 < count < place.local_ranks or 0 < count == per_task
+    return [] if is_bound else [place.local_rank]
