@@ -1,6 +1,5 @@
 """Atoms made ready for the neighbour search: wrapped into the compact cell of their frame."""
 
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ MIN_DISTANCE = 1e-6
 
 
 class Atoms(NamedTuple):
-    """The N atoms of F frames. A frame with open boundaries has the identity for its basis."""
+    """The N atoms of F frames. The basis of a frame with open boundaries is only a unit."""
 
     position: Any  # (N, 3) in the cell that is centred on the origin
     fraction: Any  # (N, 3) the position in the cell's basis
@@ -33,55 +32,81 @@ class Slots(NamedTuple):
     image: Any  # (C, K, 3) int16, in the cell's basis
 
 
-class WrappedFrame(NamedTuple):
-    """One traced frame. An invalid one has no atoms left, so searching it costs nothing."""
+class Wrapped(NamedTuple):
+    """Traced frames. If one is invalid no atoms are left, so that searching costs nothing."""
 
     atoms: Atoms
     resolution: jax.Array  # (N,) the distance below which another atom coincides with this one
     wraps: jax.Array  # (N, 3) the basis vectors taken off each coordinate
-    transform: jax.Array  # (3, 3) whole numbers: basis = transform @ box
+    transform: jax.Array  # (F, 3, 3) whole numbers: basis = transform @ box
     valid: jax.Array
+
+
+def wrap_frames(
+    coord: jax.Array,
+    frame: jax.Array,
+    box: jax.Array,
+    periodic: jax.Array,
+    cutoff: jax.Array | float,
+    *,
+    keep_basis: bool = False,
+    near: jax.Array | float = 0.0,
+) -> Wrapped:
+    """Check traced frames, and wrap each atom to the image nearest the fractions `near`.
+
+    The positions and the bases are differentiable in `coord` and `box`. With `keep_basis` the
+    cells are taken to be compact, which saves a loop.
+    """
+    box = jnp.where(periodic[:, None, None], box, 4 * cutoff * jnp.eye(3, dtype=box.dtype)[None])
+    lattice = jax.vmap(lambda own: reduce_box(own, cutoff, keep_basis))(box)
+    coord = jnp.where(frame[:, None] >= 0, coord, 0)
+    fixed, inverse = lax.stop_gradient((coord, lattice.inverse))
+    # A fused product could round differently at each of its uses, and an atom on a face would
+    # then be wrapped both ways. A dot is computed once, and so is what precedes a barrier.
+    if box.shape[0] == 1:
+        fraction = jnp.dot(fixed, inverse[0], precision=lax.Precision.HIGHEST)
+    else:
+        fraction = lax.optimization_barrier(times(fixed, take(inverse, frame)))
+    is_periodic = of_frame(periodic, frame)[:, None]
+    limit = jnp.where(is_periodic, max_wraps(coord.dtype), np.inf)
+    valid = lattice.valid.all() & (jnp.abs(fraction) < limit).all()
+    coord, fraction = jnp.where(valid, coord, 0), jnp.where(valid, fraction, 0)
+    # To the nearest, not down: a cluster at the origin of a huge box then keeps its precision.
+    wraps = jnp.where(is_periodic, jnp.round(fraction - near), 0)
+    position = coord - times(wraps, of_frame(lattice.basis, frame))
+    cells = lattice.basis, lax.stop_gradient(lattice.spacing), periodic
+    atoms = Atoms(position, fraction - wraps, jnp.where(valid, frame, -1), *cells)
+    size = jnp.abs(fixed)
+    rounding = 2 * float(jnp.finfo(coord.dtype).eps) * (size[:, 0] + size[:, 1] + size[:, 2])
+    return Wrapped(atoms, jnp.maximum(rounding, MIN_DISTANCE), wraps, lattice.transform, valid)
 
 
 def wrap(
     coord: jax.Array, atype: jax.Array, box: jax.Array | None, *, cutoff: float, ntypes: int
-) -> WrappedFrame:
-    """Check a traced frame and wrap its atoms. Nothing in the result carries a derivative."""
-    coord = jnp.where(atype[:, None] >= 0, lax.stop_gradient(coord), 0)
-    sound = jnp.isfinite(coord) & ((atype >= -1) & (atype < ntypes))[:, None]
-    size = jnp.abs(coord)
-    rounding = 2 * float(jnp.finfo(coord.dtype).eps) * (size[:, 0] + size[:, 1] + size[:, 2])
-    if box is None:
-        valid = sound.all()
-        position = fraction = jnp.where(valid, coord, 0)
-        basis = transform = jnp.eye(3, dtype=coord.dtype)
-        wraps, spacing = jnp.zeros_like(coord), jnp.ones(3, coord.dtype)
-    else:
-        basis, transform, inverse, spacing, valid = reduce_box(
-            lax.stop_gradient(box).astype(coord.dtype), cutoff
-        )
-        # A dot is computed once. A fused product could round differently at each of its uses, and
-        # an atom on a face would then be wrapped both ways.
-        fraction = jnp.dot(coord, inverse, precision=lax.Precision.HIGHEST)
-        valid &= (sound & (jnp.abs(fraction) <= max_wraps(coord.dtype))).all()
-        coord, fraction = jnp.where(valid, coord, 0), jnp.where(valid, fraction, 0)
-        # To the nearest, not down: a cluster at the origin of a huge box then keeps its precision.
-        wraps = jnp.round(fraction)
-        position, fraction = coord - times(wraps, basis), fraction - wraps
-    frame = jnp.where(valid & (atype >= 0), np.int32(0), np.int32(-1))
-    atoms = Atoms(
-        position, fraction, frame, basis[None], spacing[None], jnp.full(1, box is not None)
-    )
-    return WrappedFrame(atoms, jnp.maximum(rounding, MIN_DISTANCE), wraps, transform, valid)
+) -> Wrapped:
+    """`wrap_frames` for one frame, whose types must be known. Nothing carries a derivative."""
+    is_known = (atype >= -1) & (atype < ntypes)
+    coord = jnp.where(is_known[:, None], lax.stop_gradient(coord), np.nan)
+    frame = jnp.where(atype == -1, np.int32(-1), np.int32(0))
+    cell = jnp.eye(3) if box is None else lax.stop_gradient(box)
+    cells, periodic = cell[None].astype(coord.dtype), jnp.full(1, box is not None)
+    return wrap_frames(coord, frame, cells, periodic, cutoff, keep_basis=box is None)
 
 
-def separation(xp: ModuleType, atoms: Atoms, centres: Any, slots: Slots) -> list[Any]:
+def of_frame(table: jax.Array, frame: jax.Array) -> jax.Array:
+    """``table[frame]``, but a single frame's row is left to be broadcast."""
+    return table if table.shape[0] == 1 else take(table, frame)
+
+
+def separation(atoms: Atoms, centres: jax.Array, slots: Slots) -> list[jax.Array]:
     """x, y and z (C, K) from each centre to its neighbours. Empty slots hold any finite value."""
-    basis = xp.take(atoms.basis, xp.take(atoms.frame, centres, mode="clip"), axis=0, mode="clip")
+    basis = of_frame(atoms.basis, take(atoms.frame, centres))
     image = [slots.image[..., i].astype(basis.dtype) for i in range(3)]
+    # An empty slot reads its centre, or a gradient would add them all to one atom, in turn.
+    index = jnp.where(slots.index >= 0, slots.index, centres[:, None])
     return [
-        xp.take(along, slots.index, mode="clip")
-        - xp.take(along, centres, mode="clip")[:, None]
+        take(along, index)
+        - take(along, centres)[:, None]
         + sum(image[i] * basis[:, i, axis, None] for i in range(3))
         for axis, along in enumerate(atoms.position.T)
     ]
@@ -89,12 +114,12 @@ def separation(xp: ModuleType, atoms: Atoms, centres: Any, slots: Slots) -> list
 
 def squared_distance(atoms: Atoms, centres: jax.Array, slots: Slots) -> jax.Array:
     """Of each slot (C, K) from its centre, and infinite in an empty one."""
-    x, y, z = separation(jnp, atoms, centres, slots)
+    x, y, z = separation(atoms, centres, slots)
     return jnp.where(slots.index >= 0, x * x + y * y + z * z, np.inf)
 
 
-def box_shift(frame: WrappedFrame, centres: jax.Array, slots: Slots) -> jax.Array:
-    """The images as multiples of the rows of the caller's box, for the caller's coordinates."""
+def box_shift(frame: Wrapped, centres: jax.Array, slots: Slots) -> jax.Array:
+    """One frame's images as multiples of the rows of the caller's box, for its coordinates."""
     wraps = take(frame.wraps, slots.index) - take(frame.wraps, centres)[:, None]
-    shift = times(slots.image.astype(wraps.dtype) - wraps, frame.transform)
+    shift = times(slots.image.astype(wraps.dtype) - wraps, frame.transform[0])
     return jnp.where(slots.index[..., None] >= 0, shift, 0)

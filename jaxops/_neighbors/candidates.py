@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._device import platform
 from jaxops._neighbors import bits
-from jaxops._neighbors.atoms import Atoms, Slots
+from jaxops._neighbors.atoms import Atoms, Slots, of_frame
 from jaxops._neighbors.bits import WORD, take
 
 BINS_AT_ONCE = 27
@@ -48,15 +49,19 @@ def sort_into_bins(atoms: Atoms, cutoff: jax.Array | float) -> Bins:
     periodic = atoms.periodic[:, None]
     grid = jnp.clip(jnp.floor(atoms.spacing / cutoff), 1, _MAX_GRID)
     layers = jnp.where(periodic, jnp.maximum(jnp.ceil(cutoff / atoms.spacing), 1), 1)
-    size = take(grid, atoms.frame)
+    size = of_frame(grid, atoms.frame)
     middle = jnp.floor(size / 2)  # Added last, so that no precision is lost near the origin.
     in_cell = jnp.clip(jnp.floor(atoms.fraction * size + (size / 2 - middle)) + middle, 0, size - 1)
     in_space = jnp.clip(jnp.floor(atoms.position / cutoff), -_LARGEST, _LARGEST)
-    home = jnp.where(take(periodic, atoms.frame), in_cell, in_space).astype(np.int32)
+    home = jnp.where(of_frame(periodic, atoms.frame), in_cell, in_space).astype(np.int32)
 
     order = jnp.arange(home.shape[0], dtype=np.int32)
-    frame = jnp.where(atoms.frame >= 0, atoms.frame, _LARGEST)
-    frame, key, atom = lax.sort((frame, _key(home), order), num_keys=3)
+    frame, key = (jnp.where(atoms.frame >= 0, x, _LARGEST) for x in (atoms.frame, _key(home)))
+    if grid.shape[0] == 1:  # With one key a GPU sorts by radix, in a tenth of the launches.
+        key, atom = lax.sort((key, order), num_keys=1)
+        frame = key & _LARGEST
+    else:
+        frame, key, atom = lax.sort((frame, key, order), num_keys=3)
     frames = jnp.arange(grid.shape[0] + 1, dtype=np.int32)
     frame_start = _first_not_below(frame, frames, 0, jnp.asarray(order.shape[0], np.int32))
     end = _first_not_below(key, key + 1, order, take(frame_start, frame + 1))
@@ -86,7 +91,7 @@ def nearby_runs(
     """Test the bins from `first_bin` on of each centre's stencil, past their first `skip` atoms."""
     frame = jnp.where(centres >= 0, take(atoms.frame, centres), -1)
     widths, grid = (take(x, frame)[:, None] for x in (bins.stencil, bins.grid))
-    step, in_use = _unravel(first_bin + np.arange(BINS_AT_ONCE, dtype=np.int32)[None], widths)
+    step, in_use = unravel(first_bin + np.arange(BINS_AT_ONCE, dtype=np.int32)[None], widths)
     target = take(bins.home, centres)[:, None] + step - (widths >> 1)  # (C, 27, 3)
     dtype = atoms.position.dtype
     image = jnp.floor(target.astype(dtype) / grid.astype(dtype))
@@ -134,11 +139,16 @@ def _first_not_below(
         below = (trial <= high) & (take(values, trial - 1) < keys)
         return jnp.where(below, trial, place), step >> 1
 
-    start = jnp.zeros_like(keys) + low, 1 << (31 - lax.clz(jnp.max(high - low, initial=1)))
+    place, size = jnp.zeros_like(keys) + low, values.shape[0]
+    if platform() != "cpu" and isinstance(size, int):  # Unrolled, the loop is one kernel.
+        for bit in reversed(range(size.bit_length())):
+            place, _ = halve((place, jnp.int32(1 << bit)))
+        return place
+    start = place, 1 << (31 - lax.clz(jnp.max(high - low, initial=1)))
     return lax.while_loop(lambda state: state[1] > 0, halve, start)[0]
 
 
-def _unravel(number: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
+def unravel(number: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The places (..., 3) of numbers in a block of these widths, and whether they lie inside it."""
     row = lax.div(number, widths[..., 2])
     plane = lax.div(row, widths[..., 1])

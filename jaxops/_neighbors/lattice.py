@@ -29,9 +29,9 @@ class Lattice(NamedTuple):
 
 
 def times(rows: Any, matrix: Any) -> Any:
-    """``rows @ matrix`` for a 3×3 matrix; unlike a dot it fuses, and is exact on a TPU."""
-    leading = (1,) * (rows.ndim - 1)
-    x, y, z = (rows[..., i, None] * matrix[i].reshape(*leading, 3) for i in range(3))
+    """``rows @ matrix`` for a 3×3 matrix, or one for each row. It fuses, and is exact on a TPU."""
+    matrix = matrix[(None,) * (rows.ndim + 1 - matrix.ndim)]
+    x, y, z = (rows[..., i, None] * matrix[..., i, :] for i in range(3))
     return x + y + z
 
 
@@ -47,7 +47,7 @@ def is_regular(xp: ModuleType, box: Any) -> Any:
     return xp.abs(volume) > 16 * xp.finfo(box.dtype).eps
 
 
-def images_per_axis(xp: ModuleType, spacing: Any, rcut: float) -> Any:
+def images_per_axis(xp: ModuleType, spacing: Any, rcut: Any) -> Any:
     """How many images of one atom along each axis can lie within ``rcut`` of another."""
     return xp.maximum(xp.ceil(2 * rcut / spacing), 1)
 
@@ -57,7 +57,7 @@ def max_wraps(dtype: Any) -> float:
     return 1 / (16 * float(jnp.finfo(dtype).eps))
 
 
-def reduce_box(box: jax.Array, rcut: float) -> Lattice:
+def reduce_box(box: jax.Array, rcut: Any, keep_basis: bool = False) -> Lattice:
     """Undo the shear of one traced box, which would otherwise multiply the images needed."""
 
     def step(state: Any) -> Any:
@@ -65,14 +65,17 @@ def reduce_box(box: jax.Array, rcut: float) -> Lattice:
         rows, shortened = _shorten_last_and_rotate(jnp, rows)
         return rows, jnp.where(shortened, 0, idle + 1), steps + 1
 
-    identity = jnp.eye(3, dtype=box.dtype)
-    rows, _, _ = lax.while_loop(
-        lambda state: (state[1] < 3) & (state[2] < _MAX_REDUCTION_STEPS),
-        step,
-        (jnp.concatenate([box, identity], axis=1), jnp.int32(0), jnp.int32(0)),
-    )
-    transform = rows[:, 3:]
-    basis = times(transform, box)
+    identity, fixed = jnp.eye(3, dtype=box.dtype), lax.stop_gradient(box)
+    basis, transform = box, identity
+    if not keep_basis:
+        idle = 3 * _is_compact(fixed).astype(np.int32)
+        rows, _, _ = lax.while_loop(
+            lambda state: (state[1] < 3) & (state[2] < _MAX_REDUCTION_STEPS),
+            step,
+            (jnp.concatenate([fixed, identity], axis=1), idle, jnp.int32(0)),
+        )
+        transform = rows[:, 3:]
+        basis = times(transform, box)
     dual, spacing = _dual_and_spacing(jnp, basis)
     valid = is_regular(jnp, box) & (images_per_axis(jnp, spacing, rcut).prod() <= MAX_IMAGES)
     return Lattice(
@@ -87,12 +90,8 @@ def reduce_box(box: jax.Array, rcut: float) -> Lattice:
 def reduce_boxes_on_host(boxes: np.ndarray, rcut: float) -> Lattice:
     """`reduce_box` for regular boxes (F, 3, 3) in NumPy. An unusable one is only flagged."""
     rows = np.concatenate([boxes, np.broadcast_to(np.eye(3), boxes.shape)], axis=-1)
-    products = boxes @ boxes.mT
-    squares = np.diagonal(products, axis1=1, axis2=2)
-    # No row can be shortened in a cell this close to a cuboid, as most are.
-    shear = np.abs(products * (1 - np.eye(3))).max(axis=(1, 2))
-    idle, is_compact = 0, (shear < squares.min(axis=1) / 4).all()
-    for _ in range(0 if is_compact else _MAX_REDUCTION_STEPS):
+    idle = 0
+    for _ in range(0 if _is_compact(boxes).all() else _MAX_REDUCTION_STEPS):
         rows, shortened = _shorten_last_and_rotate(np, rows)
         idle = 0 if shortened.any() else idle + 1
         if idle == 3:
@@ -102,6 +101,13 @@ def reduce_boxes_on_host(boxes: np.ndarray, rcut: float) -> Lattice:
     dual, spacing = _dual_and_spacing(np, basis)
     valid = images_per_axis(np, spacing, rcut).prod(axis=1) <= MAX_IMAGES
     return Lattice(basis, transform, dual.mT, spacing, valid)
+
+
+def _is_compact(box: Any) -> Any:
+    """No row can be shortened in a cell this close to a cuboid, as most are."""
+    a, b, c = box[..., 0, :], box[..., 1, :], box[..., 2, :]
+    shear = abs(dot(a, b)) + abs(dot(b, c)) + abs(dot(c, a))
+    return (4 * shear < dot(a, a)) & (4 * shear < dot(b, b)) & (4 * shear < dot(c, c))
 
 
 def _shorten_last_and_rotate(xp: ModuleType, rows: Any) -> tuple[Any, Any]:

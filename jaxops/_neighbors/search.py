@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._neighbors.atoms import Atoms, Slots, WrappedFrame, squared_distance
-from jaxops._neighbors.bits import WORD, take
+from jaxops._device import cpu_barrier
+from jaxops._neighbors.atoms import Atoms, Slots, Wrapped, of_frame, squared_distance
+from jaxops._neighbors.bits import WORD, locate, pack, take
 from jaxops._neighbors.candidates import (
     BINS_AT_ONCE,
     Bins,
@@ -25,7 +26,9 @@ from jaxops._neighbors.candidates import (
     nearby_runs,
     neighbors_among,
     sort_into_bins,
+    unravel,
 )
+from jaxops._neighbors.lattice import images_per_axis
 
 MAX_NEIGHBORS = 100_000
 """The most neighbours of one atom, and the largest sum of ``sel``."""
@@ -36,7 +39,8 @@ def list_neighbors(
 ) -> tuple[Slots, jax.Array]:
     """Up to `capacity` neighbours of each centre, in no useful order, and how many each has.
 
-    A centre of -1 is padding and has none. Empty slots come last.
+    A centre of -1 is padding and has none. Empty slots come last. The search stops once a count
+    is past `MAX_NEIGHBORS`.
     """
     most = min(capacity, BINS_AT_ONCE * WORD)
 
@@ -48,12 +52,68 @@ def list_neighbors(
 
     rows = _empty_slots(bins, centres, capacity + most)
     start = rows, jnp.zeros_like(rows.index[:, 0])
-    (index, image), count = _fold_candidates(atoms, bins, centres, cutoff, append, start)
+    (index, image), count = _fold_candidates(
+        atoms, bins, centres, cutoff, append, start, lambda state: state[1].max() > MAX_NEIGHBORS
+    )
     return Slots(index[:, :capacity], image[:, :capacity]), count
 
 
+def list_from_all_pairs(
+    atoms: Atoms,
+    centres: jax.Array,
+    cutoff: jax.Array | float,
+    capacity: int,
+    frame_atoms: int,
+    images: int,
+) -> tuple[Slots, jax.Array]:
+    """`list_neighbors` for small frames, with no sort and no loop.
+
+    The frames follow one another with no gaps, and have at most `frame_atoms` atoms. A count is
+    past the capacity if a cell needs more than so many `images` of an atom.
+    """
+    frame, dtype = jnp.where(centres >= 0, take(atoms.frame, centres), -1), atoms.position.dtype
+    numbers = np.arange(atoms.basis.shape[0] + 1, dtype=np.int32)[:, None]
+    starts = ((atoms.frame[None] >= 0) & (atoms.frame[None] < numbers)).sum(1, dtype=np.int32)
+    first, end = take(starts, frame), take(starts, frame + 1)
+    # A shell exactly at the cutoff stays out, however the cell list rounds its distance.
+    cutoff *= 1 - float(jnp.finfo(dtype).eps) ** (2 / 3)
+    periodic = atoms.periodic[:, None]
+    widths = jnp.where(periodic, images_per_axis(jnp, atoms.spacing, cutoff), 1).astype(np.int32)
+    steps, in_use = unravel(np.arange(images, dtype=np.int32)[None], widths[:, None])
+    # Each image is worked out twice, and must round alike both times.
+    fraction, reach = lax.optimization_barrier((atoms.fraction, cutoff / atoms.spacing))
+    is_periodic, reach = (of_frame(x, frame) for x in (periodic, reach))
+
+    def first_image(index: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+        """The lowest image of the atoms (C, K) that can be in reach, and its distance in cells."""
+        along = fraction[:, axis]
+        apart = take(along, index) - take(along, centres)[:, None]
+        image = jnp.where(is_periodic, jnp.ceil(-reach[:, axis, None] - apart), 0)
+        return image, apart + image
+
+    words = -(-frame_atoms // WORD)
+    others = first[:, None] + np.arange(words * WORD, dtype=np.int32)[None]
+    lowest = cpu_barrier([first_image(others, axis)[1] for axis in range(3)])
+    own_steps, basis = of_frame(steps, frame), of_frame(atoms.basis, frame)[..., None, None]
+    cells = [lowest[i][:, None] + own_steps[..., i, None].astype(dtype) for i in range(3)]
+    x, y, z = (sum(cells[i] * basis[:, i, axis] for i in range(3)) for axis in range(3))
+    square, is_itself = x * x + y * y + z * z, (others == centres[:, None])[:, None]
+    exists = (others < end[:, None])[:, None] & of_frame(in_use, frame)[..., None]
+    near = exists & (square < cutoff * cutoff) & ~(is_itself & (square == 0))
+
+    rank = jnp.arange(capacity, dtype=np.int32)
+    word, lane, count = cpu_barrier(locate(pack(near.reshape(len(centres), -1, WORD)), rank))
+    step = lax.div(word, np.int32(words))
+    index = first[:, None] + (word - step * words) * WORD + lane
+    step = take(steps.reshape(-1, 3), frame[:, None] * images + step)
+    image = jnp.stack([first_image(index, axis)[0] for axis in range(3)], axis=-1) + step
+    slots = Slots(jnp.where(rank[None] < count[:, None], index, -1), image.astype(np.int16))
+    is_complete = of_frame(widths.prod(axis=1) <= images, frame) & (end - first <= frame_atoms)
+    return slots, jnp.where(is_complete, count, capacity + 1)
+
+
 def nearest_by_type(
-    frame: WrappedFrame, atype: jax.Array, cutoff: float, sel: Sequence[int]
+    frame: Wrapped, atype: jax.Array, cutoff: float, sel: Sequence[int]
 ) -> Slots:
     """The nearest ``sel[t]`` neighbours of each type t around every atom, nearest first.
 
@@ -81,7 +141,7 @@ def nearest_by_type(
     return _fold_candidates(atoms, bins, centres, cutoff, merge, start, has_twins)
 
 
-def coincident(frame: WrappedFrame, centres: jax.Array, slots: Slots) -> jax.Array:
+def coincident(frame: Wrapped, centres: jax.Array, slots: Slots) -> jax.Array:
     """Which slots (C, K) hold an atom in the same place as their centre."""
     resolution = take(frame.resolution, centres)[:, None]
     return squared_distance(frame.atoms, centres, slots) < resolution * resolution

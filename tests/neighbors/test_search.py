@@ -23,7 +23,7 @@ CAPACITY = sum(SEL)
 
 
 def vectors(frame, centres, slots):
-    rij = jnp.stack(separation(jnp, frame.atoms, centres, slots), axis=-1)
+    rij = jnp.stack(separation(frame.atoms, centres, slots), axis=-1)
     return jnp.where(slots.index[..., None] >= 0, rij, 0)
 
 

@@ -173,7 +173,7 @@ def _formula(
     frame = wrap(coord, atype, box if periodic else None, cutoff=rcut, ntypes=len(sel))
     slots = nearest_by_type(frame, atype, rcut, sel)
     centres = jnp.arange(coord.shape[0], dtype=np.int32)
-    rij = jnp.stack(separation(jnp, frame.atoms, centres, slots), axis=-1)
+    rij = jnp.stack(separation(frame.atoms, centres, slots), axis=-1)
     rij = jnp.where(slots.index[..., None] >= 0, rij, 0)
     twin = jnp.where(coincident(frame, centres, slots), slots.index, -1).max(axis=1)
     usable = jnp.isfinite(davg) & jnp.isfinite(dstd) & (dstd != 0)
