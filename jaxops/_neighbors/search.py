@@ -112,9 +112,7 @@ def list_from_all_pairs(
     return slots, jnp.where(is_complete, count, capacity + 1)
 
 
-def nearest_by_type(
-    frame: Wrapped, atype: jax.Array, cutoff: float, sel: Sequence[int]
-) -> Slots:
+def nearest_by_type(frame: Wrapped, atype: jax.Array, cutoff: float, sel: Sequence[int]) -> Slots:
     """The nearest ``sel[t]`` neighbours of each type t around every atom, nearest first.
 
     The search stops once it has found two coincident atoms, which are then in the result.

@@ -66,7 +66,7 @@ def train(
     """
     # optax is slow to import, and inference has no need of it.
     from jaxops.deepmd._training import job
-    from jaxops.deepmd._training.curve_reader import read_curve
+    from jaxops.deepmd._training.curve import read_curve
     from jaxops.deepmd._training.devices import Devices
     from jaxops.deepmd._training.origin import Source, implied_keys
     from jaxops.deepmd._training.run_files import named_paths

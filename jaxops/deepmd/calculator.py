@@ -13,24 +13,22 @@ from ase.outputs import Properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from jaxops.deepmd import DeepPot, InputError
+from jaxops.deepmd._data.frames import cell_with_open_axes
 from jaxops.deepmd._inference.arguments import as_frames
-from jaxops.deepmd._inference.batches import Batcher
+from jaxops.deepmd._inference.evaluator import SKIN, KeptList
 from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._runtime.settings import own_settings
 
 __all__ = ["DP"]
 
-_SKIN = 1 / 6  # Of the cutoff.
-
 
 class DP(Calculator):
     """Energy, forces and stress from a .dp or .yaml model, as ``deepmd.calculator.DP``.
 
-    If any of ``atoms.pbc`` is set, all three directions are periodic, so a slab needs vacuum, and
-    gets a warning if it has less than the cutoff. Moving the atoms or the cell compiles nothing
-    anew, unless a capacity has to grow, and the neighbour list is kept while they move little.
-    A model with parameters takes ``atoms.info["fparam"]``, and "aparam" from there or from
-    ``atoms.arrays``.
+    An axis that ``atoms.pbc`` leaves open is open, as in training. Moving the atoms or the cell
+    compiles nothing anew, unless a capacity has to grow, and the neighbour list is kept while they
+    move little. A model with parameters takes ``atoms.info["fparam"]``, and "aparam" from there or
+    from ``atoms.arrays``.
 
     Args:
         model: The path of the model file.
@@ -50,7 +48,7 @@ class DP(Calculator):
     discard_results_on_any_change = True
     dp: DeepPot
     type_dict: dict[str, int]
-    _batcher: Batcher | None = None
+    _kept: KeptList | None = None
     _parameters: Mapping[str, Any] = {}
 
     def __init__(
@@ -80,6 +78,7 @@ class DP(Calculator):
         self.dp, self.type_dict = dp, _type_indices(dp, settings["type_dict"])
         if kwargs.get("type_dict") is not None:
             kwargs["type_dict"] = dict(kwargs["type_dict"])  # ASE writes no other mapping.
+        self._kept = None
         self.reset()
         return super().set(**kwargs)
 
@@ -100,17 +99,14 @@ class DP(Calculator):
                 f"atom {symbols.index(unknown[0])} is {unknown[0]}, which is not among the model's "
                 f"types {list(self.type_dict)}; pass type_dict if the model names them otherwise"
             )
-        cell = current.cell.array if current.pbc.any() else None
-        if cell is not None and not current.pbc.all():
-            _check_vacuum(current, self.dp.get_rcut())
+        cell = cell_with_open_axes(current.cell.array, current.pbc, current.positions)
         types = [self.type_dict[symbol] for symbol in symbols]
         atomic = "energies" in properties or "stresses" in properties
         architecture = self.dp._model.architecture
-        if self._batcher is None or self._batcher.architecture is not architecture:
-            self._batcher = Batcher(architecture, _SKIN * architecture.rcut)
+        self._kept = self._kept or KeptList(SKIN * architecture.rcut)
         self._parameters = self._parameters_of(current)
         frames = as_frames(architecture, current.positions, cell, types, **self._parameters)
-        energy, forces, virial, *shares = self.dp._eval_frames(frames, atomic, self._batcher)
+        energy, forces, virial, *shares = self.dp._eval_frames(frames, atomic, self._kept)
         self.results = {
             "energy": float(energy[0, 0]),
             "free_energy": float(energy[0, 0]),
@@ -119,12 +115,12 @@ class DP(Calculator):
         }
         if atomic:
             self.results["energies"] = shares[0].ravel()
-        if cell is not None:
+        if cell is not None and current.cell.rank == 3:
             self.results["stress"] = _stress(virial, current)[0]
             if atomic:
                 self.results["stresses"] = _stress(shares[1], current)
         elif "stress" in properties or "stresses" in properties:
-            raise PropertyNotImplementedError("stress needs a periodic cell; set atoms.pbc")
+            raise PropertyNotImplementedError("stress needs a cell of three vectors, and atoms.pbc")
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """What has changed since the last calculation, the model's parameters included."""
@@ -138,7 +134,7 @@ class DP(Calculator):
         return {name: copy.deepcopy(stored.get(name)) for name in parameter_names(fitting)}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_batcher"}
+        return {name: value for name, value in vars(self).items() if name != "_kept"}
 
     def export_properties(self) -> Properties:
         """The results but for the virial, which is deepmd-kit's name and not one of ASE's."""
@@ -156,23 +152,6 @@ def _type_indices(dp: DeepPot, given: Any) -> dict[str, int]:
             )
             warnings.warn(message, stacklevel=2)
     return dict(given or own)
-
-
-def _check_vacuum(atoms: Any, rcut: float) -> None:
-    """Along an axis that ASE takes as open, only vacuum keeps the images apart."""
-    if atoms.cell.rank < 3:
-        raise InputError(
-            f"atoms.cell {atoms.cell.array.tolist()} must have three vectors, as every direction "
-            f"is periodic once one is; give the open ones more than {rcut:g} Å of vacuum"
-        )
-    dual = atoms.cell.reciprocal().array
-    gaps = (1 - np.ptp(atoms.positions @ dual.T, axis=0)) / np.linalg.norm(dual, axis=1)
-    for axis in np.flatnonzero(~atoms.pbc & (gaps < rcut)):
-        warnings.warn(
-            f"atoms.pbc[{axis}] is False, but every direction is periodic once one is, and the "
-            f"vacuum along it is less than the cutoff of {rcut:g} Å, so images may interact",
-            stacklevel=2,
-        )
 
 
 def _stress(virials: np.ndarray, atoms: Any) -> np.ndarray:

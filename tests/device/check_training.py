@@ -6,7 +6,7 @@ import pytest
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._files.containers import read_model
-from jaxops.deepmd._training.curve_reader import read_curve
+from jaxops.deepmd._training.curve import read_curve
 from tests.deepmd import training_runs
 from tests.deepmd.model_by_hand import by_hand, random_frame
 

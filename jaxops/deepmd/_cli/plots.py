@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._runtime.outputs import check_writable, write_atomically
-from jaxops.deepmd._training.curve_reader import read_curve
+from jaxops.deepmd._training.curve import read_curve
 
 _CURVE_PANELS = {
     "rmse": "√loss",

@@ -1,1 +1,1 @@
-"""A model's energies, forces and virials as compiled code, for training and inference alike."""
+"""The one compiled path from positions to forces, for training and inference alike."""

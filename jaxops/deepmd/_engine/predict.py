@@ -1,138 +1,152 @@
-"""Energies, forces and virials from the gradient in the pairs, for training and inference alike."""
+"""Energies, forces and virials of a graph, from the energy's gradient in its pairs."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxops._device import cpu_barrier
-from jaxops.deepmd._engine.chunks import fold_chunks
-from jaxops.deepmd._engine.pair_sources import PairSource, Rows
-from jaxops.deepmd._engine.tiles import Tiles, Tiling
+from jaxops._device import cpu_barrier, platform
+from jaxops.deepmd._engine.graph import Graph, count_used, pairs_of
+from jaxops.deepmd._engine.plan import Plan, loop_lengths
+from jaxops.deepmd._models.embedding import TableError
 from jaxops.deepmd._models.model import (
     Architecture,
     Operands,
+    atom_energies,
     energies_and_gradient,
     isolated_outputs,
     listed_pairs,
     pair_term_gradient,
 )
-from jaxops.deepmd._models.pairs import Pairs
-from jaxops.deepmd._table.tabulated import TableError
+from jaxops.deepmd._models.pairs import NeighborCounts
+from jaxops.primitives.environment.lookup import sum_by_index
+
+Wanted = Literal["energy", "force", "virial", "atom_virial"]  # Each includes the first ones.
+
+
+class Report(NamedTuple):
+    """What an evaluation needed. Its results count only if all of that was there."""
+
+    by_type: Any  # (T,) the most neighbours of each type around one centre
+    neighbors: Any  # The most of all types.
+    listed: Any  # The longest row of the neighbour list.
+    is_faulty: Any  # A coordinate or a cell is unusable, or two atoms coincide.
+    overflows: Any  # An atom has more neighbours than ``sel``.
+    table_error: TableError
+
+    @classmethod
+    def none(cls, ntypes: int, dtype: Any) -> "Report":
+        zero, no = np.int32(0), np.False_
+        return cls(np.zeros(ntypes, np.int32), zero, zero, no, no, TableError.none(dtype))
+
+    def joined(self, other: "Report", xp: Any = jnp) -> "Report":
+        error = self.table_error.joined(other.table_error, xp)
+        return Report._make([*map(xp.maximum, self[:-1], other[:-1]), error])
+
+    def is_sound(self, plan: Plan) -> Any:
+        """Whether every pair was seen, and the model saw them as it should."""
+        fits = (self.neighbors <= plan.neighbors) & (self.listed <= plan.slots)
+        return fits & ~self.is_faulty & (~self.overflows | plan.may_overflow)
+
+    @property
+    def counts(self) -> NeighborCounts:
+        return NeighborCounts(tuple(self.by_type.tolist()), int(self.neighbors))
 
 
 class Prediction(NamedTuple):
-    """Results for each atom, zero for padding, in the dtype of the pairs' vectors.
+    """Results in the dtype of the positions, zero for padding, and None unless wanted.
 
     The energies leave out `Model.bias`, beside which float32 would lose them.
     """
 
     atom_energy: Any  # (N,)
     force: Any  # (N, 3)
-    virial: Any  # (N, 3, 3)
-    pair_gradient: Any  # (chunks, C, K, 3), the energy's derivative in each pair's vector
-    neighbor_counts: Any  # (T + 1,), for `NeighborCounts.of`
-    table_error: TableError
-
-    def __or__(self, other: "Prediction") -> "Prediction":
-        """On the host, the results for the chunks of both."""
-        sums = jax.tree.map(np.add, self[:4], other[:4])
-        counts = np.maximum(self.neighbor_counts, other.neighbor_counts)
-        return Prediction._make([*sums, counts, self.table_error.joined(other.table_error, np)])
+    virial: Any  # (F, 3, 3), or for "atom_virial" (N, 3, 3)
+    report: Report
 
 
 def predict(
-    architecture: Architecture,
-    model: Operands,
-    tiles: Tiles,
-    source: PairSource,
-    span: tuple[Any, Any] | None = None,
-    *,
-    tiling: Tiling,
-    natoms: int,
-    results: Literal["forces", "atom_virial", "pair_gradient"] = "forces",
+    a: Architecture, plan: Plan, model: Operands, graph: Graph, wanted: Wanted
 ) -> Prediction:
-    """Evaluate the atoms in `tiles`. `architecture` and the keywords are static.
-
-    With "forces" a pair's virial goes to its centre, which is cheap and gives the right total, and
-    with "atom_virial" to the neighbour, as in deepmd-kit. "pair_gradient" replaces both results.
-    Unless a `span` gives the first chunk and the end, the results are differentiable in `model`.
-    """
-    isolated = isolated_outputs(architecture, model)
-    example, _ = jax.eval_shape(lambda: source.rows(0, tiles.centres[0].ravel()))
-    dtype = example.xyz.dtype
+    """One part's share of the results. They are differentiable, unless the plan skips padding."""
+    isolated, found = isolated_outputs(a, model), graph.neighbors
 
     def add_chunk(chunk: Any, sums: Prediction) -> Prediction:
-        centres = tiles.centres[chunk]
-        rows, needed = source.rows(chunk, centres.ravel())
-        pairs, real = as_pairs(architecture, rows, tiles, tiling, chunk), centres >= 0
-        counts = jnp.append(pairs.count_by_type(architecture.ntypes).max(axis=(0, 1)), needed)
-        pairs = listed_pairs(architecture, pairs)
-        energies, gradient, error = energies_and_gradient(
-            architecture, model, pairs, isolated, real
-        )
-        sums = sums._replace(
-            atom_energy=add_to_atoms(sums.atom_energy, centres, energies),
-            neighbor_counts=jnp.maximum(sums.neighbor_counts, counts),
-            table_error=sums.table_error.joined(error),
-        )
-        gradient = cpu_barrier(gradient).reshape(rows.xyz.shape)
-        slope = jnp.moveaxis(gradient, 0, -1)
-        if results == "pair_gradient":
-            return sums._replace(
-                pair_gradient=sums.pair_gradient.at[chunk].set(slope.astype(dtype))
-            )
-        # The gradient is zero in empty slots, so it does not matter where those are added.
-        centres, xyz = centres.ravel(), pairs.xyz.reshape(gradient.shape)
-        force = add_to_atoms(sums.force, centres, gradient.sum(axis=-1).T)
-        force = add_to_atoms(force, rows.neighbor, -slope)
-        if results == "forces":
-            virial = _add_virial(sums.virial, centres, gradient, xyz)
-        elif architecture.short_range and not architecture.descriptor.mixes_types:
-            # deepmd-kit has such a model in TensorFlow alone, where both atoms share a pair term.
-            half = pair_term_gradient(architecture, model, pairs).reshape(xyz.shape) / 2
-            virial = _add_virial(sums.virial, centres, half, xyz)
-            virial = _add_virial(virial, rows.neighbor, gradient - half, xyz)
+        centres = found.centres[chunk]
+        pairs, needed, coincide = pairs_of(plan, graph, chunk, a.rcut, a.dtype)
+        by_type = pairs.count_by_type(a.ntypes).max(axis=(0, 1))
+        overflows, pairs = a.descriptor.overflows(pairs), listed_pairs(a, pairs)
+        if wanted == "energy":
+            energies, error = atom_energies(a, model, pairs, isolated), TableError.none(a.dtype)
         else:
-            virial = _add_virial(sums.virial, rows.neighbor, gradient, xyz)
+            energies, gradient, error = energies_and_gradient(
+                a, model, pairs, isolated, centres >= 0
+            )
+        sums = sums._replace(
+            atom_energy=_add(sums.atom_energy, centres, energies),
+            report=sums.report.joined(Report(by_type, needed, 0, coincide, overflows, error)),
+        )
+        if wanted == "energy":
+            return sums
+        gradient = cpu_barrier(gradient)
+        force = _add(sums.force, centres, jnp.moveaxis(gradient.sum(axis=-1), 0, -1))
+        force = _add(force, pairs.neighbor, -jnp.moveaxis(gradient, 0, -1))
+        # A pair's virial goes to its centre, which is cheap, or as in deepmd-kit to its neighbour.
+        shares = {"force": [], "virial": [(centres, gradient)]}.get(
+            wanted, [(pairs.neighbor, gradient)]
+        )
+        if wanted == "atom_virial" and a.short_range and not a.descriptor.mixes_types:
+            # deepmd-kit has such a model in TensorFlow alone, where both atoms share a pair term.
+            half = pair_term_gradient(a, model, pairs) / 2
+            shares = [(centres, half), (pairs.neighbor, gradient - half)]
+        virial = sums.virial
+        for owners, share in shares:
+            products = [share * along for along in jnp.unstack(pairs.xyz)]
+            if owners is centres:
+                products = [product.sum(axis=-1) for product in products]
+            virial = _add(virial, owners, -jnp.moveaxis(jnp.stack(products, -1), 0, -2))
         return sums._replace(force=force, virial=virial)
 
-    shapes: list[Any] = [(natoms,), (natoms, 3), (natoms, 3, 3), None]
-    if results == "pair_gradient":
-        shapes[1:] = None, None, (tiling.chunks, *example.neighbor.shape, 3)
-    zeros = (shape and jnp.zeros(shape, dtype) for shape in shapes)
-    counts = jnp.zeros(architecture.ntypes + 1, np.int32)
-    start = Prediction._make([*zeros, counts, TableError.none(architecture.dtype)])
-    if span is None:
-        return fold_chunks(add_chunk, start, tiling.chunks)
-    return jax.lax.fori_loop(*span, add_chunk, start)
-
-
-def _add_virial(
-    sums: jax.Array, owners: jax.Array, gradient: jax.Array, xyz: jax.Array
-) -> jax.Array:
-    """Give each pair's virial to its owner. There is one for each row, or for each slot."""
-    products = [gradient * along for along in jnp.unstack(xyz)]
-    if owners.ndim == 1:
-        products = [product.sum(axis=-1) for product in products]
-    return add_to_atoms(sums, owners, -jnp.moveaxis(jnp.stack(products, -1), 0, -2))
-
-
-def as_pairs(
-    architecture: Architecture, rows: Rows, tiles: Tiles, tiling: Tiling, chunk: Any
-) -> Pairs:
-    """A chunk's rows as a model takes them."""
-    shape, fixed = (tiling.tiles, tiling.size, -1), tiling.fixed_types
-    return Pairs(
-        rows.xyz.astype(architecture.dtype).reshape(3, *shape),
-        rows.neighbor_type.reshape(shape),
-        tiles.types[chunk] if fixed is None else np.array(fixed, np.int32),
-        None if tiles.parameters is None else tiles.parameters[chunk],
-        tiling.most_types,
+    position = graph.atoms.position
+    sums = Prediction(
+        jnp.zeros(plan.atoms, position.dtype),
+        None if wanted == "energy" else jnp.zeros_like(position),
+        jnp.zeros((plan.atoms, 3, 3), position.dtype) if "virial" in wanted else None,
+        Report.none(a.ntypes, a.dtype)._replace(listed=found.counts.max(), is_faulty=~graph.valid),
     )
+    if plan.chunks == 1:
+        sums = add_chunk(0, sums)
+    elif plan.skips_padding:
+        sums = lax.fori_loop(0, count_used(found.centres), add_chunk, sums)
+    else:
+        sums = _fold(add_chunk, sums, plan.chunks)
+    if wanted == "virial":
+        return sums._replace(virial=sum_by_frame(sums.virial, graph.atoms.frame, plan.frames))
+    return sums
 
 
-def add_to_atoms(sums: jax.Array, atoms: jax.Array, values: jax.Array) -> jax.Array:
-    """Add `values` to `sums[atoms]`. Those for the atom -1 go to atom 0, and must be zero."""
-    return sums.at[jnp.maximum(atoms, 0)].add(values.astype(sums.dtype), mode="promise_in_bounds")
+def sum_by_frame(values: jax.Array, frame: jax.Array, frames: int) -> jax.Array:
+    """The sums over each frame's atoms. The values of padding must be zero."""
+    if platform() == "cpu" or frames * len(frame) > 2**24:
+        return sum_by_index(values, frame, rows=frames)
+    # One kernel, where an accurate scatter takes a dozen.
+    is_own = frame == np.arange(frames, dtype=np.int32)[:, None]
+    return jnp.where(is_own.reshape(is_own.shape + (1,) * (values.ndim - 1)), values, 0).sum(axis=1)
+
+
+def _add(sums: jax.Array, atoms: jax.Array, values: jax.Array) -> jax.Array:
+    """Padding, the atom -1, is dropped: on a GPU, additions to one address wait for each other."""
+    return sums.at[atoms].add(values.astype(sums.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def _fold(add: Callable[[Any, Prediction], Prediction], sums: Prediction, count: int) -> Prediction:
+    """A loop over chunks whose gradient has bounded memory too, as it computes each again."""
+    recomputed = jax.checkpoint(add, prevent_cse=False)
+
+    def loop(sums: Prediction, chunks: Any) -> tuple[Prediction, None]:
+        return lax.scan(loop, sums, chunks) if chunks.ndim else (recomputed(chunks, sums), None)
+
+    return loop(sums, np.arange(count, dtype=np.int32).reshape(loop_lengths(count)))[0]

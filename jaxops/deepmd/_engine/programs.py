@@ -11,8 +11,17 @@ from typing import Any
 
 import jax
 
-from jaxops.deepmd._jit import outermost_jit
+from jaxops._device import platform
 from jaxops.deepmd._models.model import Architecture
+
+# Older JAX drops optimisation barriers before it fuses loops for a CPU, where they are needed most.
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+
+def outermost_jit(function: Callable[..., Any], **settings: Any) -> Any:
+    """`jax.jit` for a program that no other contains."""
+    options = _CPU_OPTIONS if platform() == "cpu" else None
+    return jax.jit(function, compiler_options=options, **settings)
 
 
 class Programs:
@@ -22,7 +31,9 @@ class Programs:
         self._architecture = architecture
         self._jitted: dict[Callable[..., Any], Any] = {}
 
-    def jit(self, function: Callable[..., Any], *static: str, outermost: bool = True) -> Any:
+    def jit(
+        self, function: Callable[..., Any], *static: str, outermost: bool = True, **settings: Any
+    ) -> Any:
         """`function` with the architecture as its first argument and these keywords static.
 
         One that users may transform must not be `outermost`.
@@ -31,7 +42,7 @@ class Programs:
             bound = functools.wraps(function)(functools.partial(function, self._architecture))
             del bound.__wrapped__  # Or JAX would count the architecture among the arguments.
             jit = outermost_jit if outermost else jax.jit
-            self._jitted[function] = jit(bound, static_argnames=static)
+            self._jitted[function] = jit(bound, static_argnames=static, **settings)
         return self._jitted[function]
 
 

@@ -1,5 +1,6 @@
 """Inference with a model file, behind the interface of deepmd-kit's DeepPot."""
 
+import numbers
 import os
 from typing import Any
 
@@ -8,12 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxops.deepmd._data.frames import Frames
+from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files.containers import from_bytes, read_model, to_bytes
+from jaxops.deepmd._inference import pure_functions
 from jaxops.deepmd._inference.arguments import as_frames, as_pair_list
-from jaxops.deepmd._inference.batches import Batcher
-from jaxops.deepmd._inference.energy_function import EnergyFunction, make_energy_function
-from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
+from jaxops.deepmd._inference.evaluator import SKIN, Evaluator, KeptList, evaluate_frames
 from jaxops.deepmd._inference.given_pairs import PairEvaluator
+from jaxops.deepmd._inference.pure_functions import EnergyFunction, ForceFunction, ForceState
 from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._runtime.settings import own_settings
@@ -51,7 +53,6 @@ class DeepPot:
     def _use(self, model: Model, exact: bool) -> None:
         self._model, self._exact = model, exact
         self._evaluator = Evaluator(model, exact=exact)
-        self._batcher = Batcher(model.architecture)
         self._pair_evaluator = PairEvaluator(self._evaluator)
 
     def _with_exact(self, exact: bool) -> "DeepPot":
@@ -111,11 +112,9 @@ class DeepPot:
             return self._eval_frames(frames, bool(atomic))
 
     def _eval_frames(
-        self, frames: Frames, atomic: bool, batcher: Batcher | None = None
+        self, frames: Frames, atomic: bool, kept: KeptList | None = None
     ) -> tuple[np.ndarray, ...]:
-        [(energies, force, virials)] = evaluate_frames(
-            [self._evaluator], batcher or self._batcher, frames, atomic
-        )
+        [(energies, force, virials)] = evaluate_frames([self._evaluator], frames, atomic, kept)
         virials = virials.reshape(*virials.shape[:2], 9)
         totals = energies.sum(axis=1, keepdims=True), force, virials.sum(axis=1)
         return (*totals, energies[..., None], virials) if atomic else totals
@@ -188,7 +187,46 @@ class DeepPot:
             example = as_frames(
                 self._model.architecture, coords, cell, atom_types, False, fparam, aparam
             )
-            return make_energy_function(self._model, example)
+            return pure_functions.energy_function(self._evaluator, example)
+
+    def force_function(
+        self,
+        coords: ArrayLike,
+        cell: ArrayLike | None,
+        atom_types: ArrayLike,
+        *,
+        state: ForceState | None = None,
+        skin: float | None = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+    ) -> tuple[ForceFunction, ForceState]:
+        """A pure ``step`` for dynamics under ``jit``, ``scan`` and ``vmap``, and its first state.
+
+        ``(energy, force, virial), state = step(state, coords, cell)`` has the shapes (), (N, 3)
+        and (3, 3). It uses the table, and keeps its neighbour list in ``state`` until the atoms or
+        the cell have moved past the skin. If a capacity or the table falls short, or the geometry
+        is one that `eval` would refuse, the results are NaN and ``state.ok`` stays false.
+
+        Args:
+            coords: With ``cell``, ``atom_types`` and any parameters, an example frame as for
+                `energy_function`.
+            state: One that has failed, or a batch of them. The new function has room for what it
+                lacked, so that the steps can be redone from `coords`.
+            skin: In Å; by default a sixth of the cutoff.
+
+        Raises:
+            InputError: As `eval` does, and if ``state`` failed on a geometry and not on a size.
+        """
+        skin = SKIN * self.get_rcut() if skin is None else skin
+        if not (isinstance(skin, numbers.Real) and 0 <= skin <= self.get_rcut()):
+            raise InputError(
+                f"skin must be from 0 to the cutoff of {self.get_rcut():g}, got {skin!r}"
+            )
+        with own_settings():
+            example = as_frames(
+                self._model.architecture, coords, cell, atom_types, False, fparam, aparam
+            )
+            return pure_functions.force_function(self._evaluator, example, float(skin), state)
 
     @property
     def params(self) -> Params:

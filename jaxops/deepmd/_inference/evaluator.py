@@ -1,155 +1,276 @@
-"""The host's side of inference: capacities that grow, the table's tolerance, and errors."""
+"""The host's side of inference: one compiled call for a batch, redone if a capacity falls short."""
 
 import functools
 import math
-import operator
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxops.deepmd._capacity import round_down, round_up, until_sufficient
-from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._engine.chunks import atoms_in_memory, atoms_on_cpu
-from jaxops.deepmd._engine.pair_sources import ListedPairs, PairSource
+from jaxops._device import platform
+from jaxops.deepmd._data import Frames
+from jaxops.deepmd._engine.graph import Batch, NeighborList, as_batch, empty_list, update
 from jaxops.deepmd._engine.parameters import atom_parameters
-from jaxops.deepmd._engine.predict import Prediction, predict
+from jaxops.deepmd._engine.plan import (
+    LEAST_ATOMS,
+    Capacity,
+    Plan,
+    atom_capacity,
+    chunk_atoms,
+    plan,
+    round_down,
+    round_up,
+    until_sufficient,
+)
+from jaxops.deepmd._engine.predict import Prediction, Wanted, predict
 from jaxops.deepmd._engine.programs import programs_for
-from jaxops.deepmd._engine.tiles import Tiling
+from jaxops.deepmd._engine.refiner import Refiner, tabulate
+from jaxops.deepmd._engine.survey import ATOMS_PER_FRAME, survey
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference.batches import MEMORY_SHARE, USUAL_TYPES, Batch, Batcher
-from jaxops.deepmd._inference.table_keeper import TableKeeper
-from jaxops.deepmd._inference.threads import side_by_side, thread_count
-from jaxops.deepmd._models.model import Model, Operands
+from jaxops.deepmd._models.embedding import Table, TableError
+from jaxops.deepmd._models.model import Architecture, Model, Operands
 from jaxops.deepmd._models.pairs import NeighborCounts
+from jaxops.deepmd._runtime.settings import own_settings
 
-# Rows of up to so many slots are cheap beside a second compilation for denser atoms.
-_LEAST_NEIGHBORS = 64
-_HEADROOM = 1.06
-# A chunk of single atoms, for a CPU's cache.
-_PAIRS_ON_CPU, _VALUES_ON_CPU = 2**13, 2**23
+# In eV/Å on a force, and in eV on the energy and the virial of up to so many atoms.
+TOLERANCE, _TOLERANCE_ATOMS = 1e-6, 500
+_FIRST_GOAL = 1e-11  # A table with this error usually meets the tolerance at once.
+_REFINEMENTS = 6
+SKIN = 1 / 6  # Of the cutoff: 1 Å for the usual 6, which lasts some tens of steps.
+# One call leaves most cores of a CPU idle. Each thread has its own copy of the results, and XLA
+# spreads it over further cores.
+_MAX_THREADS = 4
+_threads = ThreadPoolExecutor(_MAX_THREADS - 1, "jaxops-evaluator")
+
+
+@dataclass
+class KeptList:
+    """The last neighbour list, for the next call or a committee's next model."""
+
+    skin: float = 0.0
+    key: tuple[Plan, float] | None = None
+    parts: Sequence[NeighborList] = field(default_factory=list)
 
 
 class Evaluator:
-    """Runs one model with few compilations, by remembering how many neighbours to allow for."""
+    """Runs one model with few compilations, by remembering what to allow for."""
 
     def __init__(self, model: Model, *, exact: bool) -> None:
         self.model, a = model, model.architecture
+        self.programs, self._refiner = programs_for(a), Refiner(model)
         with jax.enable_x64(a.can_use_float64):
             params = a.fitting.stacked(model.params, np)
             self._operands = jax.device_put(Operands(params, model.compact_statistics()))
-        self._programs = programs_for(a)
-        self._predict = self._programs.jit(predict, "tiling", "natoms", "results")
-        self._tables = TableKeeper(model, exact=exact)
-        self.capacity = min(_LEAST_NEIGHBORS, sum(a.descriptor.sel))
-        self._most_types = USUAL_TYPES
+        self._exact, self._bias = exact, np.append(model.bias, 0)
+        # Short rows, and four types at an atom, are cheap beside a second compilation.
+        self._room = Capacity(0, 0, min(64, sum(a.descriptor.sel)), most_types=4)
+        self._surveyed: set[float] = set()
+        self._hopeless_input = np.inf  # No table covers the inputs from this one on.
+        self._plans: dict[Any, Plan] = {}
 
-    def allow_for(self, neighbors: int) -> bool:
-        """Grow the rows' capacity if it is less than this, and say whether it was."""
-        if is_short := neighbors > self.capacity:
-            self.capacity = round_up(_HEADROOM * neighbors, steps=8)
-        return bool(is_short)
+    @functools.cached_property
+    def table(self) -> Table | None:
+        """The best table that has served so far. None stands for the direct embedding."""
+        return None if self._exact else self.tabulated(self._refiner.first(_FIRST_GOAL))
 
-    def allow_for_types(self, by_frame: np.ndarray) -> None:
-        """Grow the number of types that can meet at an atom, to suit each row of types."""
-        a = self.model.architecture
-        if a.descriptor.mixes_types and self._most_types < a.ntypes:
-            most = max(np.count_nonzero(np.bincount(row[row >= 0])) for row in by_frame)
-            self._most_types = max(self._most_types, round_up(int(most), steps=2))
+    def tabulated(self, edges: np.ndarray | None) -> Table | None:
+        return None if edges is None else self.programs.jit(tabulate)(self.model.params, edges)
 
-    def on_batch(self, batch: Batch, atom_virial: bool) -> Prediction:
-        found = batch.neighbors
-        if found.cutoff == self.model.architecture.rcut:  # A committee's list may reach further.
-            self.allow_for(found.extremes.within_cutoff)
-        self.allow_for_types(batch.frames.atype)
-        atoms, atype = found.padded()
+    def refined(self, edges: Any, error: TableError, atoms: int) -> Table | None:
+        """A table on which results with this error should be within the tolerance, or None."""
+        excess, largest_input = float(table_excess(error, atoms, np)), float(error.largest_input)
+        return self.tabulated(self._refiner.refined(np.asarray(edges), excess, largest_input))
 
-        def source() -> ListedPairs:
-            capacity = min(self.capacity, found.slots.index.shape[1])
-            return ListedPairs(atoms, atype, found.slots, self.model.architecture.rcut, capacity)
+    def allow_for(self, counts: NeighborCounts, listed: int = 0) -> bool:
+        """Grow what is too small for so many neighbours, and say whether anything was."""
+        room, descriptor = self._room, self.model.architecture.descriptor
+        if counts.total > room.neighbors:  # Each slot costs time, so there is little to spare.
+            room = replace(room, neighbors=round_up(1.06 * counts.total, steps=8))
+        if listed > room.listed:
+            room = replace(room, listed=32 * math.ceil(1.15 * listed / 32))
+        if descriptor.needed_sel(counts) != descriptor.sel:
+            room = replace(room, may_overflow=True)
+        is_grown, self._room = room != self._room, room
+        return is_grown
 
-        results = "atom_virial" if atom_virial else "forces"
-        parameters = atom_parameters(self.model, batch.frames)
-        return self.on_tiles(batch.centres, batch.types, parameters, source, len(atype), results)
+    def plan_for(
+        self, atoms: int, frames: int, usual_atoms: int, types: np.ndarray, skin: float = 0.0
+    ) -> Plan:
+        """For these capacities, and for as many types as a row of `types` holds."""
+        a, room = self.model.architecture, self._room
+        if (room.most_types or 0) < a.ntypes:
+            most = max(np.count_nonzero(np.bincount(row[row >= 0])) for row in types)
+            most = max(room.most_types or 0, round_up(int(most), steps=2))
+            self._room = room = replace(room, most_types=most)
+        if (key := (room, atoms, frames, usual_atoms, skin)) not in self._plans:
+            listed = max(room.listed, 32 * math.ceil(room.neighbors / 32)) if skin else 0
+            capacity = replace(room, atoms=atoms, frames=frames, skin=skin, listed=listed)
+            self._plans = {key: plan(a, capacity, parts=_thread_count(), usual_atoms=usual_atoms)}
+        return self._plans[key]
 
-    def on_tiles(
+    def run(
         self,
-        centres: np.ndarray,
-        types: np.ndarray,
-        parameters: np.ndarray | None,
-        source: Callable[[], PairSource],
-        size: int,
-        results: str,
+        call: Callable[[Operands, int], Prediction],
+        parts: int,
+        atoms: int,
+        is_short: Callable[[Prediction], bool] = lambda _: False,
     ) -> Prediction:
-        """`predict`, on tiles that are padded to `size` centres, and at most as many atoms."""
-        a, tile = self.model.architecture, centres.shape[1]
-        chunk, most_types = atoms_in_memory(a, self.capacity, MEMORY_SHARE), None
-        if a.descriptor.mixes_types:
-            chunk = chunk or atoms_on_cpu(a, self.capacity, _PAIRS_ON_CPU, _VALUES_ON_CPU)
-            most_types = self._most_types
-        together = math.gcd(round_down((chunk or 0) / tile), size // tile)
-        tiling = Tiling(size // (together * tile), together, tile, most_types=most_types)
-        tiles = tiling.fill(centres, types).with_parameters(parameters)
-        used = math.ceil(len(types) / together)
-        ends = np.linspace(used, 0, max(1, min(thread_count(), used)) + 1).astype(np.int32)
-        spans = list(zip(ends[1:], ends, strict=False))
-        static: dict[str, Any] = {"tiling": tiling, "natoms": size, "results": results}
+        """The sum of ``call(operands, part)``, redone while `is_short` or the table is inexact."""
+        tables = [self.table]
 
         def run() -> Prediction:
-            operands = self._operands._replace(table=trial.table), tiles, source()
-            parts = side_by_side(
-                lambda span: jax.device_get(self._predict(*operands, span, **static)), spans
-            )
-            return functools.reduce(operator.or_, parts)
+            operands = self._operands._replace(table=tables[-1])
+            results = _side_by_side(lambda part: jax.device_get(call(operands, part)), parts)
+            return functools.reduce(_added, results)
 
-        with jax.enable_x64(a.can_use_float64):
-            trial = self._tables.trial(int(np.count_nonzero(centres >= 0)))
-            return until_sufficient(
-                run,
-                lambda result: self.allow_for(result.neighbor_counts[-1]),
-                lambda result: trial.refine(result.table_error),
-            )
+        def is_inexact(result: Prediction) -> bool:
+            table, error = tables[-1], result.report.table_error
+            if table is None:
+                return False
+            if table_excess(error, atoms, np) <= 1:
+                self.table = table
+                return False
+            is_hopeless = error.largest_input >= self._hopeless_input or len(tables) == _REFINEMENTS
+            tables.append(None if is_hopeless else self.refined(table.edges, error, atoms))
+            if tables[-1] is None and error.largest_input > table.edges[-1]:
+                # The table still serves frames without so close a pair.
+                self._hopeless_input = min(self._hopeless_input, error.largest_input)
+            elif tables[-1] is None:
+                self.table = None
+            return True
+
+        return until_sufficient(run, is_short, is_inexact)
+
+    def on_frames(
+        self, frames: Frames, sizes: tuple[int, int, int], wanted: Wanted, kept: KeptList | None
+    ) -> Prediction:
+        """Results for one batch, with the bias. `sizes` are the first three of `plan_for`."""
+        a, skin = self.model.architecture, kept.skin if kept else 0.0
+        types = frames.atype if a.descriptor.mixes_types else frames.atype.reshape(1, -1)
+        program = self.programs.jit(evaluate, "plan", "wanted")
+
+        def prepare() -> Plan:
+            own = self.plan_for(*sizes, types, skin)
+            if kept and kept.key != (own, a.rcut):
+                empty = empty_list(own, jax.dtypes.canonicalize_dtype(float))
+                kept.key, kept.parts = (own, a.rcut), [empty] * own.parts
+            return own
+
+        def call(operands: Operands, part: int) -> Prediction:
+            earlier = kept.parts[part] if kept else None
+            result, neighbors = program(operands, batch, part, earlier, plan=own, wanted=wanted)
+            if kept:
+                kept.parts[part] = neighbors  # type: ignore[index]
+            return result
+
+        def measure() -> None:
+            """Count the neighbours, which also puts any fault of the frames into words."""
+            counts = survey(frames, a.rcut, a.ntypes).neighbors
+            listed = survey(frames, a.rcut + skin, a.ntypes).neighbors.total if skin else 0
+            self.allow_for(counts, listed)
+            self._surveyed.add(skin)
+
+        def is_short(result: Prediction) -> bool:
+            nonlocal own
+            if result.report.is_sound(own):
+                return False
+            measure()
+            self.allow_for(result.report.counts, result.report.listed if skin else 0)
+            before, own = own, prepare()
+            if own == before:
+                raise InputError(f"{frames.where(0)}: rounding hides where the atoms are")
+            return True
+
+        if skin not in self._surveyed:
+            measure()
+        own = prepare()
+        batch = as_batch([frames], own, atom_parameters(self.model, frames))
+        result = self.run(call, own.parts, np.count_nonzero(frames.atype >= 0), is_short)
+        return result._replace(atom_energy=result.atom_energy + self._bias[batch.atype])
+
+
+def evaluate(
+    a: Architecture,
+    model: Operands,
+    batch: Batch,
+    part: Any,
+    kept: NeighborList | None,
+    *,
+    plan: Plan,
+    wanted: Wanted,
+) -> tuple[Prediction, NeighborList | None]:
+    """From positions to forces. Given a list to keep, it returns the one that it used."""
+    graph = update(plan, batch, a.rcut, part, kept)
+    return predict(a, plan, model, graph, wanted), kept and graph.neighbors
+
+
+def table_excess(error: TableError, atoms: int, xp: Any) -> Any:
+    """The table's error, as a multiple of the tolerance."""
+    return xp.maximum(error.force, _TOLERANCE_ATOMS * error.energy / max(atoms, 1)) / TOLERANCE
 
 
 def evaluate_frames(
-    evaluators: Sequence[Evaluator], batcher: Batcher, frames: Frames, atom_virial: bool
+    evaluators: Sequence[Evaluator],
+    frames: Frames,
+    atom_virial: bool = False,
+    kept: KeptList | None = None,
 ) -> list[list[np.ndarray]]:
-    """For each model: atom energies (F, N), forces (F, N, 3) and virials (F, N, 3, 3).
+    """For each model: atom energies (F, N), forces (F, N, 3) and virials (F, 1 or N, 3, 3).
 
-    The models share one neighbour search. Unless `atom_virial` is set, only a frame's total virial
-    has a meaning, and the second axis has one entry.
+    Like models share one neighbour search.
     """
-    count, natoms = frames.atype.shape
+    a, (count, natoms) = evaluators[0].model.architecture, frames.atype.shape
+    kept = kept or (KeptList() if len(evaluators) > 1 else None)
+    in_memory = 0 if platform() == "cpu" else chunk_atoms(a, sum(a.descriptor.sel), "forces")
+    # Sizes follow the whole call, so that a short last batch compiles nothing.
+    padded = max(natoms, ATOMS_PER_FRAME)
+    together = min(count, max(1, max(LEAST_ATOMS, round_down(in_memory)) // padded))
+    size = atom_capacity(together * padded)
+    cells = 1 if together == 1 and size > LEAST_ATOMS else size // ATOMS_PER_FRAME
+    sizes = size, cells, together * natoms
+    wanted: Wanted = "atom_virial" if atom_virial else "virial"
     shapes = [(count, natoms), (count, natoms, 3), (count, natoms if atom_virial else 1, 3, 3)]
-    outputs = [[np.zeros(shape) for shape in shapes] for _ in evaluators]
-    most = [NeighborCounts.none(each.model.architecture.ntypes) for each in evaluators]
-    done = 0
-    for batch in batcher(frames):
-        shape = batch.frames.atype.shape
-        for number, result in enumerate(_on_batch(evaluators, batch, atom_virial)):
-            found = [x[: math.prod(shape)].reshape(*shape, *x.shape[1:]) for x in result[:3]]
-            if not atom_virial:
-                found[2] = found[2].sum(axis=1, keepdims=True, dtype=np.float64)
-            for output, values in zip(outputs[number], found, strict=True):
-                output[done : done + shape[0]] = values
-            most[number] |= NeighborCounts.of(result.neighbor_counts)
-        done += shape[0]
-
+    outputs = [[np.empty(shape) for shape in shapes] for _ in evaluators]
+    most = [NeighborCounts.none(a.ntypes)] * len(evaluators)
+    with jax.enable_x64(a.can_use_float64):
+        for start in range(0, count, max(1, together)):
+            part = frames if together == count else frames[start : start + together]
+            for number, evaluator in enumerate(evaluators):
+                *found, report = evaluator.on_frames(part, sizes, wanted, kept)
+                for output, values in zip(outputs[number], found, strict=True):
+                    rows = output[start : start + together].reshape(-1, *output.shape[2:])
+                    rows[:] = values[: len(rows)]
+                most[number] |= report.counts
     for evaluator, (energies, forces, _), counts in zip(evaluators, outputs, most, strict=True):
-        a = evaluator.model.architecture
         finite = np.isfinite(energies).all(axis=1) & np.isfinite(forces).all(axis=(1, 2))
         if not finite.all():
             where = frames.where(int(finite.argmin()))
             raise InputError(f"{where}: {evaluator.model.overflow_cause}")
-        a.warn_if_truncated(counts, stacklevel=4)
-        energies += np.where(frames.atype >= 0, evaluator.model.bias[frames.atype], 0)
+        evaluator.model.architecture.warn_if_truncated(counts, stacklevel=4)
     return outputs
 
 
-def _on_batch(evaluators: Sequence[Evaluator], batch: Batch, atom_virial: bool) -> list[Prediction]:
-    def run(evaluator: Evaluator) -> Prediction:
-        return evaluator.on_batch(batch, atom_virial)
+def _added(one: Prediction, other: Prediction) -> Prediction:
+    sums = (None if x is None else x + y for x, y in zip(one[:3], other[:3], strict=True))
+    return Prediction._make([*sums, one.report.joined(other.report, np)])
 
-    is_repeated = len(set(evaluators)) < len(evaluators)  # One evaluator serves one thread.
-    return list(map(run, evaluators)) if is_repeated else side_by_side(run, evaluators)
+
+def _thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_THREADS) if platform() == "cpu" else 1
+
+
+def _side_by_side(call: Callable[[int], Prediction], parts: int) -> list[Prediction]:
+    device, is_x64 = jax.config.jax_default_device, jax.enable_x64.value  # type: ignore[attr-defined]
+
+    def run(part: int) -> Prediction:
+        # Each thread has its own settings.
+        with own_settings(), jax.default_device(device), jax.enable_x64(is_x64):
+            return call(part)
+
+    others = [_threads.submit(run, part) for part in range(1, parts)]
+    return [call(0), *(other.result() for other in others)]

@@ -1,29 +1,24 @@
 """Inference on the pairs of someone else's neighbour list."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxops._device import cpu_barrier
+from jaxops._neighbors.atoms import Atoms, Slots
 from jaxops._neighbors.bits import take
 from jaxops._neighbors.search import MAX_NEIGHBORS
-from jaxops.deepmd._data.frames import Frames
-from jaxops.deepmd._engine.geometry import COINCIDENT
-from jaxops.deepmd._engine.neighbor_list import atom_capacity, pad
-from jaxops.deepmd._engine.pair_sources import Rows
+from jaxops.deepmd._data import Frames
+from jaxops.deepmd._engine.graph import COINCIDENT, Graph, NeighborList, pad, sort_into_tiles
 from jaxops.deepmd._engine.parameters import atom_parameters
-from jaxops.deepmd._engine.tiles import sort_into_tiles
+from jaxops.deepmd._engine.plan import Plan, atom_capacity
+from jaxops.deepmd._engine.predict import Prediction, predict
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference.batches import tile_size
 from jaxops.deepmd._inference.evaluator import Evaluator
+from jaxops.deepmd._models.model import Architecture, Operands
 from jaxops.deepmd._models.pairs import NeighborCounts
-
-_ATOM_HEADROOM = 1.15
 
 
 class BadPair(InputError):
@@ -51,36 +46,12 @@ class PairResults(NamedTuple):
     counts: NeighborCounts
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _GroupedPairs:
-    """Pairs that follow one another by centre. The compiled loop cuts its rows out of them."""
-
-    rij: Any
-    neighbor_type: Any
-    first: Any  # Each centre's first pair,
-    count: Any  # and how many it has.
-    capacity: int = field(metadata={"static": True})
-
-    def rows(self, chunk: Any, centres: jax.Array) -> tuple[Rows, jax.Array]:
-        first, count = take(self.first, centres), take(self.count, centres) * (centres >= 0)
-
-        def cut(array: jax.Array) -> jax.Array:
-            return jax.vmap(lambda at: lax.dynamic_slice_in_dim(array, at, self.capacity))(first)
-
-        filled = np.arange(self.capacity, dtype=np.int32) < count[:, None]
-        types = jnp.where(filled, cut(self.neighbor_type), -1)
-        # Nothing is added to the neighbours, so they need no indices.
-        rows = Rows(jnp.minimum(types, 0), types, jnp.moveaxis(cut(self.rij), -1, 0))
-        return cpu_barrier(rows), count.max()
-
-
 class PairEvaluator:
     """Its sizes change only when the atoms outgrow them, so that drifting ones compile nothing."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator, self.architecture = evaluator, evaluator.model.architecture
-        self._tile, self._size = 1, 0
+        self._size = self._usual_atoms = 0
 
     def __call__(self, pairs: PairList) -> PairResults:
         """The types and the centres must be in range. Bad geometry is an `InputError`."""
@@ -100,52 +71,77 @@ class PairEvaluator:
         if not natoms:
             return PairResults(np.zeros(0), np.zeros((0, 3)), NeighborCounts.none(a.ntypes))
         bounds = np.searchsorted(pairs.centre, np.arange(natoms + 1, dtype=pairs.centre.dtype))
-        first, count = bounds[:-1].astype(np.int32), np.diff(bounds).astype(np.int32)
-        if count.max() > MAX_NEIGHBORS:
+        count = np.diff(bounds)
+        if count[fullest := int(count.argmax())] > MAX_NEIGHBORS:
             raise BadPair(
-                f"centre {count.argmax()} has more than the limit of {MAX_NEIGHBORS} neighbours "
+                f"centre {fullest} has more than the limit of {MAX_NEIGHBORS} neighbours "
                 f"within {a.rcut:g} Å. Are the lengths in Å?",
-                int(count.argmax()),
+                fullest,
             )
-        evaluator.allow_for(int(count.max()))
-        evaluator.allow_for_types(pairs.neighbor_types[None])
+        evaluator.allow_for(NeighborCounts.none(a.ntypes)._replace(total=int(count[fullest])))
+        if natoms > self._size:  # With room for a rank's atoms to drift.
+            self._size, self._usual_atoms = atom_capacity(math.ceil(1.15 * natoms)), natoms
+        types = pairs.neighbor_types if a.descriptor.mixes_types else pairs.atom_types
+        sizes = self._size, 1, self._usual_atoms, types[None]
+        plan, program = evaluator.plan_for(*sizes), evaluator.programs.jit(on_pairs, "plan")
+
+        size, end = plan.atoms, plan.atoms + len(pairs.rij)
+        position = np.zeros((size * (1 + plan.neighbors), 3), a.dtype)
+        atype = np.full(len(position), -1, np.int32)
+        position[size:end], atype[size:end] = pairs.rij, pairs.neighbor_types
+        atype[:natoms] = pairs.atom_types
         frame = Frames(
-            np.zeros((1, 0, 3)), pairs.atom_types[None], fparam=pairs.fparam, aparam=pairs.aparam
+            position[None], atype[None, :natoms], fparam=pairs.fparam, aparam=pairs.aparam
         )
         parameters = atom_parameters(evaluator.model, frame)
-        centres, types = self._tiles(pairs.atom_types)
-        size, capacity = self._size, evaluator.capacity
-        source = _GroupedPairs(
-            pad(pairs.rij.astype(a.dtype, copy=False), size * capacity),
-            pad(pairs.neighbor_types, size * capacity),
-            pad(first, size),
-            pad(count, size),
-            capacity,
-        )
-        result = evaluator.on_tiles(
-            centres, types, parameters, lambda: source, size, "pair_gradient"
-        )
+        parameters = None if parameters is None else pad(parameters, size)
+        given = position, atype, size + pad(bounds.astype(np.int32), size + 1), parameters
 
-        row, (filled,) = np.empty(natoms, np.intp), np.nonzero(centres.ravel() >= 0)
-        row[centres.ravel()[filled]] = filled
-        slot = np.repeat(row * capacity - first, count) + np.arange(len(pairs.rij))
-        gradient = result.pair_gradient.reshape(-1, 3).take(slot, axis=0)
+        def call(operands: Operands, part: int) -> Prediction:
+            return program(operands, *given, part, plan=plan)
+
+        def is_short(result: Prediction) -> bool:
+            nonlocal plan
+            if is_grown := evaluator.allow_for(result.report.counts):
+                plan = evaluator.plan_for(*sizes)
+            return is_grown
+
+        with jax.enable_x64(a.can_use_float64):
+            result = evaluator.run(call, plan.parts, natoms, is_short)
         energies = result.atom_energy[:natoms] + evaluator.model.bias[pairs.atom_types]
+        gradient = np.negative(result.force[size:end], dtype=np.float64)
         if not (np.isfinite(energies).all() and np.isfinite(gradient).all()):
             faulty = ~np.isfinite(energies)
             faulty[pairs.centre[~np.isfinite(gradient).all(axis=1)]] = True
             worst = int(faulty.argmax())
             raise BadPair(f"centre {worst}: {evaluator.model.overflow_cause}", worst)
-        counts = NeighborCounts.of(result.neighbor_counts)
-        return PairResults(energies, gradient.astype(np.float64, copy=False), counts)
+        return PairResults(energies, gradient, result.report.counts)
 
-    def _tiles(self, atom_types: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        centres, types = sort_into_tiles(atom_types, self._tile)
-        if centres.size > self._size:
-            self._tile = tile_size(self.architecture, len(atom_types), self.evaluator.capacity)
-            centres, types = sort_into_tiles(atom_types, self._tile)
-            self._size = max(self._size, atom_capacity(math.ceil(_ATOM_HEADROOM * centres.size)))
-        return centres, types
+
+def on_pairs(
+    a: Architecture,
+    model: Operands,
+    position: jax.Array,
+    atype: jax.Array,
+    bounds: jax.Array,
+    parameters: jax.Array | None,
+    part: jax.Array,
+    *,
+    plan: Plan,
+) -> Prediction:
+    """The centres lie at the origin, and each pair is an atom of its own, after all of them.
+
+    The force on such an atom is minus the pair's gradient. `bounds` are each centre's first one.
+    """
+    centres, tile_types = sort_into_tiles(plan, atype[: plan.atoms], part)
+    rows = centres.reshape(-1, 1)
+    first, end = take(bounds, rows), take(bounds, rows + 1)
+    index = first + np.arange(plan.neighbors, dtype=np.int32)
+    slots = Slots(jnp.where(index < end, index, -1), jnp.zeros((len(rows), 1, 3), np.int16))
+    atoms = Atoms(position, None, atype, jnp.zeros((1, 3, 3), position.dtype), None, None)
+    neighbors = NeighborList(centres, tile_types, slots, end - first, atype)
+    graph = Graph(atoms, neighbors, parameters, jnp.zeros(1), np.True_)
+    return predict(a, plan, model, graph, "force")
 
 
 def _used_pairs(pairs: PairList, cutoff: float) -> np.ndarray | None:

@@ -17,7 +17,6 @@ from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference import deviation
 from jaxops.deepmd._inference.arguments import as_frames
-from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._inference.evaluator import evaluate_frames
 from jaxops.deepmd._models.model import Model
@@ -77,7 +76,7 @@ def check_alike(names: Sequence[str], models: Sequence[Model]) -> None:
 
 
 class Committee:
-    """Models of the same types, which share one neighbour search out to the largest cutoff."""
+    """Models of the same types, of which like ones share a neighbour search."""
 
     def __init__(self, models: Sequence[Member], *, exact: bool = False) -> None:
         names = [
@@ -85,18 +84,15 @@ class Committee:
             for number, model in enumerate(models)
         ]
         members = [x if isinstance(x, DeepPot) else DeepPot(x, exact=exact) for x in models]
-        architectures = [each._model.architecture for each in members]
         check_alike(names, [each._model for each in members])
         self._evaluators = [each._evaluator for each in members]
-        # Tiles of one type each suit every model.
-        self.architecture = min(architectures, key=lambda a: a.descriptor.mixes_types)
-        self._batcher = Batcher(self.architecture, cutoff=max(a.rcut for a in architectures))
+        self.architecture = members[0]._model.architecture
 
     def rows(self, frames: Frames, columns: Columns) -> np.ndarray:
         """A row for each frame. With `real_error`, a missing label gives NaN."""
         if len(self._evaluators) == 1 and not columns.real_error:
             raise InputError("one model always agrees with itself; give several, or labels")
-        results = evaluate_frames(self._evaluators, self._batcher, frames, atom_virial=False)
+        results = evaluate_frames(self._evaluators, frames)
         energies, forces, virials = (np.stack(each) for each in zip(*results, strict=True))
         is_real, count = frames.atype >= 0, len(frames)
         atoms = is_real.sum(axis=1)

@@ -20,6 +20,7 @@ from jaxops import layer_norm, norm, softmax
 from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
 from jaxops.deepmd._models.descriptor import EnvironmentDescriptor, extended
+from jaxops.deepmd._models.embedding import Table, TableError, estimate_error, sum_each_group
 from jaxops.deepmd._models.net_keys import layers_by_key
 from jaxops.deepmd._models.network import (
     Layer,
@@ -35,8 +36,6 @@ from jaxops.deepmd._models.network import (
 )
 from jaxops.deepmd._models.pairs import NeighborCounts, Pairs, distinct_pairs, renumbered_pairs
 from jaxops.deepmd._models.protocols import Descriptor
-from jaxops.deepmd._table.table import Table
-from jaxops.deepmd._table.tabulated import TableError, estimate_error, sum_each_group
 from jaxops.primitives.matmul import batched_matmul
 
 _DSTD_IF_ABSENT = 0.1

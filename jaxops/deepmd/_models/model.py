@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._neighbors.bits import take
+from jaxops.deepmd._models.embedding import Table, TableError
 from jaxops.deepmd._models.network import Params, Statistics
 from jaxops.deepmd._models.pairs import NeighborCounts, Pairs
 from jaxops.deepmd._models.protocols import Descriptor, Fitting
 from jaxops.deepmd._models.short_range import ShortRange, compact_table
-from jaxops.deepmd._table.table import Table
-from jaxops.deepmd._table.tabulated import TableError
 
 
 @dataclass(frozen=True)

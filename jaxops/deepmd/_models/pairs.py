@@ -22,6 +22,8 @@ class Pairs(NamedTuple):
     centre_type: Any  # (B,) int32. A NumPy array is fixed at compile time.
     parameters: Any = None  # (B, Z, P + Q), a centre's frame and atomic parameters, normalised.
     most_types: int | None = None  # No centre has neighbours of more types than this.
+    neighbor: Any = None  # (B, Z, K) int32, the neighbour's index, -1 in an empty slot
+    may_overflow: bool = True  # If not, no centre has more neighbours than ``sel``.
 
     def without(self, dropped: Any) -> "Pairs":
         return self._replace(neighbor_type=jnp.where(dropped, -1, self.neighbor_type))
@@ -35,7 +37,7 @@ class Pairs(NamedTuple):
 
     def nearest(self, group: jax.Array, limits: Sequence[int], overflows: jax.Array) -> "Pairs":
         """Only the nearest ``limits[g]`` of each group g. The sort runs only if any `overflows`."""
-        if group.shape[-1] <= min(limits):
+        if group.shape[-1] <= min(limits) or not self.may_overflow:
             return self
         operands = group, self.squared_distance()
         rank = lax.cond(overflows, rank_in_group, lambda x, _: jnp.zeros_like(x), *operands)

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 import jax
 import numpy as np
 
+from jaxops.deepmd._models.embedding import Table, TableError
 from jaxops.deepmd._models.network import Layer, Params, Statistics, Tree
 from jaxops.deepmd._models.pairs import NeighborCounts, Pairs
 from jaxops.deepmd._parsing.checking import Keys
-from jaxops.deepmd._table.table import Table
-from jaxops.deepmd._table.tabulated import TableError
 
 if TYPE_CHECKING:
     from jaxops.deepmd._models.model import Model

@@ -13,6 +13,13 @@ from jax import lax
 from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
 from jaxops.deepmd._models.descriptor import EnvironmentDescriptor, extended
+from jaxops.deepmd._models.embedding import (
+    Table,
+    TableError,
+    embed_directly,
+    estimate_error,
+    sum_by_table,
+)
 from jaxops.deepmd._models.net_keys import layers_by_key
 from jaxops.deepmd._models.network import (
     Params,
@@ -30,9 +37,6 @@ from jaxops.deepmd._models.pairs import (
     rank_in_group,
 )
 from jaxops.deepmd._models.protocols import Descriptor
-from jaxops.deepmd._table.direct import embed_directly
-from jaxops.deepmd._table.table import Table
-from jaxops.deepmd._table.tabulated import TableError, estimate_error, sum_by_table
 
 
 class _Entries(NamedTuple):

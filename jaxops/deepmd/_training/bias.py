@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxops.deepmd._data import Frames
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
 from jaxops.deepmd._models.model import Architecture, Model
 
@@ -102,12 +101,12 @@ def _errors(
     """The counts (F, T), and the labels (F,) less the model's energies, or for "set" its bias."""
     a, previous = model.architecture, None
     evaluators = [Evaluator(model, exact=exact)] if mode == "change" else []
-    batcher, parts = Batcher(a), [np.zeros((0, a.ntypes + 1))]
+    parts = [np.zeros((0, a.ntypes + 1))]
     for frames in data:
         if frames is not previous:  # A small system's sample repeats its batch.
             previous, rows = frames, energy_rows(frames, a.ntypes)
             if evaluators and not np.isnan(rows[:, -1]).all():
-                [(energies, _, _)] = evaluate_frames(evaluators, batcher, frames, atom_virial=False)
+                [(energies, _, _)] = evaluate_frames(evaluators, frames)
                 rows[:, -1] -= energies.sum(axis=1)
             else:
                 rows[:, -1] -= rows[:, :-1] @ model.bias

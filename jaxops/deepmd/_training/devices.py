@@ -1,6 +1,12 @@
-"""The devices and processes that share a training run."""
+"""The devices and processes that share a training run, and the signals that stop it."""
 
+import contextlib
+import signal
+import threading
 import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import jax
@@ -28,8 +34,6 @@ class Devices:
         ]
         self.mesh = Mesh(np.array(chosen), (AXIS,))
         self.count = len(chosen)
-        own = [i for i, device in enumerate(chosen) if device.process_index == jax.process_index()]
-        self.own = slice(own[0], own[-1] + 1)  # This process's, among all.
         self.writes_files = jax.process_index() == 0
 
     def __str__(self) -> str:
@@ -41,15 +45,11 @@ class Devices:
         """Give every device the whole of each array."""
         return self._place(tree, PartitionSpec())
 
-    def split(self, tree: Any) -> Any:
-        """Give each of this process's devices its own row of each array."""
+    def row_for_each(self, row: np.ndarray) -> Any:
+        """An array with a row for each device, which for this process's devices is `row`."""
+        rows = np.tile(row, (len(self.mesh.local_devices), 1))
         # A jitted call takes NumPy's arrays faster than device_put does.
-        return tree if self.count == 1 else self._place(tree, PartitionSpec(AXIS))
-
-    def repeated(self, tree: Any) -> Any:
-        """Each array as equal rows for `split`."""
-        rows = self.own.stop - self.own.start
-        return jax.tree.map(lambda x: np.broadcast_to(x, (rows, *np.shape(x))), tree)
+        return rows if self.count == 1 else self._place(rows, PartitionSpec(AXIS))
 
     def _place(self, tree: Any, spec: PartitionSpec) -> Any:
         sharding = NamedSharding(self.mesh, spec)
@@ -80,3 +80,43 @@ def check_processes_agree(description: str) -> None:
             f"the processes {others} have another input, other data or another checkpoint than "
             "process 0; all must read the same files, and agree on --exact"
         )
+
+
+@dataclass
+class StopRequest:
+    """The number of the signal that asked for a stop, or 0."""
+
+    signal: int = 0
+
+
+@contextlib.contextmanager
+def deferred_interrupts() -> Iterator[StopRequest]:
+    """Record the first SIGINT or SIGTERM instead of acting on it. A second Ctrl-C acts at once."""
+    request = StopRequest()
+
+    def record(number: int, _frame: FrameType | None) -> None:
+        # Schedulers and their wrappers often both send SIGTERM, so that one may repeat.
+        if request.signal and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.signal = int(number)
+
+    with contextlib.ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handlers.callback(signal.signal, number, signal.signal(number, record))
+        yield request
+
+
+@contextlib.contextmanager
+def fatal_interrupts() -> Iterator[None]:
+    """Let either signal end the process while it joins a cluster job."""
+    with contextlib.ExitStack() as settings:
+        # That service would take over SIGTERM for good, and only note it.
+        name = "jax_enable_preemption_service"
+        settings.callback(jax.config.update, name, jax.config.values[name])
+        jax.config.update(name, False)
+        # Python cannot raise KeyboardInterrupt while JAX waits for the other processes.
+        if threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+            settings.callback(signal.signal, signal.SIGINT, handler)
+        yield

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops._device import platform
 from jaxops.deepmd._config import (
     LearningRateInput,
     LossInput,
@@ -23,6 +24,7 @@ from jaxops.deepmd._config import (
 )
 from jaxops.deepmd._data import TrainingData, load_data
 from jaxops.deepmd._engine.parameters import check_parameters
+from jaxops.deepmd._engine.refiner import Refiner
 from jaxops.deepmd._engine.survey import Survey, combined, survey_each
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files.checkpoint import Checkpoint, read_checkpoint
@@ -30,10 +32,8 @@ from jaxops.deepmd._files.containers import warn_if_converted_wrongly, write_mod
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._runtime.outputs import Backup
 from jaxops.deepmd._training import origin
-from jaxops.deepmd._training.devices import Devices, check_processes_agree
-from jaxops.deepmd._training.embedding import first_edges
+from jaxops.deepmd._training.devices import Devices, check_processes_agree, deferred_interrupts
 from jaxops.deepmd._training.feed import Feed
-from jaxops.deepmd._training.interrupts import deferred_interrupts
 from jaxops.deepmd._training.loop import Loop
 from jaxops.deepmd._training.origin import Source
 from jaxops.deepmd._training.run_files import claimed_outputs, set_aside
@@ -52,25 +52,28 @@ def train(
         contextlib.ExitStack() as precision,
     ):
         config, model, resumed = _read_source(config, source)
-        precision.enter_context(jax.enable_x64(config.model.precision == "float64"))
+        # Positions are float64 wherever the hardware has it, also for a float32 model.
+        precision.enter_context(
+            jax.enable_x64(config.model.precision == "float64" or platform() != "tpu")
+        )
         config, start, feed = _prepare(config, devices, source, model, resumed, exact)
         del model, resumed
         run, loop = config.training, Loop(config, start, feed, devices)
         del start  # The devices have their own copy.
         with contextlib.closing(feed), deferred_interrupts() as stop:
-            cleared = set_aside(config, source.restart, loop.trainer.step, backup)
+            cleared = set_aside(config, source.restart, loop.step, backup)
             # Saving at once lets a run that is killed early restart, and not from another's file.
             with cleared if devices.writes_files else contextlib.nullcontext():
                 loop.save()
             loop.run(stop)
-            step = loop.trainer.step
+            step = loop.step
             if step < run.numb_steps:
                 checkpoint = shlex.quote(run.save_ckpt)
                 _log.info("stopped at step %d; go on with --restart %s", step, checkpoint)
-                return loop.trainer.signal
+                return loop.signal
             if devices.writes_files:
                 backup.keep(output)
-                write_model(loop.trainer.model(), output)
+                write_model(loop.model(), output)
                 _log.info("wrote %s", output)
     return 0
 
@@ -124,7 +127,7 @@ def _prepare(
     origin.check_table_covers(model, systems, surveys)
     origin.check_energies(config, data.training, model, source)
     start = _starting_point(config, data, combined(training), model, resumed, exact)
-    feed = Feed(data, training, validation, model, devices)
+    feed = Feed(config, data, (training, validation), model, devices.count)
 
     model.architecture.warn_if_truncated(combined(surveys).neighbors)
     _warn_about_absent_types(model.architecture, combined(training))
@@ -135,7 +138,7 @@ def _prepare(
     agreed = [start.step, start.settings, schedule, start.edges is None]
     # These differ if only some processes find the stat_file.
     agreed += [zlib.crc32((x.round(4) + 0.0).tobytes()) for x in jax.tree.leaves(model.statistics)]
-    check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.shapes)]))
+    check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.plans)]))
     return config, start, feed
 
 
@@ -243,7 +246,7 @@ def _starting_point(
     closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
     model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
     settings = decisive_settings(config, data)
-    edges = None if exact else resumed.edges if resumed else first_edges(model)
+    edges = None if exact else resumed.edges if resumed else Refiner(model).first()
     if resumed is None:
         zeros = jax.tree.map(np.zeros_like, model.params)
         return Checkpoint(0, model, zeros, zeros, edges, settings)

@@ -10,16 +10,15 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxops.deepmd._data import Frames, System
-from jaxops.deepmd._engine.neighbor_list import NeighborSearch
+from jaxops.deepmd._engine.plan import Plan
 from jaxops.deepmd._engine.programs import programs_for
-from jaxops.deepmd._engine.survey import Survey
-from jaxops.deepmd._engine.tiles import sort_into_tiles
-from jaxops.deepmd._inference.batches import Batcher
+from jaxops.deepmd._engine.survey import Survey, over_pairs, search
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
 from jaxops.deepmd._models.model import Architecture, Model, Operands, listed_pairs
 from jaxops.deepmd._models.pairs import Pairs
@@ -28,7 +27,6 @@ from jaxops.deepmd._models.protocols import Descriptor
 _log = logging.getLogger(__name__)
 
 _SAMPLE_ATOMS = 8_000  # A quarter is held out, and the rest is several for each of 1,600 features.
-_TILE = 32
 # Directions in which the features vary less than this share of the most are left alone.
 _RIDGE = 3e-4
 
@@ -99,22 +97,20 @@ def _features_by_net(models: Sequence[Model], frames: Sequence[Frames]) -> dict[
     a = models[0].architecture
     programs = [programs_for(model.architecture) for model in models]
     operands = [Operands(model.params, model.compact_statistics()) for model in models]
-    found: dict[int, list[np.ndarray]] = {}
-    for _, listed in NeighborSearch(a.rcut).over((None, frame) for frame in frames):
-        atype = listed.geometry.atype
-        _, types, xyz = listed.rows(len(atype), listed.slots.index.shape[1])
-        for tile, kind in zip(*sort_into_tiles(atype, _TILE), strict=True):
-            pairs = Pairs(xyz[:, None, tile].astype(a.dtype), types[None, tile], kind[None])
-            with jax.enable_x64(a.can_use_float64):
-                both = [p.jit(_features)(x, pairs) for p, x in zip(programs, operands, strict=True)]
-            net = 0 if a.descriptor.mixes_types else int(kind)
-            found.setdefault(net, []).append(np.array(both, np.float64)[:, 0, tile >= 0])
-    return {kind: np.concatenate(tiles, axis=1) for kind, tiles in found.items()}
+    features, types = [], []
+    for _, found in search(((None, frame) for frame in frames), a.rcut, a.ntypes):
+        both = zip(programs, operands, strict=True)
+        features.append([found.per_atom(own.jit(_features, "plan"), x) for own, x in both])
+        types.append(np.minimum(found.atype, 0) if a.descriptor.mixes_types else found.atype)
+    every, net = np.concatenate(features, axis=1, dtype=np.float64), np.concatenate(types)
+    return {kind: every[:, net == kind] for kind in np.unique(net[net >= 0]).tolist()}
 
 
-def _features(architecture: Architecture, model: Operands, pairs: Pairs) -> jax.Array:
-    pairs = listed_pairs(architecture, pairs)
-    return architecture.descriptor(model.params, model.statistics, pairs, None)[0]
+def _features(a: Architecture, model: Operands, source: Any, plan: Plan) -> jax.Array:
+    def features(pairs: Pairs) -> jax.Array:
+        return a.descriptor(model.params, model.statistics, listed_pairs(a, pairs), None)[0]
+
+    return over_pairs(features, plan, source, a.dtype)
 
 
 def _linear_fit(given: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -129,10 +125,10 @@ def _linear_fit(given: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.n
 
 def _describe_shift(old: Model, new: Model, frames: Sequence[Frames]) -> str:
     evaluators = [Evaluator(model, exact=True) for model in (old, new)]
-    batcher, energies, forces = Batcher(new.architecture), [], []
+    energies, forces = [], []
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # That sel is too small.
         for frame in frames:
-            before, after = evaluate_frames(evaluators, batcher, frame, atom_virial=False)
+            before, after = evaluate_frames(evaluators, frame)
             is_real = frame.atype >= 0
             energies.append((after[0] - before[0])[is_real].mean())
             forces.append((after[1] - before[1])[is_real])

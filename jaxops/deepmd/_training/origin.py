@@ -28,7 +28,6 @@ from jaxops.deepmd._files.checkpoint import (
 from jaxops.deepmd._files.containers import read_model
 from jaxops.deepmd._files.kinds import kind_of
 from jaxops.deepmd._fittings import FITTINGS
-from jaxops.deepmd._inference.batches import Batcher
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
 from jaxops.deepmd._models.model import Architecture, Model, as_dtype, new_params
 from jaxops.deepmd._models.pairs import distinct_pairs, renumbered_pairs
@@ -423,7 +422,7 @@ def check_table_covers(model: Model, systems: Sequence[System], surveys: Sequenc
         return
     start = model.statistics["pair_table"][0, 0]
     if suspects := [x for x, own in zip(systems, surveys, strict=True) if own.min_distance < start]:
-        evaluators, batcher = [Evaluator(model, exact=True)], Batcher(model.architecture)
+        evaluators = [Evaluator(model, exact=True)]
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The job checks sel.
             for frames in (frames for system in suspects for frames in system.chunks()):
-                evaluate_frames(evaluators, batcher, frames, atom_virial=False)
+                evaluate_frames(evaluators, frames)

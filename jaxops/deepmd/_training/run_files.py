@@ -17,7 +17,7 @@ from jaxops.deepmd._runtime.outputs import (
     exclusive,
     write_text,
 )
-from jaxops.deepmd._training.curve_reader import last_step
+from jaxops.deepmd._training.curve import last_step
 
 _log = logging.getLogger(__name__)
 

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from jaxops.deepmd._config import MAX_INTEGER, TERMS, LearningRateInput, LossInput
+from jaxops.deepmd._config import MAX_INTEGER, TERMS, LearningRateInput, TrainingInput
 from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._errors import InputError
 
@@ -62,7 +63,7 @@ def _decay_span(settings: LearningRateInput, total_steps: int) -> int:
     return max(total_steps - settings.warmup_steps, 1)
 
 
-def prefactors(loss: LossInput, rate_fraction: float) -> np.ndarray:
-    """The weight of each of `TERMS` at this fraction of the first rate."""
-    start, limit = np.transpose([loss.prefactors(term) for term in TERMS])
-    return limit + (start - limit) * rate_fraction
+def prefactors(config: TrainingInput, rate: Any) -> np.ndarray:
+    """The weight of each of `TERMS`, along the last axis, at this learning rate."""
+    start, limit = np.transpose([config.loss.prefactors(term) for term in TERMS])
+    return limit + (start - limit) * (rate / config.learning_rate.start_lr)

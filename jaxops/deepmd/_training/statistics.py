@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import jax
@@ -15,13 +15,13 @@ import numpy as np
 
 from jaxops.deepmd._config import ModelInput, TrainingInput
 from jaxops.deepmd._data import BatchStream, Frames
-from jaxops.deepmd._engine.neighbor_list import NeighborSearch, pad
 from jaxops.deepmd._engine.parameters import parameter_statistics
+from jaxops.deepmd._engine.plan import Plan
 from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._engine.survey import over_pairs, search
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models.model import Architecture, listed_pairs
 from jaxops.deepmd._models.network import Statistics
-from jaxops.deepmd._models.pairs import Pairs
 from jaxops.deepmd._models.protocols import Fitting
 from jaxops.deepmd._runtime.outputs import write_atomically
 from jaxops.deepmd._training.bias import bias_shift, energy_rows, pinned_bias
@@ -79,17 +79,10 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
                 equations.extend([np.mean(rows, axis=0)] if config.version == 1 else rows)
             yield from _counted(drawn)
 
-    sums, measure = np.zeros((a.ntypes, 2, 3)), programs_for(a).jit(_measure)
-    for times, found in NeighborSearch(a.rcut).over(distinct_frames()):
-        atype, (size, capacity) = found.geometry.atype, found.slots.index.shape
-        _, kinds, xyz = found.rows(len(atype), capacity)
-        centre_type, kinds = pad(np.maximum(atype, 0), size), pad(kinds, size, -1)[:, None]
-        with jax.enable_x64(a.can_use_float64):
-            terms = measure(
-                Pairs(np.stack([pad(x, size)[:, None] for x in xyz]), kinds, centre_type)
-            )
-        weights = np.repeat(times, np.diff(found.geometry.frame_start)) * (atype >= 0)
-        np.add.at(sums, atype, np.asarray(terms)[: len(atype), 0] * weights[:, None, None])
+    sums, measure = np.zeros((a.ntypes, 2, 3)), programs_for(a).jit(_measure, "plan")
+    for times, found in search(distinct_frames(), a.rcut, a.ntypes):
+        weights = np.take(times, found.frame) * (found.atype >= 0)
+        np.add.at(sums, found.atype, found.per_atom(measure) * weights[:, None, None])
     rows, bias = np.concatenate(equations), pinned_bias(a, np.zeros(a.ntypes))
     counts, energies = rows[:, :-1], rows[:, -1]
     bias += bias_shift(a, bias, counts, energies - counts @ bias, config.model.fitting.rcond)
@@ -122,8 +115,8 @@ def _counted(frames: Sequence[Frames]) -> Iterator[tuple[int, Frames]]:
     return ((len(each), each[0]) for each in alike.values())
 
 
-def _measure(architecture: Architecture, pairs: Pairs) -> jax.Array:
-    return architecture.descriptor.measure(listed_pairs(architecture, pairs))
+def _measure(a: Architecture, source: Any, plan: Plan) -> jax.Array:
+    return over_pairs(lambda pairs: a.descriptor.measure(listed_pairs(a, pairs)), plan, source)
 
 
 def cached_sample(

@@ -16,7 +16,7 @@ from jaxops.deepmd._files.containers import read_model, write_model
 from jaxops.deepmd._inference import table_keeper
 from jaxops.deepmd._inference.table_keeper import TableKeeper
 from jaxops.deepmd._models.network import Layer
-from jaxops.deepmd._table.table import make_table
+from jaxops.deepmd._models.embedding import make_table
 from jaxops.deepmd._training import origin
 from jaxops.deepmd._training.embedding import first_edges
 from tests.compiling import full_compilation

@@ -46,7 +46,7 @@ def test_the_outputs_agree_also_after_writing(models, tmp_path, name):
 def test_the_table_of_the_embedding_serves(models, name, caplog):
     pot = DeepPot(models / f"{name}.dp")
     check(pot, dict(np.load(models / f"{name}_eval.npz")), 1e-6)
-    assert pot._evaluator._tables.table is not None
+    assert pot._evaluator.table is not None
     assert "direct embedding" not in caplog.text
 
 

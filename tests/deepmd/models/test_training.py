@@ -64,7 +64,7 @@ def test_of_sixty_types_any_may_meet(tmp_path):
     for types in (np.arange(12) % 2 * 59, np.arange(12) % 9 * 7):
         for ours, exact in zip(*(pot.eval(coord, None, types) for pot in pots), strict=True):
             assert_close(ours, exact, 1e-6)
-    assert pots[0]._evaluator._tables.table is not None
+    assert pots[0]._evaluator.table is not None
 
 
 def test_fine_tuning_adds_and_reorders_elements(zbl_run, tmp_path, capsys):

@@ -14,7 +14,7 @@ from jaxops.deepmd._files.checkpoint import read_checkpoint
 from jaxops.deepmd._files.containers import read_model
 from jaxops.deepmd._models.pairs import NeighborCounts
 from jaxops.deepmd._training import shapes, trainer
-from jaxops.deepmd._training.curve_reader import read_curve
+from jaxops.deepmd._training.curve import read_curve
 from tests.checkout import ROOT
 from tests.compiling import compilations
 from tests.deepmd.data_files import write_npy

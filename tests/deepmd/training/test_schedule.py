@@ -9,7 +9,7 @@ import pytest
 
 from jaxops.deepmd._config import parse_input
 from jaxops.deepmd._files.checkpoint import read_checkpoint, save_checkpoint
-from jaxops.deepmd._training.curve_reader import read_curve
+from jaxops.deepmd._training.curve import read_curve
 from jaxops.deepmd._training.schedule import learning_rate
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (

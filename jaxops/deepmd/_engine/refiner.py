@@ -1,26 +1,29 @@
 """Where the pieces of the embedding table begin and end. This runs on the host, and rarely."""
 
+import logging
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._models.embedding import MAX_PIECES, TERMS, Table, make_table
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._models.network import Params, Weights
-from jaxops.deepmd._table.table import TERMS, Table, make_table
 
-# Each size is a compilation. Beyond the last, the direct net is about as fast.
-_PIECES = (8, 16, 24, 32, 48, 64, 96, 128)
-MAX_PIECES = _PIECES[-1]
+# A fallback is several times slower. As a warning, it shows even where logging is not set up.
+_log = logging.getLogger(__name__)
+
+_PIECES = (8, 16, 24, 32, 48, 64, 96, MAX_PIECES)  # Each size is a compilation.
 # A net for each pair of many types makes a table that needs far more memory than the direct path.
 _MAX_COEFFICIENTS = 2**23
-_PASSES = 8
+_PASSES = 8  # Of moving the edges. By then their errors are about even.
 _KINKED = frozenset({"relu", "relu6"})
 # The nearest pair provided for at first, in Å, if the model does not say what it has seen.
 _USUAL_NEAREST = 0.8
-_MARGIN = 1.25
+_MARGIN = 1.25  # By which a table reaches past the closest pair so far.
 # Trained fitting nets stay far below this `steepness`.
 _ORDINARY_STEEPNESS = 1e3
 
@@ -39,74 +42,53 @@ def tabulate(architecture: Architecture, params: Params, edges: jax.Array) -> Ta
     )
 
 
-class Partitioner:
-    """Chooses edges for one set of weights. None means that no table will do."""
+class Refiner:
+    """Chooses edges for one set of weights, and logs that. None means that no table will do."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, d = model, model.architecture.descriptor
         self._programs = programs_for(model.architecture)
-
-    @property
-    def is_wanted(self) -> bool:
-        """Whether the descriptor has nets of one scalar, so that a missing table is news."""
-        return self.model.architecture.descriptor.embedding_count > 0
-
-    @property
-    def obstacle(self) -> str:
-        """Why there is no table, for the log."""
-        if self._kinked:
-            return f"{min(self._kinked)} has kinks"
-        if not self._sizes:
-            count = self.model.architecture.descriptor.embedding_count
-            return f"a table of {count} nets would be too large"
-        return "no table is accurate enough"
-
-    @property
-    def is_possible(self) -> bool:
-        """Whether the architecture allows a table at all."""
-        return self.is_wanted and bool(self._sizes) and not self._kinked
-
-    @property
-    def _sizes(self) -> tuple[int, ...]:
-        d = self.model.architecture.descriptor
         per_piece = d.embedding_count * TERMS * max(layer.n_out for layer in d.layers)
-        return tuple(pieces for pieces in _PIECES if pieces * per_piece <= _MAX_COEFFICIENTS)
+        self._sizes = [pieces for pieces in _PIECES if pieces * per_piece <= _MAX_COEFFICIENTS]
 
-    @property
-    def _kinked(self) -> frozenset[str]:
+    def first(self, goal: float | None = None) -> np.ndarray | None:
+        """The fewest pieces within `goal`. Without one, those that suit most untrained nets."""
+        a, model = self.model.architecture, self.model
+        if not (count := a.descriptor.embedding_count):
+            return None
         # At a kink of the fitting net, the smallest error in the table makes the forces jump.
-        a = self.model.architecture
-        return _KINKED.intersection(x.activation for x in (*a.descriptor.layers, *a.fitting.layers))
-
-    def rough(self) -> np.ndarray | None:
-        """Edges that usually serve an untrained net, found without running it."""
-        if not self.is_possible:
-            return None
+        layers = *a.descriptor.layers, *a.fitting.layers
+        if kinked := _KINKED.intersection(layer.activation for layer in layers):
+            return _no_table(f"{min(kinked)} has kinks")
+        if not self._sizes:
+            return _no_table(f"a table of {count} nets would be too large")
         # Rounded, so that the last bit of a distance, which a compiler decides, moves no edge.
-        nearest = float(np.float32(self.model.min_nbor_dist or _USUAL_NEAREST)) / _MARGIN
-        low, high = self.model.architecture.descriptor.input_range(self.model.statistics, nearest)
-        # Empty slots sit exactly at the low end, where rounding must not push them out.
-        return self._spread(low - 1e-3 * (1 + abs(low)), high, _PIECES[0])
+        nearest = float(np.float32(model.min_nbor_dist or _USUAL_NEAREST)) / _MARGIN
+        low, high = a.descriptor.input_range(model.statistics, nearest)
+        low -= 1e-3 * (1 + abs(low))  # Empty slots sit at the low end, and must not round past it.
+        if goal is None:
+            return self._spread(low, high, _PIECES[0])
+        edges = self._fewest_pieces(low, high, _PIECES[0], goal)
+        return _no_table("no table is accurate enough") if edges is None else edges
 
-    def within(self, goal: float) -> np.ndarray | None:
-        """The fewest pieces whose error is within `goal`."""
-        edges = self.rough()
-        return None if edges is None else self._fewest_pieces(edges[0], edges[-1], _PIECES[0], goal)
-
-    def refined(self, edges: np.ndarray, error: float, largest_input: float) -> np.ndarray | None:
-        """Edges for a table that was `error` times too inexact, or ended below an input."""
-        if not np.isfinite(largest_input):
-            return None
+    def refined(
+        self, edges: np.ndarray, excess: float, largest_input: float, when: str = ""
+    ) -> np.ndarray | None:
+        """Edges for a table that was `excess` times too inexact, or ended below an input."""
         low, high, pieces = float(edges[0]), float(edges[-1]), len(edges) - 1
-        present = self._piece_errors(edges).max()
-        if largest_input > high:
-            return self._fewest_pieces(
-                low, low + _MARGIN * (largest_input - low), pieces, 16 * present
-            )
-        if not np.isfinite(present):
-            return self._fewest_pieces(low, high, pieces, np.inf)
+        present, reason = self._piece_errors(edges).max(), "no table is accurate enough"
         # Aim past what is needed, since training goes on sharpening the nets.
-        return self._fewest_pieces(low, high, pieces, present / error / 3) if present else None
+        goal = present / excess / 3 if np.isfinite(present) else np.inf
+        if largest_input > high:
+            high, goal = low + _MARGIN * (largest_input - low), 16 * present
+            reason += " for a pair of atoms this close"
+        elif not present:
+            return _no_table(reason, when)
+        better = self._fewest_pieces(low, high, pieces, goal) if largest_input < np.inf else None
+        if better is None:
+            return _no_table(reason, when)
+        _log.info("%srefined the embedding table, to %d pieces", when, len(better) - 1)
+        return better
 
     def _spread(self, low: float, high: float, pieces: int) -> np.ndarray:
         inner = np.sinh(np.linspace(np.arcsinh(low), np.arcsinh(high), pieces + 1)[1:-1])
@@ -143,6 +125,10 @@ class Partitioner:
         weights = self.model.params["embedding"]
         errors = np.concatenate([self._programs.jit(_piece_errors)(weights, run) for run in runs])
         return np.where(np.isnan(errors), np.inf, errors)
+
+
+def _no_table(reason: str, when: str = "") -> Any:
+    _log.warning("%susing the direct embedding: %s", when, reason)
 
 
 def _piece_errors(
