@@ -11,7 +11,8 @@ _NO_SUCH_AXIS = 2**31
 
 
 def in_pallas_kernel() -> bool:
-    pallas = sys.modules.get("jax.experimental.pallas")
+    # Newer JAX has it under both names, and importing the first does not import the second.
+    pallas = sys.modules.get("jax.pallas") or sys.modules.get("jax.experimental.pallas")
     if pallas is None:
         return False
     if kernel_context.value:

@@ -14,24 +14,30 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxops._differential.algebra import VALUE, Algebra, Block
+from jaxops._differential.power import power
 from jaxops._differential.series import Channels, over_rows, product, total
 from jaxops.define._registry import traits
-from jaxops.primitives.activations.logistic import _sigmoid
-from jaxops.primitives.tanh import _tanh
+from jaxops.primitives.activations.logistic import sigmoid
+from jaxops.primitives.tanh import tanh
 
 # derivatives(x, n) gives those of the orders 1 to n. A later one that is zero may be None.
 Derivatives = Callable[[jax.Array, int], Sequence[Any]]
 
 
+def stand_in(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    """Our operator for one of JAX's whose rule loses the tails, or is NaN at 0."""
+    result: Any = equation.outvars[0].aval
+    if equation.primitive is lax.logistic_p:
+        return sigmoid if jnp.issubdtype(result.dtype, jnp.floating) else None
+    return {lax.tanh_p: tanh, lax.pow_p: power}.get(equation.primitive)
+
+
 def closed_form(equation: JaxprEqn) -> Derivatives | None:
     primitive, params = equation.primitive, dict(equation.params)
-    result: Any = equation.outvars[0].aval
     if primitive is lax.integer_pow_p and params["y"] > 0:
         return functools.partial(_of_power, params["y"])
     if primitive in _CLOSED_FORMS:
         return _CLOSED_FORMS[primitive]
-    if primitive is lax.logistic_p and jnp.issubdtype(result.dtype, jnp.floating):
-        return functools.partial(_of_smooth, _sigmoid.primitive)
     if primitive in traits and traits[primitive].derivative:
         return functools.partial(_of_smooth, primitive, **params)
     return None
@@ -71,9 +77,9 @@ def _weighted(blocks: Sequence[Block], weights: Sequence[Any], powers: list[Chan
     result = {}
     for block in blocks:
         parts = [
-            over_rows(block, weight.__mul__)(power[block])
-            for weight, power in zip(weights, powers, strict=True)
-            if weight is not None and block in power
+            over_rows(block, weight.__mul__)(nth[block])
+            for weight, nth in zip(weights, powers, strict=True)
+            if weight is not None and block in nth
         ]
         if parts:
             result[block] = total(parts)
@@ -86,9 +92,8 @@ def _of_smooth(
     derivative = traits[primitive].derivative
     assert derivative is not None
     results = [derivative.bind(x, order=order + n, **params) for n in range(1, count + 1)]
-    # XLA would compute each again for every channel, which is cheap only for tanh's polynomials.
-    is_tanh = derivative is traits[_tanh.primitive].derivative
-    return results if is_tanh else lax.optimization_barrier(results)
+    # Without the barrier, XLA computes each again for every channel.
+    return results if traits[primitive].cheap else lax.optimization_barrier(results)
 
 
 def _of_power(exponent: int, x: jax.Array, count: int) -> list[jax.Array | None]:
@@ -108,9 +113,7 @@ def _of_exp(x: jax.Array, count: int) -> list[jax.Array]:
     return [jnp.exp(x)] * count
 
 
-# JAX's rules for tanh, logistic and expm1 lose the tails, so their derivatives are ours.
 _CLOSED_FORMS: dict[Primitive, Derivatives] = {
-    lax.tanh_p: functools.partial(_of_smooth, _tanh.primitive),
     lax.exp_p: _of_exp,
     lax.expm1_p: _of_exp,
     lax.sin_p: functools.partial(_of_sine, 0),

@@ -1,15 +1,42 @@
-"""A jaxpr's equation as an ordinary function."""
+"""The walk over a jaxpr, and its equations as ordinary functions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxops._differential.series import Series, value_of
 
 ArraysFunction = Callable[..., list[Any]]
+
+
+def walk(
+    program: Any, operands: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], list[Any]]
+) -> list[Any]:
+    """The results of a jaxpr, open or closed, if ``apply`` gives those of an equation."""
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", [])
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+
+    def read(variable: Any) -> Any:
+        return variable.val if isinstance(variable, Literal) else known[variable]
+
+    for equation in _live_equations(jaxpr):
+        # The equations of one jaxpr can differ in their mesh, which all that is bound must share.
+        with equation.ctx.manager:
+            results = apply(equation, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
+    needed, live = {v for v in jaxpr.outvars if not isinstance(v, Literal)}, []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or needed.intersection(equation.outvars):
+            live.append(equation)
+            needed.update(v for v in equation.invars if not isinstance(v, Literal))
+    return live[::-1]
 
 
 def is_inexact(aval: Any) -> bool:
@@ -19,8 +46,7 @@ def is_inexact(aval: Any) -> bool:
 def as_function(equation: JaxprEqn) -> ArraysFunction:
     def function(*operands: Any) -> list[Any]:
         primitive = equation.primitive
-        with equation.ctx.manager:
-            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
         return list(results) if primitive.multiple_results else [results]
 
     return function

@@ -20,7 +20,7 @@ from jaxops._differential.equations import (
     push_forward,
     varying,
 )
-from jaxops._differential.series import Channels, Series, derived, order_of, total, value_of
+from jaxops._differential.series import Channels, Series, derived, order_of, total, value_of, zeros
 
 # mixed(function, inputs) differentiates a function of arrays once in each of n parameters on which
 # those depend. It gets the 2ⁿ derivatives of the arrays by each subset of the parameters.
@@ -135,7 +135,7 @@ def _derivatives(
     algebra: Algebra, x: Series, monomials: Sequence[Monomial], subset: Sequence[bool]
 ) -> jax.Array:
     """A derivative of x's polynomial for each monomial. Only those by a pivot are not zero."""
-    rows, start = [jnp.zeros_like(value_of(x))[None]], {}
+    rows, start = [zeros(value_of(x))[None]], {}
     for block, array in x.channels.items():
         if block.degree == sum(subset):
             start[block] = sum(map(len, rows))

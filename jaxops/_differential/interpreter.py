@@ -1,4 +1,4 @@
-"""The walk over a jaxpr, which picks a rule for each equation."""
+"""The choice of a rule for each equation of a jaxpr."""
 
 import functools
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn, primitives
 
 from jaxops._differential import control_flow, rules
 from jaxops._differential.algebra import Algebra
-from jaxops._differential.composition import closed_form, composed
+from jaxops._differential.composition import closed_form, composed, stand_in
 from jaxops._differential.equations import (
     ArraysFunction,
     as_function,
@@ -18,8 +18,10 @@ from jaxops._differential.equations import (
     of_operands,
     push_forward,
     varying,
+    walk,
 )
 from jaxops._differential.fallback import by_nested_grad, by_nested_jvp, is_adjoint_solver
+from jaxops._differential.roots import with_roots_cancelled
 from jaxops._differential.series import (
     Series,
     channels_of,
@@ -40,15 +42,12 @@ def evaluate(algebra: Algebra, program: Any, operands: Sequence[Any]) -> list[An
         return whole(*operands)
     if any(isinstance(v.aval, jax.ref.AbstractRef) for e in jaxpr.eqns for v in e.outvars):
         return by_nested_jvp(algebra, whole, operands)  # Mutable state ties the equations together.
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+    return walk(program, operands, functools.partial(apply, algebra))
 
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, Literal) else known[variable]
 
-    for equation in _live_equations(jaxpr):
-        results = apply(algebra, equation, list(map(read, equation.invars)))
-        known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+def evaluate_written(algebra: Algebra, program: Any, operands: Sequence[Any]) -> list[Any]:
+    """`evaluate` for a function or a loop's body as its author wrote it, with roots to cancel."""
+    return evaluate(algebra, with_roots_cancelled(program, operands), operands)
 
 
 def apply(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
@@ -59,8 +58,11 @@ def apply(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list
     if not varying(operands) or not has_derivative:
         return function(*map(value_of, operands))
     if rule := control_flow.RULES.get(equation.primitive):
-        with equation.ctx.manager:
-            return rule(functools.partial(evaluate, algebra), equation, operands)
+        # The roots in a jit were cancelled along with those around it.
+        inner = evaluate if equation.primitive is primitives.jit_p else evaluate_written
+        return rule(functools.partial(inner, algebra), equation, operands)
+    if ours := stand_in(equation):
+        return evaluate(algebra, jax.make_jaxpr(ours)(*map(value_of, operands)), operands)
     if (results := rules.algebraic(algebra, equation, operands)) is not None:
         return results
     if derivatives := closed_form(equation):
@@ -112,12 +114,3 @@ def by_own_rule(
         channels = {b: scaled(1 / b.degree, y) for b, y in channels_of(change).items()}
         values[i] = derived(values[i], channels, operands)
     return values
-
-
-def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
-    needed, live = {v for v in jaxpr.outvars if not isinstance(v, Literal)}, []
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or needed.intersection(equation.outvars):
-            live.append(equation)
-            needed.update(v for v in equation.invars if not isinstance(v, Literal))
-    return live[::-1]

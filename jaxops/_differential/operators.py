@@ -12,20 +12,21 @@ import numpy as np
 
 from jaxops._differential.algebra import VALUE, Algebra, Block, FrozenPolynomial, algebra_for
 from jaxops._differential.equations import is_inexact
-from jaxops._differential.interpreter import evaluate
+from jaxops._differential.interpreter import evaluate_written
 from jaxops._differential.polynomials import (
-    as_polynomial,
     checked_index,
     checked_term,
+    for_point,
     power_of_laplacian,
+    size_of,
 )
 from jaxops._differential.series import Series, channels_of, scaled, total, value_of, zeros
 from jaxops._operands import check_array
 from jaxops._static import is_integer
 
-Term = Sequence[int] | Mapping[tuple[int, ...], float]
-# From the number of elements in x to the polynomials of the operators.
-Polynomials = Callable[[int], tuple[FrozenPolynomial, ...]]
+Term = Sequence[int] | Sequence[str | tuple[Any, ...]] | Mapping[Any, float]
+# From x to the polynomials of the operators.
+Polynomials = Callable[[Any], tuple[FrozenPolynomial, ...]]
 
 
 def laplacian(f: Callable[..., Any], argnum: int = 0) -> Callable[..., Any]:
@@ -39,7 +40,7 @@ def laplacian(f: Callable[..., Any], argnum: int = 0) -> Callable[..., Any]:
     >>> float(laplacian(lambda x: jnp.sum(x**3))(jnp.array([1.0, 2.0])))
     18.0
     """
-    function = _operator("laplacian", f, argnum, functools.partial(power_of_laplacian, 1))
+    function = _operator("laplacian", f, argnum, lambda x: power_of_laplacian(1, size_of(x)))
     return _like(f, lambda *args, **kwargs: function(*args, **kwargs)[0])
 
 
@@ -51,7 +52,7 @@ def biharmonic(f: Callable[..., Any], argnum: int = 0) -> Callable[..., Any]:
     >>> float(biharmonic(lambda x: (x[0] * x[1]) ** 2)(jnp.ones(2)))
     8.0
     """
-    function = _operator("biharmonic", f, argnum, functools.partial(power_of_laplacian, 2))
+    function = _operator("biharmonic", f, argnum, lambda x: power_of_laplacian(2, size_of(x)))
     return _like(f, lambda *args, **kwargs: function(*args, **kwargs)[0])
 
 
@@ -60,31 +61,23 @@ def partials(
 ) -> Callable[..., tuple[Any, ...]]:
     """The function that gives a tuple of partial derivatives of ``f``, all in one pass.
 
-    A term is a multi-index, with a derivative's order for each element of x, or a mapping from
-    multi-indices to constant coefficients, which stands for their sum. A sum is often cheaper than
-    its parts. ``f`` and ``argnum`` are as for `laplacian`.
+    A term is a multi-index, with a derivative's order for each element of x. For a dict, whose
+    order JAX does not keep, it names a coordinate for each differentiation: ``("x", "x")`` is
+    ∂²/∂x², and ``()`` is f itself. A coordinate that lies deeper is named by its path, such as
+    ``("position", 0)``. A mapping from terms to constant coefficients stands for their sum, which
+    is often cheaper than its parts. ``f`` and ``argnum`` are as for `laplacian`.
 
     >>> def u(x):
     ...     return x[0] ** 2 * x[1] ** 3
     >>> [float(y) for y in partials(u, (0, 0), (1, 0), {(2, 0): 1, (0, 2): -4})(jnp.ones(2))]
     [1.0, 2.0, -22.0]
+    >>> float(partials(lambda z: z["t"] * z["x"] ** 3, ("x", "x"))({"x": 1.0, "t": 2.0})[0])
+    12.0
     """
     if not terms:
         raise TypeError("partials: give at least one multi-index after f, such as (2, 0)")
     sums = list(map(checked_term, terms))
-    indices = [index for term in sums for index in term]
-    polynomials = tuple(map(as_polynomial, sums))
-
-    def for_size(size: int) -> tuple[FrozenPolynomial, ...]:
-        for index in indices:
-            if len(index) != size:
-                raise ValueError(
-                    f"partials: the multi-index {reprlib.repr(index)} needs one order for each "
-                    f"element of x, which has {size}; use jax.vmap for several points"
-                )
-        return polynomials
-
-    return _like(f, _operator("partials", f, argnum, for_size))
+    return _like(f, _operator("partials", f, argnum, functools.partial(for_point, sums)))
 
 
 def derivatives(f: Callable[..., Any], order: int) -> Callable[..., tuple[Any, ...]]:
@@ -98,7 +91,7 @@ def derivatives(f: Callable[..., Any], order: int) -> Callable[..., tuple[Any, .
     """
     _check_callable("derivatives", f)
     (order,) = checked_index("derivatives: order", [order], order)
-    polynomials = tuple(as_polynomial({(n,): 1}) for n in range(order + 1))
+    polynomials = for_point([{(n,): 1} for n in range(order + 1)], 0.0)
 
     def function(x: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         x = _checked_point("derivatives", x)
@@ -140,7 +133,7 @@ def _operator(
             )
         leaves, tree = jax.tree.flatten(args[argnum])
         leaves = [_checked_point(name, leaf) for leaf in leaves]
-        polynomials = polynomials_for(sum(leaf.size for leaf in leaves))
+        polynomials = polynomials_for(jax.tree.unflatten(tree, leaves))
         algebra = algebra_for(polynomials)
 
         def of_leaves(*leaves: jax.Array) -> Any:
@@ -171,7 +164,7 @@ def _one_pass(
         for x, seed in zip(point, seeds, strict=True)
     ]
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        outputs = evaluate(algebra, jaxpr, inputs)
+        outputs = evaluate_written(algebra, jaxpr, inputs)
         return tuple(
             jax.tree.unflatten(jax.tree.structure(shapes), [_read(algebra, p, y) for y in outputs])
             for p in polynomials

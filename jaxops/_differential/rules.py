@@ -31,7 +31,7 @@ _LINEAR = frozenset({
     lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p, lax.rev_p, lax.tile_p,
     lax.slice_p, lax.dynamic_slice_p, lax.dynamic_update_slice_p, lax.pad_p, lax.concatenate_p,
     lax.split_p, lax.stack_p, lax.unstack_p, lax.gather_p, lax.scatter_add_p, lax.scatter_sub_p,
-    lax.reduce_sum_p, lax.cumsum_p, lax.reduce_window_sum_p, lax.fft_p,
+    lax.reduce_sum_p, lax.cumsum_p, lax.reduce_window_sum_p, lax.fft_p, lax.sharding_constraint_p,
 })  # fmt: skip
 # Linear in each of these operands while the others stay fixed.
 _MULTILINEAR: dict[Primitive, tuple[int, ...]] = {
@@ -45,7 +45,7 @@ _MULTILINEAR: dict[Primitive, tuple[int, ...]] = {
 def algebraic(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any] | None:
     """The results, or None if the equation is no sum, product or quotient of its series."""
     primitive, moving = equation.primitive, varying(operands)
-    if primitive in _LINEAR:
+    if primitive in _LINEAR or primitive.name == "reshard":  # JAX does not export that one.
         return linear(equation, operands)
     factors = traits[primitive].linear if primitive in traits else _MULTILINEAR.get(primitive, ())
     if set(moving) <= set(factors):

@@ -1,5 +1,6 @@
 """An array together with its derivatives, and the arithmetic of those."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -46,7 +47,10 @@ def value_of(x: Any) -> Any:
     if x.value is not None:
         return x.value
     block, array = next(iter(x.channels.items()))
-    return jnp.zeros_like(array[0] if block.stacked else array)
+    # An equation that changes the mesh runs in its result's, and not in that of its operand.
+    mesh = jax.typeof(array).sharding.mesh
+    with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
+        return zeros(array[0] if block.stacked else array)
 
 
 def channels_of(x: Any) -> Channels:
@@ -73,8 +77,11 @@ def truncated(x: Any, order: int) -> Any:
     return Series(x.value, channels, order) if channels else value_of(x)
 
 
-def zeros(value: jax.Array, block: Block) -> jax.Array:
+def zeros(value: jax.Array, block: Block = VALUE) -> jax.Array:
     zero = jnp.zeros_like(value)
+    if jax.typeof(value).sharding.mesh.explicit_axes:
+        # This makes vmap map the zeros too. It cannot index an unmapped array by sharded indices.
+        zero = jax.lax.select(False, jax.lax.stop_gradient(value), zero)
     return jax.lax.broadcast(zero, (block.size,)) if block.stacked else zero
 
 

@@ -12,6 +12,8 @@ class Traits(NamedTuple):
     """The operands in each of which it is linear while the others stay fixed."""
     derivative: Primitive | None = None
     """For a smooth function, the primitive whose parameter ``order`` gives any derivative."""
+    cheap: bool = False
+    """Whether those derivatives are faster to compute again at each use than to store."""
 
 
 traits: dict[Primitive, Traits] = {}

@@ -16,7 +16,12 @@ from jaxops.define._taylor import compose_series
 
 
 def smooth(
-    name: str, formula: Formulas, *, derivative: Formulas, dtypes: Dtypes = "inexact"
+    name: str,
+    formula: Formulas,
+    *,
+    derivative: Formulas,
+    dtypes: Dtypes = "inexact",
+    cheap: bool = False,
 ) -> Operator:
     """Declare a function of one operand from a closed form for its derivative of every order.
 
@@ -30,6 +35,8 @@ def smooth(
             parameters as the formula. It too is never differentiated, and may be given
             per platform.
         dtypes: As for `elementwise`.
+        cheap: Whether each order is only a short polynomial in arrays that all orders share. The
+            differential operators then compute it wherever it is used, instead of storing it.
 
     >>> exp2x = smooth(
     ...     "exp2x",
@@ -42,18 +49,18 @@ def smooth(
     formulas = by_platform(name, "formula", formula)
     derivatives = by_platform(name, "derivative", derivative)
     _check_smooth(name, formulas["default"], derivatives["default"])
-    return _Smooth(name, formulas, derivatives, dtypes)
+    return _Smooth(name, formulas, derivatives, dtypes, cheap)
 
 
 class _Smooth(Elementwise):
     def __init__(
-        self, name: str, formulas: ByPlatform, derivatives: ByPlatform, dtypes: Dtypes
+        self, name: str, formulas: ByPlatform, derivatives: ByPlatform, dtypes: Dtypes, cheap: bool
     ) -> None:
         rules = self._jvp, None, dtypes, 1, self._taylor
         super().__init__(name, formulas, *rules)
         self._higher = Elementwise(f"{name}_derivative", derivatives, *rules)
         for primitive in (self.primitive, self._higher.primitive):
-            traits[primitive] = Traits(True, derivative=self._higher.primitive)
+            traits[primitive] = Traits(True, derivative=self._higher.primitive, cheap=cheap)
 
     def _jvp(self, dx: jax.Array, x: jax.Array, /, *, order: int = 0, **params: Any) -> jax.Array:
         return dx * self._higher(x, order=order + 1, **params)

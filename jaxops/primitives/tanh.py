@@ -63,4 +63,4 @@ def _value(x: jax.Array) -> jax.Array:
     return _complex_parts(x)[0] if jnp.iscomplexobj(x) else lax.tanh(x)
 
 
-_tanh = define.smooth("tanh", _value, derivative=_derivative)
+_tanh = define.smooth("tanh", _value, derivative=_derivative, cheap=True)

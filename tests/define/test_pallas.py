@@ -1,6 +1,9 @@
 """Elementwise operators inside Pallas kernels."""
 
 import importlib
+import importlib.util
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +60,19 @@ def test_tails_and_the_grad_mode_hold_in_a_kernel():
     np.testing.assert_allclose(interpreted(slope(jaxops.tanh))(x), np.cosh(10) ** -2, rtol=1e-6)
     assert not interpreted(slope(jaxops.no_grad()(jaxops.tanh)))(x).any()
     assert "custom_jvp_call" not in str(jax.make_jaxpr(jaxops.tanh)(x))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax.pallas"), reason="this JAX lacks the name")
+def test_a_kernel_is_recognised_when_only_jax_pallas_was_imported():
+    program = """
+import sys, jax, jax.pallas, jaxops
+def kernel(x, y):
+    y[...] = jaxops.tanh(x[...])
+x = jax.ShapeDtypeStruct((8, 128), "float32")
+assert "custom_jvp_call" in str(jax.make_jaxpr(jax.pallas.pallas_call(kernel, x))(x))
+assert "jax.experimental.pallas" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def gpu_kernel(compiler, kernel, result):

@@ -1,5 +1,6 @@
 """The public differential operators: exact results, composition, models and refusals."""
 
+import collections
 import functools
 
 import equinox as eqx
@@ -122,6 +123,28 @@ def test_pytrees_shapes_and_other_arguments():
     assert_trees_close(got, {"sum": 6 * a.sum() + 2, "rest": (2 * a, np.float32(0))}, 1e-6)
 
 
+def test_terms_by_name():
+    def f(z):
+        return z["x"] ** 3 * z["y"] + 10 * z["y"] + 100 * z["nu"]
+
+    terms = (), ("x",), ["x", "x"], ("nu",), {("x", "y"): 1, ("y", "x"): 2, (): -1}
+    got = quick_jit(partials(f, *terms))({"x": 2.0, "y": 3.0, "nu": 0.0})
+    assert got == (54, 36, 36, 100, 3 * 12 - 54)
+
+
+def test_deeper_coordinates_are_named_by_their_paths():
+    Point = collections.namedtuple("Point", "t space")
+
+    def f(z):
+        return z.t[0] * z.space["r"][1, 0] ** 2 + 5 * z.space[7]
+
+    point = Point(np.float32([3]), collections.OrderedDict({"r": np.eye(2, dtype="f"), 7: 1.0}))
+    r = "space", "r", -1, 0
+    terms = ("t", r, r), (("space", 7),), (0, 0, 0, 2, 0, 0)
+    assert quick_jit(partials(f, *terms))(point) == (2, 5, 6)
+    assert partials(lambda z: z["x"] ** 2, (2,))({"x": 1.0}) == (2,)
+
+
 def test_many_variables_in_several_leaves():
     x = [np.full(1500, 0.5, "f"), np.full((20, 25), 2, "f")]
     got = jax.jit(laplacian(lambda x: jnp.sum(x[0] ** 3) + jnp.sum(x[1] ** 2)))(x)
@@ -180,6 +203,20 @@ def test_sharded_points_give_the_same_training_step(mode, size):
     assert_trees_close(got, expected, 1e-5)
 
 
+def test_operators_of_rows_and_solvers_over_explicitly_sharded_points():
+    def f(x):
+        matrix = jnp.outer(x, x**2) + 3 * jnp.eye(3)
+        rows = jaxops.layer_norm(x, 3)[0] + jaxops.softmax(x)[1] + jaxops.norm(x)
+        return rows + jnp.linalg.slogdet(matrix)[1]
+
+    points = np.random.default_rng(2).uniform(size=(4, 3)).astype("f")
+    expected = quick_jit(jax.vmap(trace_of_hessian(f)))(points)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (AxisType.Explicit,))):
+        got = quick_jit(jax.vmap(laplacian(f)))(jax.device_put(points, PartitionSpec("d")))
+        assert jax.typeof(got).sharding.spec == PartitionSpec("d")
+    assert_trees_close(got, expected, 1e-5)
+
+
 def test_ambient_settings_change_no_result():
     x, w = POINT.astype("f"), WEIGHTS.astype("f")
     step = jax.value_and_grad(biharmonic(net), 1)
@@ -234,6 +271,7 @@ def test_a_flax_nnx_model(x64):
 
 
 X = np.ones(2, "f")
+Z = {"x": 1.0, "t": X}
 
 
 @pytest.mark.parametrize(
@@ -253,6 +291,14 @@ X = np.ones(2, "f")
         (lambda: partials(jnp.sum, (40, 0)), r"partials: a multi-index must be from 0 to 32"),
         (lambda: partials(jnp.sum, (1, 0, 0))(X), r"partials: .* \(1, 0, 0\) .* which has 2"),
         (lambda: partials(jnp.sum, {(1, 0): np.nan}), r"partials: the coefficient of \(1, 0\)"),
+        (lambda: partials(len, (1, 0, 0))(Z), r"partials: .* ambiguous.* by name.* 'x'"),
+        (lambda: partials(len, {(1, 0, 0): 2})([Z]), r"partials: .* ambiguous.* \(0, 'x'\)"),
+        (lambda: partials(len, {"x": 2}), r"partials: a term .* \('x', 'x'\).* got 'x'"),
+        (lambda: partials(len, ("x", 2)), r"partials: a term by name must repeat .* \('x', 2\)"),
+        (lambda: partials(len, ("y",))(Z), r"partials: x has no coordinate 'y'; it has .* 'x'"),
+        (lambda: partials(len, ("x",))(X), "partials: x has no coordinate 'x'"),
+        (lambda: partials(len, ("t",))(Z), r"partials: 't' must name one element.* \('t', 0\)"),
+        (lambda: partials(len, [("t", 2)])(Z), r"partials: \('t', 2\) must name one element"),
         (lambda: derivatives(jnp.sin, -1), "derivatives: order .* got -1"),
         (lambda: derivatives(jnp.sum, 1)(X), r"derivatives: f must be elementwise, .* shape \(\)"),
     ],

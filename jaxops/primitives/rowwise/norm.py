@@ -230,3 +230,4 @@ _norm = define.structured(
     infer=lambda x, *, p: jax.ShapeDtypeStruct(x.shape[1:], x.dtype),
     jvp=_norm_jvp,
 )
+norm_p = _norm.primitive  # For the differential operators, in which even powers cancel it.
