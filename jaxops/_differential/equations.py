@@ -1,11 +1,11 @@
 """The walk over a jaxpr, and its equations as ordinary functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxops._differential.series import Series, value_of
 
@@ -39,6 +39,14 @@ def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
     return live[::-1]
 
 
+def within(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation and all those in its bodies."""
+    yield equation
+    for jaxpr in jaxprs_in_params(equation.params):
+        for inner in jaxpr.eqns:
+            yield from within(inner)
+
+
 def is_inexact(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
 
@@ -50,17 +58,6 @@ def as_function(equation: JaxprEqn) -> ArraysFunction:
         return list(results) if primitive.multiple_results else [results]
 
     return function
-
-
-def push_forward(
-    function: Callable[..., Any], point: Sequence[Any], direction: Sequence[Any], has_only_vjp: bool
-) -> Any:
-    """The JVP's tangents. JAX refuses those of a ``custom_vjp``, whose rule is then transposed."""
-    if not has_only_vjp:
-        return jax.jvp(function, point, direction)[1]
-    results, pull_back = jax.vjp(function, *point)
-    # Any cotangent serves a linear rule. One that clips by the norm would be NaN at zero.
-    return jax.vjp(pull_back, jax.tree.map(jnp.ones_like, results))[1](tuple(direction))[0]
 
 
 def varying(operands: Sequence[Any]) -> list[int]:

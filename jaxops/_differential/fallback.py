@@ -1,14 +1,14 @@
 """Series through any function that JAX can differentiate, at a cost exponential in the order."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import JaxprEqn, primitives
 from jax.flatten_util import ravel_pytree
 
 from jaxops._differential.algebra import Algebra, Block, Monomial
@@ -17,10 +17,11 @@ from jaxops._differential.equations import (
     as_function,
     is_inexact,
     of_operands,
-    push_forward,
     varying,
+    within,
 )
-from jaxops._differential.series import Channels, Series, derived, order_of, total, value_of, zeros
+from jaxops._differential.push_forward import paired, push_forward
+from jaxops._differential.series import Channels, Series, derived, order_of, value_of, zeros
 
 # mixed(function, inputs) differentiates a function of arrays once in each of n parameters on which
 # those depend. It gets the 2ⁿ derivatives of the arrays by each subset of the parameters.
@@ -63,20 +64,13 @@ def is_adjoint_solver(equation: JaxprEqn, operands: Sequence[Any]) -> bool:
     rules = []
     point = [value_of(operands[i]) for i in varying(operands)]
     jax.eval_shape(lambda: rules.append(pulled_back(*point)))
-    return any(_is_solver(inner) for outer in rules[0].eqns for inner in _within(outer))
+    return any(_is_solver(inner) for outer in rules[0].eqns for inner in within(outer))
 
 
 def _is_solver(equation: JaxprEqn) -> bool:
     loops = primitives.while_p, primitives.scan_p
     is_custom = equation.primitive is primitives.custom_vjp_call_p
-    return is_custom and any(inner.primitive in loops for inner in _within(equation))
-
-
-def _within(equation: JaxprEqn) -> Iterator[JaxprEqn]:
-    yield equation
-    for jaxpr in jaxprs_in_params(equation.params):
-        for inner in jaxpr.eqns:
-            yield from _within(inner)
+    return is_custom and any(inner.primitive in loops for inner in within(equation))
 
 
 def _floats(arrays: Sequence[Any]) -> list[Any]:
@@ -89,18 +83,13 @@ def _mixed_in_reverse(function: ArraysFunction, inputs: Inputs) -> list[jax.Arra
 
     def mixed(weights: Any, *inputs: Sequence[jax.Array]) -> jax.Array:
         if not (half := len(inputs) // 2):
-            return _paired(weights, parts(*inputs[0]))
-        return _paired(jax.grad(lambda xs: mixed(weights, *xs))(inputs[:half]), inputs[half:])
+            return paired(weights, parts(*inputs[0]))
+        return paired(jax.grad(lambda xs: mixed(weights, *xs))(inputs[:half]), inputs[half:])
 
     flat, unravel = ravel_pytree(parts(*inputs[0]))
     elements = jax.vmap(lambda row: mixed(unravel(row), *inputs))(jnp.diag(jnp.ones_like(flat)))
     results = unravel(elements.astype(flat.dtype))
     return [lax.complex(*y) if isinstance(y, tuple) else y for y in results]
-
-
-def _paired(cotangents: Any, tangents: Any) -> jax.Array:
-    pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(tangents), strict=True)
-    return total([jnp.sum(a * b).real for a, b in pairs])
 
 
 def _by_monomials(

@@ -16,11 +16,11 @@ from jaxops._differential.equations import (
     as_function,
     is_inexact,
     of_operands,
-    push_forward,
     varying,
     walk,
 )
 from jaxops._differential.fallback import by_nested_grad, by_nested_jvp, is_adjoint_solver
+from jaxops._differential.push_forward import is_no_derivative, push_forward
 from jaxops._differential.roots import with_roots_cancelled
 from jaxops._differential.series import (
     Series,
@@ -31,7 +31,9 @@ from jaxops._differential.series import (
     scaled,
     truncated,
     value_of,
+    zeros,
 )
+from jaxops._static import is_traced
 
 
 def evaluate(algebra: Algebra, program: Any, operands: Sequence[Any]) -> list[Any]:
@@ -110,7 +112,16 @@ def by_own_rule(
     ]
     rule = jax.make_jaxpr(tangents)(point, point)
     changes = evaluate(algebra, rule, [*(truncated(x, order - 1) for x in moving), *rates])
+    refused = is_no_derivative(floats, point) if has_only_vjp else None
+    if refused is not None and not is_traced(refused) and refused:
+        raise ValueError(
+            "cannot differentiate f: the backward rule of a custom_vjp in it is not linear even in "
+            "a small cotangent, so it states no derivative; use a custom_jvp, or leave it out of f"
+        )
     for i, change in zip(floating, changes, strict=True):
         channels = {b: scaled(1 / b.degree, y) for b, y in channels_of(change).items()}
+        if refused is not None:
+            blocks = {b: channels.get(b, zeros(values[i], b)) for b in algebra.blocks(order)}
+            channels = {b: jnp.where(refused, jnp.nan, y) for b, y in blocks.items()}
         values[i] = derived(values[i], channels, operands)
     return values

@@ -1,10 +1,12 @@
 """The public differential operators."""
 
+import contextlib
 import functools
 import itertools
+import operator
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ import numpy as np
 from jaxops._differential.algebra import VALUE, Algebra, Block, FrozenPolynomial, algebra_for
 from jaxops._differential.equations import is_inexact
 from jaxops._differential.interpreter import evaluate_written
+from jaxops._differential.mixing import is_plainly_elementwise, mixes, speeds_for
 from jaxops._differential.polynomials import (
     checked_index,
     checked_term,
@@ -22,7 +25,7 @@ from jaxops._differential.polynomials import (
 )
 from jaxops._differential.series import Series, channels_of, scaled, total, value_of, zeros
 from jaxops._operands import check_array
-from jaxops._static import is_integer
+from jaxops._static import is_integer, is_traced
 
 Term = Sequence[int] | Sequence[str | tuple[Any, ...]] | Mapping[Any, float]
 # From x to the polynomials of the operators.
@@ -84,6 +87,7 @@ def derivatives(f: Callable[..., Any], order: int) -> Callable[..., tuple[Any, .
     """The function that gives f, f′, …, f⁽ⁿ⁾ of an elementwise ``f``, at every element of x.
 
     x is the first argument, of any shape. The orders share their work, such as an exponential.
+    An ``f`` that mixes the elements raises ``ValueError``, or gives NaN where values are traced.
 
     >>> import jaxops
     >>> [float(y) for y in derivatives(jaxops.tanh, 3)(0.0)]
@@ -96,19 +100,32 @@ def derivatives(f: Callable[..., Any], order: int) -> Callable[..., tuple[Any, .
     def function(x: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         x = _checked_point("derivatives", x)
         algebra = algebra_for(polynomials)
-        seeds = dict.fromkeys(algebra.blocks(1), jnp.ones_like(x))
+        traced = _traced("derivatives", lambda x: f(x, *args, **kwargs), [x])
+        for y in jax.tree.leaves(traced.shapes):
+            if y.shape != x.shape:
+                raise ValueError(
+                    f"derivatives: f must be elementwise, but gives shape {y.shape} "
+                    f"for x of shape {x.shape}"
+                )
 
-        def elementwise(x: jax.Array) -> Any:
-            result = f(x, *args, **kwargs)
-            for y in jax.tree.leaves(result):
-                if jnp.shape(y) != x.shape:
-                    raise ValueError(
-                        f"derivatives: f must be elementwise, but gives shape {jnp.shape(y)} "
-                        f"for x of shape {x.shape}"
-                    )
-            return result
+        def along(speeds: jax.Array) -> tuple[Any, ...]:
+            seeds = dict.fromkeys(algebra.blocks(1), speeds)
+            return _one_pass(traced, algebra, polynomials, [x], [seeds])
 
-        return _one_pass("derivatives", elementwise, algebra, polynomials, [x], [seeds])
+        with _standard_promotion():
+            ones = zeros(x) + 1
+            if order == 0 or x.size in (0, 1) or is_plainly_elementwise(traced.jaxpr):
+                return along(ones)
+            speeds = ones * speeds_for(x)
+            both = jax.vmap(along)(jnp.stack([ones, speeds]))
+            together, apart = (jax.tree.map(operator.itemgetter(i), both) for i in range(2))
+            refused = mixes(speeds, together, apart)
+            if not is_traced(refused) and refused:
+                raise ValueError(
+                    "derivatives: f must be elementwise, but an element of its result depends on "
+                    "other elements of x; use partials, or jax.vmap over a function of one element"
+                )
+            return jax.tree.map(lambda y: y * jnp.where(refused, jnp.nan, 1.0), together)
 
     return _like(f, function)
 
@@ -141,34 +158,47 @@ def _operator(
             arguments[argnum] = jax.tree.unflatten(tree, leaves)
             return f(*arguments, **kwargs)
 
-        return _one_pass(name, of_leaves, algebra, polynomials, leaves, _seeds(algebra, leaves))
+        traced = _traced(name, of_leaves, leaves)
+        with _standard_promotion():
+            return _one_pass(traced, algebra, polynomials, leaves, _seeds(algebra, leaves))
 
     return function
 
 
+class _Traced(NamedTuple):
+    jaxpr: Any
+    shapes: Any
+
+
+def _traced(name: str, f: Callable[..., Any], point: Sequence[jax.Array]) -> _Traced:
+    jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*point)
+    for shape in jax.tree.leaves(shapes):
+        if not is_inexact(shape):
+            raise TypeError(f"{name}: f must return floating arrays, got dtype {shape.dtype}")
+    return _Traced(jaxpr, shapes)
+
+
+@contextlib.contextmanager
+def _standard_promotion() -> Iterator[None]:
+    """The caller's strictness is meant for f, and not for the rules."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def _one_pass(
-    name: str,
-    f: Callable[..., Any],
+    f: _Traced,
     algebra: Algebra,
     polynomials: Sequence[FrozenPolynomial],
     point: Sequence[jax.Array],
     seeds: Sequence[dict[Block, jax.Array]],
 ) -> tuple[Any, ...]:
-    jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*point)
-    for shape in jax.tree.leaves(shapes):
-        if not is_inexact(shape):
-            raise TypeError(f"{name}: f must return floating arrays, got dtype {shape.dtype}")
     # vmap leaves NumPy's points as they are, which JAX cannot stage as a custom_jvp's operands.
     inputs = [
         Series(jnp.copy(x), seed, algebra.order) if seed else x
         for x, seed in zip(point, seeds, strict=True)
     ]
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        outputs = evaluate_written(algebra, jaxpr, inputs)
-        return tuple(
-            jax.tree.unflatten(jax.tree.structure(shapes), [_read(algebra, p, y) for y in outputs])
-            for p in polynomials
-        )
+    outputs, tree = evaluate_written(algebra, f.jaxpr, inputs), jax.tree.structure(f.shapes)
+    return tuple(tree.unflatten([_read(algebra, p, y) for y in outputs]) for p in polynomials)
 
 
 def _seeds(algebra: Algebra, leaves: Sequence[jax.Array]) -> list[dict[Block, jax.Array]]:

@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from jaxops._differential.equations import as_function, is_inexact, varying, walk
-from jaxops._differential.series import value_of
+from jaxops._differential.series import value_of, zeros
 from jaxops.primitives.rowwise.norm import norm_p
 
 # These act on a multiple of roots through its coefficient alone, which is their first operand.
@@ -161,7 +161,7 @@ class _Rewriter:
         return np.asarray(x).item() if _is_literal(x) else self._numbers.get(id(x))
 
     def _root(self, equation: JaxprEqn, operands: Sequence[Any], y: jax.Array) -> _Multiple | None:
-        x, one = operands[0], jnp.ones_like(y)
+        x, one = operands[0], zeros(y) + 1
         if equation.primitive is lax.abs_p:
             return _Multiple(one, (_Root(y, x.real**2 + x.imag**2, 2),))
         if equation.primitive is not norm_p:
@@ -193,7 +193,7 @@ class _Rewriter:
             for i, like in enumerate(arrays):
                 if not is_inexact(jax.typeof(like)):
                     continue
-                ones = jnp.ones_like(like, dtype)
+                ones = (zeros(like) + 1).astype(dtype)
                 is_ready = i in parts and (parts[i].shape, parts[i].dtype) == (ones.shape, dtype)
                 arrays[i] = parts[i] if is_ready else parts.get(i, 1) * ones
             return self._once(_bind, equation, arrays)

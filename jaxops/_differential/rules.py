@@ -21,6 +21,7 @@ from jaxops._differential.series import (
     over_rows,
     product,
     value_of,
+    zeros,
 )
 from jaxops.define._registry import traits
 
@@ -67,13 +68,17 @@ def linear(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     channels = {}
     for block in sorted({block for x in operands for block in channels_of(x)}):
         present = [i for i, x in enumerate(operands) if block in channels_of(x)]
-        restricted = of_operands(function, values, present)
+        # The zeros that JAX's rule would stack cannot join points that are explicitly sharded.
+        is_stack = equation.primitive is lax.stack_p
+        restricted = of_operands(
+            function, list(map(zeros, values)) if is_stack else values, present
+        )
 
         def jvp(*tangents: Any, f: Any = restricted, present: Any = present) -> list[Any]:
             results = jax.jvp(f, tuple(values[i] for i in present), tangents)[1]
             return [y if is_inexact(y) else None for y in results]
 
-        apply = restricted if is_own_jvp and present == floating else jvp
+        apply = restricted if is_stack or (is_own_jvp and present == floating) else jvp
         channels[block] = over_rows(block, apply)(*(operands[i].channels[block] for i in present))
     vanishes = is_own_jvp and all(_vanishes(operands[i]) for i in floating)
     results = [None] * len(equation.outvars) if vanishes else function(*values)

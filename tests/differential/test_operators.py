@@ -101,6 +101,27 @@ def test_the_tails_of_softmax_and_its_relatives(f, exact):
         np.testing.assert_allclose(got, [float(mpmath.diff(exact, 20, n)) for n in (2, 4)], 1e-5)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [jaxops.softmax, lambda x: x - x.mean(), lambda x: x * x[::-1], lambda x: jnp.roll(x, 8) ** 2],
+)
+def test_derivatives_refuses_a_function_that_mixes_elements(f):
+    assert np.isnan(quick_jit(derivatives(f, 2))(np.zeros(16, "f"))).all()
+
+
+def test_derivatives_accepts_any_function_that_keeps_them_apart():
+    def f(x):
+        noise = jnp.sin(x) ** 2 + jnp.cos(x) ** 2
+        return jnp.exp(x[..., None] * WEIGHTS[0]) @ WEIGHTS[1], noise
+
+    x = np.linspace(-1, 1, 21, dtype="f").reshape(3, 7)
+    got = [y for y, _ in quick_jit(derivatives(f, 3))(x)]
+    expected = [
+        np.exp(x[..., None] * WEIGHTS[0]) @ (WEIGHTS[0] ** n * WEIGHTS[1]) for n in range(4)
+    ]
+    np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
+
+
 def test_derivatives_of_tanh_share_one_exponential():
     names = [e.primitive.name for e in jax.make_jaxpr(derivatives(jaxops.tanh, 8))(0.5).eqns]
     text = jax.jit(derivatives(jaxops.tanh, 8)).lower(0.5).compile().as_text()
@@ -207,7 +228,8 @@ def test_operators_of_rows_and_solvers_over_explicitly_sharded_points():
     def f(x):
         matrix = jnp.outer(x, x**2) + 3 * jnp.eye(3)
         rows = jaxops.layer_norm(x, 3)[0] + jaxops.softmax(x)[1] + jaxops.norm(x)
-        return rows + jnp.linalg.slogdet(matrix)[1]
+        lengths = jnp.stack([jaxops.norm(x), jax.lax.stop_gradient(x[0])])
+        return rows + jnp.linalg.slogdet(matrix)[1] + jnp.sum(lengths**2)
 
     points = np.random.default_rng(2).uniform(size=(4, 3)).astype("f")
     expected = quick_jit(jax.vmap(trace_of_hessian(f)))(points)
@@ -299,6 +321,7 @@ Z = {"x": 1.0, "t": X}
         (lambda: partials(len, ("x",))(X), "partials: x has no coordinate 'x'"),
         (lambda: partials(len, ("t",))(Z), r"partials: 't' must name one element.* \('t', 0\)"),
         (lambda: partials(len, [("t", 2)])(Z), r"partials: \('t', 2\) must name one element"),
+        (lambda: derivatives(jnp.flip, 1)(X), "derivatives: f must be elementwise, .* other"),
         (lambda: derivatives(jnp.sin, -1), "derivatives: order .* got -1"),
         (lambda: derivatives(jnp.sum, 1)(X), r"derivatives: f must be elementwise, .* shape \(\)"),
     ],

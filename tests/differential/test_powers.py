@@ -124,4 +124,4 @@ def test_roots_that_do_not_cancel_or_only_in_part(x64):
         mixed = jnp.stack([a, c]) ** 2 + filled**2 + a ** np.array([3, -2])
         return (a * b) ** 3 * b + c**2 * c**3 * a + b * b[::-1] + mixed
 
-    assert_agrees(f, [(0, 0), (1, 1)])
+    assert_agrees(f, [(0, 0), (1, 0)])

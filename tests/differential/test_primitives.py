@@ -232,12 +232,37 @@ def test_numpy_points_that_a_jitted_loss_closes_over():
     np.testing.assert_allclose(quick_jit(jax.grad(loss))(2.0), -np.sin(W).sum(), rtol=1e-12)
 
 
-def test_a_backward_rule_that_clips_by_the_norm():
-    clipped = jax.custom_vjp(lambda u: u)
-    clipped.defvjp(
-        lambda u: (u, None), lambda _, ct: (ct * jnp.minimum(1, 10 / jnp.linalg.norm(ct)),)
-    )
-    assert jaxops.laplacian(lambda x: jnp.sum(clipped(x) ** 3))(jnp.ones(2)) == 12
+def cubes_through(backward):
+    identity = jax.custom_vjp(lambda u: u)
+    identity.defvjp(lambda u: (u, None), lambda _, ct: (backward(ct),))
+    return jaxops.laplacian(lambda x: jnp.sum(identity(x) ** 3))
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda ct: ct * jnp.minimum(1, 0.5 / jnp.linalg.norm(ct)),
+        lambda ct: jnp.clip(ct, -1, 1),
+        lambda ct: jnp.clip(ct, -0.01, 0.01),
+    ],
+)
+def test_a_backward_rule_that_clips_gives_the_true_derivative(clip):
+    assert quick_jit(cubes_through(clip))(np.ones(2)) == 12
+
+
+@pytest.mark.parametrize("rule", [jnp.sign, jnp.round, lambda ct: ct / jnp.linalg.norm(ct)])
+def test_a_backward_rule_that_is_no_derivative_is_refused(rule):
+    assert np.isnan(quick_jit(cubes_through(rule))(np.ones(2)))
+    if rule is jnp.sign:
+        with pytest.raises(ValueError, match="custom_vjp in it is not linear"):
+            cubes_through(rule)(np.ones(2))
+
+
+def test_an_opaque_linear_rule_that_cancels_on_constants_is_accepted():
+    centred = jax.custom_vjp(lambda u: u - jnp.sum(u * 0.1) / 0.3)
+    centred.defvjp(lambda u: (centred(u), None), lambda _, ct: (centred(ct),))
+    got = quick_jit(jaxops.laplacian(lambda x: jnp.sum(centred(x) ** 2)))(np.arange(3.0))
+    assert got == pytest.approx(4)
 
 
 def test_mutable_arrays():
