@@ -9,9 +9,8 @@ from decimal import Decimal
 import jax
 import pytest
 
-from jaxops.deepmd._files.containers import write_model
 from tests.checkout import ROOT
-from tests.deepmd.model_by_hand import random_model
+from tests.deepmd.model_by_hand import random_model, write_model
 
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```output\n(.*?)^```)?", re.S | re.M)
 NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]?\d+)?)")

@@ -10,7 +10,6 @@ import jax
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from jaxops.deepmd._models.network import _draw
 from tests.compiling import quick_compilation
 from tests.deepmd.training_runs import finished_job, write_job
 
@@ -23,7 +22,6 @@ def _shared_compilations():
     }
     before = {name: jax.config.values[name] for name in settings}
     _configure(settings)
-    _draw.clear_cache()  # Collection compiles it in full, which changes the weights' last bits.
     with quick_compilation():
         yield
     _configure(before)

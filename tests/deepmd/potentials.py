@@ -3,15 +3,33 @@
 import json
 
 import h5py
+import jax
 import numpy as np
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._files.containers import write_model
+from tests.deepmd.model_by_hand import write_model
+from tests.deepmd.training_runs import command
 
 
 def load(model, folder):
     write_model(model, folder / "model.dp")
     return DeepPot(folder / "model.dp", exact=True)
+
+
+def rewritten(source, target):
+    """The model as jaxops writes it."""
+    assert command(target.parent, "compress", "-i", source, "-o", target) == 0
+    return target
+
+
+def stored_tree(path):
+    """A .dp file's tree, with each array in place of its name."""
+    with h5py.File(path) as file:
+
+        def load(entry):
+            return file[entry][()] if str(entry).startswith("/variable_") else entry
+
+        return jax.tree.map(load, json.loads(file.attrs["json"]))
 
 
 def edit(path, where, value):

@@ -11,14 +11,19 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.calculators.calculator import PropertyNotImplementedError
+from jaxops.deepmd._engine.neighbor_list import NeighborSearch
 
 from jaxops.deepmd import InputError
-from jaxops.deepmd._engine.neighbor_list import NeighborSearch
-from jaxops.deepmd._files.containers import write_model
 from jaxops.deepmd.calculator import DP
 from tests.checkout import ROOT
 from tests.compiling import compilations, full_compilation
-from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
+from tests.deepmd.model_by_hand import (
+    atom_energies_by_hand,
+    by_hand,
+    random_frame,
+    random_model,
+    write_model,
+)
 from tests.deepmd.potentials import assert_close
 
 COORD, BOX, ATYPE = random_frame()

@@ -9,12 +9,9 @@ which the formats store differently. Those named after a job in `models.jobs` ar
 import json
 from pathlib import Path
 
-import h5py
-import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._files.checkpoint import read_checkpoint
 from tests.deepmd.models import jobs
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import command, train, weights, write_job
@@ -22,6 +19,11 @@ from tests.deepmd.training_runs import command, train, weights, write_job
 STORED = Path(__file__).with_name("stored")
 PLAIN = sorted(STORED.glob("format-*[0-9]"))
 PINNED = sorted(STORED.glob("format-*-atom-ener"))
+
+
+def model_of(folder):
+    """Format 4 changed only checkpoints, and its jobs end as those of format 3 did."""
+    return STORED / folder.name.replace("4", "3") / "model.dp"
 
 
 def assert_as_expected(model, folder):
@@ -34,14 +36,11 @@ def assert_as_expected(model, folder):
 
 
 @pytest.mark.parametrize("folder", PLAIN, ids=lambda path: path.name)
-def test_the_checkpoint_resumes_to_the_stored_model(folder, tmp_path):
-    checkpoint = read_checkpoint(folder / "model.ckpt")
-    with h5py.File(folder / "model.ckpt") as file:
-        stored = file["second_moment/fitting/1/0/w"][()]
-    np.testing.assert_array_equal(checkpoint.second_moment["fitting"][1][0]["w"], stored)
-    assert checkpoint.step == 8
+def test_the_checkpoint_resumes_to_the_stored_model(folder, tmp_path, capsys):
     assert train(write_job(tmp_path), "--restart", folder / "model.ckpt") == 0
-    assert_close(weights(tmp_path / "model.dp"), weights(folder / "model.dp"), 1e-6)
+    messages = capsys.readouterr().err
+    assert "from step 8" in messages and "differ" not in messages
+    assert_close(weights(tmp_path / "model.dp"), weights(model_of(folder)), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -66,8 +65,9 @@ def test_a_checkpoint_keeps_the_energies_that_it_was_trained_to_give(folder, tmp
         assert_as_expected(tmp_path / name, folder)
 
 
+@pytest.mark.parametrize("version", [3, 4])
 @pytest.mark.parametrize("name", jobs.JOBS)
-def test_a_checkpoint_of_dpa1_resumes_to_the_stored_model(name, tmp_path):
-    folder = STORED / f"format-3-{name}"
+def test_a_checkpoint_of_dpa1_resumes_to_the_stored_model(name, version, tmp_path):
+    folder = STORED / f"format-{version}-{name}"
     assert train(jobs.write_job(tmp_path, name), "--restart", folder / "model.ckpt") == 0
-    assert_close(weights(tmp_path / "model.dp"), weights(folder / "model.dp"), 1e-6)
+    assert_close(weights(tmp_path / "model.dp"), weights(model_of(folder)), 1e-6)

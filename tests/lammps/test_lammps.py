@@ -17,9 +17,8 @@ from ase.neighborlist import neighbor_list
 
 from jaxops._launcher import main
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._files.containers import write_model
 from tests.checkout import ROOT
-from tests.deepmd.model_by_hand import random_frame, random_model
+from tests.deepmd.model_by_hand import random_frame, random_model, write_model
 from tests.deepmd.potentials import assert_close
 from tests.lammps.jobs import (
     BAR,

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops.deepmd._cli import log, show_results
 from jaxops.deepmd._cli.arguments import DEFAULT_MODEL
-from jaxops.deepmd._config import ModelInput, data_values
+from jaxops.deepmd._config import KEYED_LABELS, read_label_keys
 from jaxops.deepmd._data import Frames, System, find_systems, system_groups
 from jaxops.deepmd._data.folders import split_location
 from jaxops.deepmd._data.stored_arrays import reading
@@ -31,7 +31,6 @@ from jaxops.deepmd._lammps import pair_lines, python_lines, stored
 from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._models.pairs import auto_sel
-from jaxops.deepmd._parsing.values import Expected
 from jaxops.deepmd._runtime import outputs
 from jaxops.deepmd._training.bias import describe_change, fit_bias, with_bias
 
@@ -53,11 +52,11 @@ def open_systems(options: Namespace, a: Architecture, labels: Iterable[str]) -> 
     for label, _, key in (assignment.partition("=") for assignment in options.label_keys):
         section[label].append(key)
     try:
-        keys = data_values.label_keys(section)
-    except Expected:
+        keys = read_label_keys(section)
+    except ValueError:
         raise InputError(
             f"--label-keys is {' '.join(options.label_keys)}, but each entry must be LABEL=KEY, "
-            f"where LABEL is one of {', '.join(data_values.KEYED_LABELS)}"
+            f"where LABEL is one of {', '.join(KEYED_LABELS)}"
         ) from None
     labels = {*labels, *parameter_names(a.fitting)}
     return find_systems(locations, a.type_map, ntypes=a.ntypes, labels=labels, label_keys=keys)
@@ -181,10 +180,10 @@ def _fitted_bias(model: Model, options: Namespace) -> Model:
             yield from system.chunks(options.numb_batch or None)
 
     if options.mode == "set":
-        least_std = model.model_def_script.get("data_stat_protect", ModelInput.data_stat_protect)
+        least_std = model.architecture.data_stat_protect
         measured = parameter_statistics(model.architecture.fitting, frames(), least_std)
         model = replace(model, statistics=model.statistics | measured)
-    rcond = model.model_def_script.get("fitting_net", {}).get("rcond")
+    rcond = model.architecture.fitting.rcond
     fit = fit_bias(model, frames(), options.mode, rcond, exact=options.exact)
     if not len(fit.counts):
         raise InputError(f"{systems[0].name} has no energies to fit the bias to")

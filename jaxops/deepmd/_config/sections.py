@@ -1,10 +1,40 @@
-"""The sections of a training input, checked, with aliases resolved and defaults filled in."""
+"""Every key of deepmd-kit's inputs outside ``model``, and what becomes of it here."""
 
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, NamedTuple, Self
 
-from jaxops.deepmd._config.model_section import ModelInput
+from pydantic import Field, PlainValidator
+
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models.model import Architecture, BatchCount
+from jaxops.deepmd._models.schema import (
+    REQUIRED,
+    Count,
+    Index,
+    NotNegative,
+    Positive,
+    Real,
+    Section,
+    Seed,
+    Text,
+    as_number,
+    choice,
+    key,
+    must_be,
+    number,
+    one_of,
+    squeezed,
+)
+
+MAX_MIXED_FRAMES = 10_000
+KEYED_LABELS = ("energy", "force", "virial", "stress", "atom_energy", "atom_pref")
+KEYED_LABELS += ("fparam", "aparam")
+
+_Fraction = Annotated[float, number("a number from 0 to 1", ge=0, le=1)]
+_BelowOne = Annotated[float, number("a number from 0 to below 1", ge=0, lt=1)]
 
 
 class Term(NamedTuple):
@@ -23,37 +53,65 @@ TERMS = {
 }
 
 
-@dataclass(frozen=True)
-class LearningRateInput:
-    """``learning_rate``. A ``stop_lr_ratio`` is already turned into ``stop_lr``."""
+@dataclass(frozen=True, kw_only=True)
+class LearningRateInput(Section):
+    path = "learning_rate"
+    names = ("exp",)
+    without_effect = ("scale_by_worker",)  # More devices share the same batch.
 
-    start_lr: float = 1e-3
-    stop_lr: float = 5e-8
-    decay_steps: int = 5000
-    decay_rate: float | None = None
-    smooth: bool = False
-    warmup_steps: int = 0
-    warmup_start_factor: float = 0.0
-    warmup_ratio: float | None = None  # Becomes `warmup_steps` once the steps are known.
+    start_lr: Positive = key(1e-3, "", shown="required")
+    stop_lr: NotNegative = key(5e-8, "The rate at the last step", shown="5e-8")
+    stop_lr_ratio: _Fraction | None = key(None, "The same as a fraction of `start_lr`")
+    decay_steps: Count = key(5000, "Steps between decays; fewer if the run would end first")
+    decay_rate: Annotated[float, number("above 0 and at most 1", gt=0, le=1)] | None = key(
+        None, "The factor of each decay. `stop_lr` is then only a floor"
+    )
+    smooth: bool = key(False, "Decay at every step")
+    warmup_steps: Index = key(0, "A linear rise before the decay")
+    warmup_ratio: _BelowOne | None = key(None, "The same as a fraction of all steps")
+    warmup_start_factor: _Fraction = key(0.0, "Where it starts, as a fraction of `start_lr`")
     decay_rate_sets_stop_lr: bool = False  # As it does in an input with ``training.systems``.
 
+    def faults(self, given: set[str]) -> Iterator[str]:
+        if "start_lr" not in given:
+            yield "start_lr is missing, but it is required"
+        for name, ratio in (("stop_lr", "stop_lr_ratio"), ("warmup_steps", "warmup_ratio")):
+            if {name, ratio} <= given and getattr(self, name):
+                yield f"{name} and {ratio} are both given; keep one"
 
-@dataclass(frozen=True)
-class LossInput:
-    """``loss``."""
+    def finished(self) -> Self:
+        if self.stop_lr_ratio is None:
+            return self
+        return replace(self, stop_lr=self.start_lr * self.stop_lr_ratio, stop_lr_ratio=None)
 
-    start_pref_e: float = 0.02
-    limit_pref_e: float = 1.0
-    start_pref_f: float = 1000.0
-    limit_pref_f: float = 1.0
-    start_pref_v: float = 0.0
-    limit_pref_v: float = 0.0
-    start_pref_ae: float = 0.0
-    limit_pref_ae: float = 0.0
-    start_pref_pf: float = 0.0
-    limit_pref_pf: float = 0.0
-    relative_f: float | None = None
-    use_default_pf: bool = False
+
+@dataclass(frozen=True, kw_only=True)
+class LossInput(Section):
+    path = "loss"
+    names = ("ener",)
+    without_effect = ("huber_delta",)
+    unsupported = {
+        **{f"{end}_pref_{term}": 0 for term in ("gf", "h") for end in ("start", "limit")},
+        **dict.fromkeys(("enable_atom_ener_coeff", "use_huber", "f_use_norm"), False),
+        **{"intensive_ener_virial": False, "numb_generalized_coord": 0, "loss_func": "mse"},
+    }
+
+    start_pref_e: NotNegative = key(0.02, "The weight of the energy at `start_lr`")
+    limit_pref_e: NotNegative = key(1.0, "Its limit as the rate tends to 0")
+    start_pref_f: NotNegative = key(1000.0, "Forces")
+    limit_pref_f: NotNegative = key(1.0, "")
+    start_pref_v: NotNegative = key(0.0, "Virial")
+    limit_pref_v: NotNegative = key(0.0, "")
+    start_pref_ae: NotNegative = key(0.0, "Atomic energies")
+    limit_pref_ae: NotNegative = key(0.0, "")
+    start_pref_pf: NotNegative = key(0.0, "Forces, with each atom weighted by its `atom_pref`")
+    limit_pref_pf: NotNegative = key(0.0, "")
+    relative_f: Positive | None = key(None, "Divide a force's error by its size plus this")
+    use_default_pf: bool = key(False, "Weigh every atom 1 where `atom_pref` is missing")
+
+    def faults(self, given: set[str]) -> Iterator[str]:
+        if not self.terms:
+            yield "start_pref_e and all other prefactors are 0, so there is nothing to train on"
 
     def prefactors(self, term: str) -> tuple[float, float]:
         """The weight of one of `TERMS` at the start and in the limit."""
@@ -75,12 +133,14 @@ class LossInput:
         return frozenset(label for term in self.terms for label in TERMS[term].labels)
 
 
-@dataclass(frozen=True)
-class OptimizerInput:
-    """``optimizer``."""
+@dataclass(frozen=True, kw_only=True)
+class OptimizerInput(Section):
+    path = "optimizer"
+    names = ("Adam",)
+    unsupported = {"weight_decay": 0}
 
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.999
+    adam_beta1: _BelowOne = key(0.9, "")
+    adam_beta2: _BelowOne = key(0.999, "")
     gradient_max_norm: float | None = None  # From ``training``.
 
 
@@ -105,53 +165,166 @@ class ProbabilityBlock:
 LabelKeys = tuple[tuple[str, tuple[str, ...]], ...]
 
 
-@dataclass(frozen=True)
-class DataInput:
-    """``training.training_data`` or ``training.validation_data``."""
-
-    systems: tuple[str, ...]
-    batch_size: int | tuple[int, ...] | BatchRule = field(default_factory=BatchRule)
-    auto_prob: str | tuple[ProbabilityBlock, ...] = "prob_sys_size"  # Or "prob_uniform".
-    sys_probs: tuple[float, ...] | None = None
-    numb_btch: int = 1
-    set_prefix: str = "set"
-    label_keys: LabelKeys = ()
+def _batch_rule(value: Any) -> BatchRule:
+    match = re.fullmatch(r"auto|(auto|max|filter|mixed):0*([1-9]\d{0,8})", squeezed(value))
+    if not match or (match[1] == "mixed" and int(match[2]) > MAX_MIXED_FRAMES):
+        raise ValueError
+    return BatchRule(match[1], int(match[2])) if match[1] else BatchRule()
 
 
-@dataclass(frozen=True)
-class RunInput:
-    """``training``, without its data sections."""
-
-    numb_steps: int = 0
-    numb_epoch: float | None = None  # Becomes `numb_steps` once the data is known.
-    seed: int | None = None
-    disp_file: str = "lcurve.out"
-    disp_freq: int = 1000
-    save_freq: int = 1000
-    save_ckpt: str = "model.ckpt"
-    max_ckpt_keep: int = 5
-    disp_training: bool = True
-    time_training: bool = True
-    stat_file: str | None = None
-    stat_file_mode: str = "update"  # Or "read".
+_BatchSize = Annotated[
+    Count
+    | Annotated[tuple[Count, ...], Field(min_length=1)]
+    | Annotated[BatchRule, PlainValidator(_batch_rule)],
+    must_be(
+        'a whole number, a list of them, "auto", "auto:n", "max:n" or "filter:n" with n above 0, '
+        f'or "mixed:n" with n at most {MAX_MIXED_FRAMES}; nothing else is supported'
+    ),
+]
 
 
-@dataclass(frozen=True)
-class TrainingInput:
+def _auto_prob(value: Any) -> str | tuple[ProbabilityBlock, ...]:
+    """The name of a rule for system probabilities, or the blocks of "prob_sys_size;a:b:w;..."."""
+    style, *parts = squeezed(value).rstrip(";").split(";")
+    if not parts:
+        return one_of(style, "prob_sys_size", "prob_uniform")
+    matches = [re.fullmatch(r"(\d{1,9}):(\d{1,9}):(.+)", part) for part in parts]
+    blocks = [ProbabilityBlock(int(m[1]), int(m[2]), as_number(m[3])) for m in matches if m]
+    blocks.sort(key=lambda block: block.start)
+    stops = [0, *(block.stop for block in blocks)]
+    if (
+        style != "prob_sys_size"
+        or len(blocks) < len(parts)
+        or not all(stop <= b.start < b.stop for stop, b in zip(stops, blocks, strict=False))
+        or not all(0 <= block.weight < math.inf for block in blocks)
+        or not any(block.weight for block in blocks)
+    ):
+        raise ValueError(
+            '"prob_sys_size;start:stop:weight;..." with start < stop, ranges that do not overlap, '
+            "no negative weight and at least one above 0"
+        )
+    return tuple(blocks)
+
+
+def read_label_keys(value: Any) -> LabelKeys:
+    """For some quantities, a key or a list of keys. A `ValueError` says what it must be.
+
+    >>> read_label_keys({"forces": "dft_forces", "energy": ["REF_energy", "energy"]})
+    (('energy', ('REF_energy', 'energy')), ('force', ('dft_forces',)))
+    """
+    wanted = f"a section that gives a key or a list of keys for any of {', '.join(KEYED_LABELS)}"
+    if not isinstance(value, dict):
+        raise ValueError(wanted)
+    found: dict[str, tuple[str, ...]] = {}
+    for name, keys in ((x, _listed(keys)) for x, keys in value.items() if str(x)[:1] != "_"):
+        name = {"forces": "force", "atom_ener": "atom_energy"}.get(squeezed(name), squeezed(name))
+        if name not in KEYED_LABELS or not (keys and all(map(squeezed, keys))):
+            raise ValueError(wanted)
+        found[name] = (*found.get(name, ()), *keys)
+    return tuple(sorted(found.items()))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInput(Section):
+    path = "training.training_data"
+    unsupported = {"rglob_patterns": None, "min_pair_dist": 0}
+
+    systems: Annotated[
+        tuple[Text, ...], Field(min_length=1), must_be("a path or a list of paths", _listed)
+    ] = key(REQUIRED, "A path or a list of paths")
+    label_keys: Annotated[LabelKeys, PlainValidator(read_label_keys)] = key(
+        (), "Where files that ASE reads keep their labels", shown="ASE's"
+    )
+    set_prefix: Text = key("set", "Sets are the folders `set.*`")
+    batch_size: _BatchSize = key(BatchRule(), "Frames, over all devices together", shown='`"auto"`')
+    auto_prob: Annotated[str | tuple[ProbabilityBlock, ...], PlainValidator(_auto_prob)] = key(
+        "prob_sys_size", "How often each system is drawn", "auto_prob_style"
+    )
+    sys_probs: Annotated[tuple[Real, ...], Field(min_length=1)] | None = key(
+        None, "Probabilities instead. Negative ones share the rest by size", "sys_weights"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationInput(DataInput):
+    path = "training.validation_data"
+
+    numb_btch: BatchCount = key(1, "The batches in each validation", "numb_batch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInput(Section):
+    path = "training"
+    without_effect = (
+        *("profiling", "profiling_file", "enable_profiler", "load_ckpt", "numb_test"),
+        *("tensorboard", "tensorboard_log_dir", "tensorboard_freq"),
+        *("ema_decay", "ema_ckpt_keep", "zero_stage", "neighbor_graph_method", "enable_compile"),
+    )
+    unsupported = {
+        **dict.fromkeys(("mixed_precision", "save_dir", "ckpt_keep_ratio")),
+        **{"data_dict": None, "model_prob": None, "weight_decay": 0, "acc_freq": 1},
+        **dict.fromkeys(("enable_ema", "enable_tf32", "change_bias_after_training"), False),
+        "disp_avg": False,
+    }
+
+    training_data: DataInput = key(REQUIRED, "See below")
+    validation_data: ValidationInput | None = key(None, "Likewise")
+    numb_steps: Index = key(
+        0, "", "stop_batch", "num_steps", "num_step", "numb_step", shown="required"
+    )
+    numb_epoch: Positive | None = key(
+        None, "The length in epochs instead", "numb_epochs", "num_epoch", "num_epochs"
+    )
+    seed: Seed | None = key(None, "For the order of batches")
+    gradient_max_norm: NotNegative | None = key(None, "Scale a longer gradient down to this norm")
+    stat_file: Text | None = key(None, "Keeps a new model's statistics for later runs")
+    stat_file_mode: Annotated[str, choice("update", "read")] = key("update", "Or `read`")
+    disp_file: Text = key("lcurve.out", "The learning curve")
+    disp_freq: Count = key(1000, "Steps between its rows")
+    disp_training: bool = key(True, "Write it")
+    time_training: bool = key(True, "Report the time")
+    save_ckpt: Text = key("model.ckpt", "The checkpoint")
+    save_freq: Count = key(1000, "Steps between checkpoints")
+    max_ckpt_keep: Count = key(5, "How many are kept")
+
+    def faults(self, given: set[str]) -> Iterator[str]:
+        if {"numb_steps", "numb_epoch"} <= given:
+            yield "numb_steps and training.numb_epoch are both given; keep one"
+        if not {"numb_steps", "numb_epoch"} & given:
+            yield "numb_steps is missing, but it or training.numb_epoch is required"
+        if self.stat_file_mode == "read" and self.stat_file is None:
+            yield 'stat_file_mode is "read", but there is no training.stat_file'
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingInput(Section):
     """A whole input file.
 
     In version 1, ``validation_data`` names the training systems again, with ``numb_test`` as its
     batch size, and the last set of each system is held out for it.
     """
 
-    version: int
-    model: ModelInput
-    learning_rate: LearningRateInput
-    loss: LossInput
-    optimizer: OptimizerInput
-    training: RunInput
-    training_data: DataInput
-    validation_data: DataInput | None
+    without_effect = ("with_distrib", "$schema")
+    unsupported = {"nvnmd": None, "loss_dict": None, "validating": {}}
+
+    model: Architecture = key(REQUIRED, "")
+    learning_rate: LearningRateInput = key(REQUIRED, "")
+    loss: LossInput = key(LossInput(), "")
+    optimizer: OptimizerInput = key(OptimizerInput(), "")
+    training: RunInput = key(REQUIRED, "")
+    version: int = 2
+
+    @property
+    def training_data(self) -> DataInput:
+        return self.training.training_data
+
+    @property
+    def validation_data(self) -> ValidationInput | None:
+        return self.training.validation_data
 
     def with_steps(self, steps: int) -> "TrainingInput":
         """The input for a run of this length, with its warm-up counted in steps too."""

@@ -28,7 +28,7 @@ def load_data(config: TrainingInput, type_map: Sequence[str] | None = None) -> T
     frames are read, so survey the systems before training.
     """
     seed = config.training.seed or 0
-    systems = _find(config, config.training_data, type_map or config.model.type_map)
+    systems = _find(config, config.training_data, type_map or config.model.type_map or None)
     type_map = systems[0].type_map
     validation_systems = []
     if config.version == 1:
@@ -54,7 +54,7 @@ def _find(config: TrainingInput, data: DataInput, type_map: Sequence[str] | None
     return find_systems(
         data.systems,
         type_map,
-        ntypes=config.model.ntypes,
+        ntypes=config.model.ntypes or None,
         set_prefix=data.set_prefix,
         label_keys=data.label_keys or config.training_data.label_keys,
         # The energy bias needs energies, loss or not.

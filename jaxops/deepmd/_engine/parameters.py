@@ -6,10 +6,9 @@ import numpy as np
 
 from jaxops.deepmd._data import Frames, System
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.fitting import parameter_names
+from jaxops.deepmd._models.fitting import Fitting, parameter_names
 from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._models.network import Statistics
-from jaxops.deepmd._models.protocols import Fitting
 
 
 def given_parameters(fitting: Fitting, frames: Frames) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +10,15 @@ import h5py
 import jax
 import numpy as np
 
-from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._files.checksum import check_trailer, has_trailer, with_trailer
-from jaxops.deepmd._files.conventions import from_backend
-from jaxops.deepmd._files.kinds import kind_named, kind_of
-from jaxops.deepmd._fittings import FITTINGS
+from jaxops.deepmd._files import migrations
+from jaxops.deepmd._files.containers import check_trailer, has_trailer, with_trailer
 from jaxops.deepmd._models.model import Architecture, Model
-from jaxops.deepmd._models.network import Layer, Params
-from jaxops.deepmd._models.short_range import ShortRange
+from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._runtime.outputs import write_atomically
 
 FORMAT_KEY = "jaxops_checkpoint"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +89,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         check_trailer(content)
         with h5py.File(io.BytesIO(content)) as file:
             _check_version(path, version := file.attrs.get(FORMAT_KEY))
-            checkpoint = _from_hdf5(file, version)
-        if version == 1:  # It applies exclude_types and atom_ener as a model file does.
-            return replace(checkpoint, model=from_backend(checkpoint.model, "jaxops"))
-        if not has_trailer(content):
-            raise ValueError("its checksum is missing")
-        return checkpoint
+            if version > 1 and not has_trailer(content):
+                raise ValueError("its checksum is missing")
+            return _from_hdf5(file, version)
     except InputError:
         raise
     except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
@@ -132,8 +125,7 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
     model = checkpoint.model
     description = {
         "step": checkpoint.step,
-        "architecture": _described(model.architecture),
-        "model_def_script": model.model_def_script,
+        "model": model.architecture.as_json(stored=True),
         "min_nbor_dist": model.min_nbor_dist,
         "settings": checkpoint.settings,
         "kept_steps": checkpoint.kept_steps,
@@ -155,9 +147,8 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
 
 
 def _from_hdf5(file: h5py.File, version: int) -> Checkpoint:
-    description = json.loads(file["json"][()].tobytes())
-    fields = description["architecture"]
-    architecture = _architecture(fields if version >= 3 else _with_parts(fields))
+    description = migrations.description(json.loads(file["json"][()].tobytes()), version)
+    architecture = Architecture.read(description["model"], stored=True)
 
     def like_params(group: str) -> Params:
         return jax.tree.map_with_path(
@@ -165,50 +156,14 @@ def _from_hdf5(file: h5py.File, version: int) -> Checkpoint:
         )
 
     statistics = {name: array[()] for name, array in file["statistics"].items()}
-    script, distance = description["model_def_script"], description["min_nbor_dist"]
+    script, distance = architecture.as_json(), description["min_nbor_dist"]
+    model = Model(architecture, like_params("params"), statistics, script, distance)
     return Checkpoint(
         step=description["step"],
-        model=Model(architecture, like_params("params"), statistics, script, distance),
+        model=migrations.model(model, version),
         first_moment=like_params("first_moment"),
         second_moment=like_params("second_moment"),
         edges=file["edges"][()] if "edges" in file else None,
         settings=description["settings"],
         kept_steps=tuple(description["kept_steps"]),
     )
-
-
-def _described(architecture: Architecture) -> dict[str, Any]:
-    fields = asdict(architecture)
-    fields["descriptor"]["type"] = kind_of(DESCRIPTORS, architecture.descriptor).names[0]
-    fields["fitting"]["type"] = kind_of(FITTINGS, architecture.fitting).names[0]
-    return fields
-
-
-def _architecture(fields: dict[str, Any]) -> Architecture:
-    def part(kinds: Any, where: str) -> Any:
-        settings = {name: _revived(value) for name, value in fields[where].items()}
-        return kind_named(kinds, settings.pop("type"), where).part(**settings)
-
-    descriptor, fitting = part(DESCRIPTORS, "descriptor"), part(FITTINGS, "fitting")
-    others = {name: _revived(x) for name, x in fields.items() if not isinstance(x, dict)}
-    if mixing := fields.get("short_range"):
-        others["short_range"] = ShortRange(**mixing)
-    return Architecture(descriptor=descriptor, fitting=fitting, **others)
-
-
-def _with_parts(flat: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 hold an se_a model as one flat record."""
-    rest = dict(flat)
-    fitting = {"ntypes": len(rest["sel"]), "layers": rest.pop("fitting")}
-    return {
-        "type_map": rest.pop("type_map"),
-        "dtype": rest.pop("dtype"),
-        "fitting": {"type": "ener", "atom_ener": rest.pop("atom_ener"), **fitting},
-        "descriptor": {"type": "se_e2_a", "layers": rest.pop("embedding"), **rest},
-    }
-
-
-def _revived(value: Any) -> Any:
-    if isinstance(value, dict):
-        return Layer(**value)
-    return tuple(map(_revived, value)) if isinstance(value, list) else value

@@ -1,9 +1,15 @@
-"""Read and write deepmd-kit's portable model files, .dp (HDF5) and .yaml."""
+"""Read and write deepmd-kit's portable model files, .dp (HDF5) and .yaml.
+
+Their checksums lie where other programs pass over them, outside the data, so a program that
+rewrites a file leaves no stale one behind. A flipped bit that hides one has hit nothing else.
+"""
 
 import datetime
+import hashlib
 import io
 import json
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +21,7 @@ import numpy as np
 import yaml
 
 from jaxops.deepmd._errors import InputError, yaml_fault
-from jaxops.deepmd._files.checksum import check_comment, check_trailer, comment_for, with_trailer
-from jaxops.deepmd._files.conventions import backend_warning
-from jaxops.deepmd._files.deserialize import deserialize
-from jaxops.deepmd._files.kinds import kind_of
-from jaxops.deepmd._files.serialize import serialize
-from jaxops.deepmd._fittings import FITTINGS
+from jaxops.deepmd._files.tree import deserialize, serialize, why_not_tensorflow
 from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._models.network import Tree
 from jaxops.deepmd._runtime.outputs import write_atomically
@@ -35,6 +36,9 @@ MODEL_SUFFIXES = (".dp", *_YAML)
 BORROWED_SUFFIX = ".savedmodel"
 _BACKEND_FORMATS = (".pb", ".pth", ".pt", ".pte", ".pt2", ".hlo", ".jax", ".savedmodel", ".json")
 
+_MARK = b"\njaxops sha256 "
+_TRAILER_SIZE = len(_MARK) + 64
+
 
 def read_model(path: str | os.PathLike[str]) -> Model:
     """The model in a .dp or .yaml file; `InputError` says what is wrong with any other file."""
@@ -47,19 +51,13 @@ def read_model(path: str | os.PathLike[str]) -> Model:
             )
         content = _read_bytes(path)
         tree = _parse_yaml(content) if suffix in _YAML else _parse_hdf5(content)
-        model = deserialize(tree, Path(path).parent)
+        return deserialize(tree, Path(path).parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except KeyError as error:
         raise InputError(f"{path}: the model is damaged or cut short: no {error}") from error
     except (AttributeError, IndexError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{path}: the model is damaged or cut short: {error}") from error
-    if tree.get("backend") == "TensorFlow" and (fault := _conversion_fault(model)):
-        warnings.warn(
-            f"{path} does not give the energies of the TensorFlow model it came from: {fault}.",
-            stacklevel=3,
-        )
-    return model
 
 
 def write_model(
@@ -69,9 +67,7 @@ def write_model(
     check_model_path(path, suffixes)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, model.statistics))):
         raise InputError(f"{path} is not written: the model holds NaN or infinity")
-    warn_if_converted_wrongly(model)
-    if message := backend_warning(model):
-        warnings.warn(message, stacklevel=2)
+    warn_if_not_portable(model)
     is_text = Path(path).suffix in _YAML
     write_atomically(path, _as_yaml(_with_header(model)) if is_text else to_bytes(model))
 
@@ -103,18 +99,34 @@ def check_model_path(
         raise InputError(f"{path}: the name of a model file must end in .dp, .yaml or .yml")
 
 
-def warn_if_converted_wrongly(model: Model) -> None:
-    """Warn about layer widths with which the model would give other energies as a .pb file."""
-    if fault := _conversion_fault(model):
+def warn_if_not_portable(model: Model) -> None:
+    """Say which of deepmd-kit's back ends will refuse the model's file."""
+    if model.architecture.short_range and not model.architecture.descriptor.mixes_types:
         warnings.warn(
-            f"This model will give wrong energies if converted to .pb: {fault}. Convert it to "
-            ".pth instead, or train with fitting widths such as [240, 240, 240].",
+            "This model runs only in jaxops: deepmd-kit reads a short-range table from a .dp file "
+            "only with a descriptor that mixes types, such as se_atten_v2.",
+            stacklevel=2,
+        )
+    elif cause := why_not_tensorflow(model):
+        warnings.warn(
+            f"deepmd-kit will convert this model to .pth, but not to TensorFlow's .pb, as {cause}.",
             stacklevel=2,
         )
 
 
-def _conversion_fault(model: Model) -> str | None:
-    return kind_of(FITTINGS, model.architecture.fitting).stored.conversion_fault(model)
+def with_trailer(content: bytes) -> bytes:
+    """An HDF5 file and then its checksum. HDF5 ignores that, and cuts it off on writing."""
+    return content + _MARK + hashlib.sha256(content).hexdigest().encode()
+
+
+def has_trailer(content: bytes) -> bool:
+    return content[-_TRAILER_SIZE:].startswith(_MARK)
+
+
+def check_trailer(content: bytes) -> None:
+    """Call this before HDF5 sees the content, as a damaged file can hang or crash it."""
+    if has_trailer(content) and with_trailer(content[:-_TRAILER_SIZE]) != content:
+        raise ValueError("it does not match its checksum")
 
 
 def _read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -189,7 +201,12 @@ def _parse_yaml(content: bytes) -> Tree:
         ) from error
     if _expanded_size(tree, {}) > len(content):
         raise InputError("the YAML aliases expand to far more values than the file could hold")
-    check_comment(content, tree)
+    stored = re.search(rb"# jaxops sha256 ([0-9a-f]{64})", content)
+    if stored and stored[1].decode() != _digest(tree):
+        raise ValueError(
+            "it does not match its checksum. If it was edited on purpose, delete the line that "
+            "begins '# jaxops sha256'"
+        )
     _check_header(tree)
     return _map_variables(array, tree)
 
@@ -216,4 +233,10 @@ def _as_yaml(tree: Tree) -> bytes:
 
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     plain = _map_variables(inline, tree)
-    return comment_for(plain) + yaml.dump(plain, Dumper=dumper, encoding="utf-8", sort_keys=True)
+    comment = f"# jaxops sha256 {_digest(plain)} (delete this line if you edit the file)\n"
+    return (comment + yaml.dump(plain, Dumper=dumper, sort_keys=True)).encode()
+
+
+def _digest(tree: Any) -> str:
+    """It covers a YAML file's values, so any line ends or layout will do."""
+    return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).hexdigest()

@@ -1,1 +1,1 @@
-"""What every model consists of, and what its descriptor and its fitting must offer."""
+"""The models: each part's keys, mathematics and branch of a model file, in one module."""

@@ -1,42 +1,194 @@
-"""The environment matrix R as descriptors use it: its statistics, and the features that it gives.
+"""What a descriptor must supply, and all that descriptors share.
 
-deepmd-kit gives an atom K slots for its neighbours. With R̂ = (R - davg) / dstd a slot's row, and G
-its embedding,
-
-    A[c, m] = Σ_k R̂[k, c]·G[k, m] / K,    features[m, p] = Σ_c A[c, m]·A[c, p]
-
-for p below ``axis_neuron``. An empty slot has R = 0. Here the work follows the real neighbours:
-like empty slots are one more entry in the sum, weighted by their number.
+deepmd-kit gives an atom K slots for its neighbours, and R̂ = (R - davg) / dstd is a slot's row of
+the environment matrix. An empty slot has R = 0. Here the work follows the real neighbours: like
+empty slots are one more entry in a sum, weighted by their number.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import Field
 
 from jaxops._device import cpu_barrier
-from jaxops.deepmd._models.network import Layer, Statistics
-from jaxops.deepmd._models.pairs import Pairs
+from jaxops._neighbors.search import MAX_NEIGHBORS
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models import network
+from jaxops.deepmd._models.embedding import Table, TableError
+from jaxops.deepmd._models.network import MAX_LAYERS, Layer, Net, Params, Statistics, Tree, Width
+from jaxops.deepmd._models.pairs import NeighborCounts, Pairs, auto_sel, pair_mask
+from jaxops.deepmd._models.schema import (
+    Index,
+    NotNegative,
+    TypePairs,
+    as_number,
+    key,
+    must_be,
+    number,
+    squeezed,
+)
 from jaxops.primitives.environment.matrix import environment_columns, switch
 
-_SMALLEST_DEVIATION = 0.01
+MAX_RCUT = 100.0
+_SMALLEST_DEVIATION = 0.01  # As in deepmd-kit.
+_SEL = 'a number of neighbours or a list of them, "auto", or "auto:ratio" as in auto:1.2'
 
 
 @dataclass(frozen=True, kw_only=True)
-class EnvironmentDescriptor:
-    """davg and dstd are (T, K, 4), by the centre's type."""
+class Descriptor(Net):
+    """From the pairs around an atom to features that rotating or reordering them leaves alone.
 
-    sel: tuple[int, ...]
-    rcut: float
-    rcut_smth: float
-    layers: tuple[Layer, ...]
-    axis_neuron: int
-    type_one_side: bool = False
-    exclude_types: tuple[tuple[int, int], ...] = ()
-    set_davg_zero: bool = False
-    env_protection: float = 0.0
+    A subclass gives its `names` and its own keys, and five members: `width`, `new_weights`,
+    `__call__`, `read_weights` and `weights_tree`. It may also offer a table of its nets (with
+    `embedding_count` and `table_error`), a larger sel (`grown_from`) and new types (`with_types`).
+    """
+
+    path = "model.descriptor"
+    mixes_types: ClassVar[bool] = False  # Whether all types share its slots and its nets.
+    ncolumns: ClassVar[int] = 4  # davg and dstd are (T, K, ncolumns), by the centre's type.
+    varies_by_slot: ClassVar[bool] = False  # Whether they may differ among a type's slots.
+
+    sel: Annotated[tuple[Index, ...], must_be(_SEL, lambda x: x if type(x) is list else [x])] = key(
+        (),
+        'Neighbour slots for each type, or for DPA-1 in all. `"auto:x"` is the largest count in '
+        "the data times x, raised to a multiple of 4",
+        shown='`"auto:1.1"`',
+    )
+    rcut: Annotated[float, number(f"above 0 and at most {MAX_RCUT:g} Å", gt=0, le=MAX_RCUT)] = key(
+        6.0, "The cutoff"
+    )
+    rcut_smth: NotNegative = key(0.5, "Where smoothing starts")
+    neuron: Annotated[tuple[Width, ...], Field(min_length=1, max_length=MAX_LAYERS)] = key(
+        (10, 20, 40), "Widths of the embedding net"
+    )
+    resnet_dt: bool = key(False, "A trained factor on each layer that has a shortcut")
+    type_one_side: bool = key(False, "The embedding does not see the centre's type")
+    exclude_types: TypePairs = key((), "Pairs of type indices that the descriptor does not see")
+    set_davg_zero: bool = key(False, "Do not centre the descriptor's input")
+    env_protection: NotNegative = key(0.0, "A length added to each distance before dividing by it")
+    trainable: bool = key(True, "")
+    sel_ratio: float = 1.1
+
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        raise NotImplementedError
+
+    def __call__(
+        self, params: Params, statistics: Statistics, pairs: Pairs, table: Table | None
+    ) -> tuple[jax.Array, Any]:
+        """The features (B, Z, width) from `compact` statistics, and what `table_error` needs."""
+        raise NotImplementedError
+
+    def read_weights(self, tree: Tree) -> Params:
+        """Its weights, from its branch of a model file."""
+        raise NotImplementedError
+
+    def weights_tree(self, params: Params, type_map: Sequence[str]) -> Tree:
+        """The entries of that branch beside its keys and statistics."""
+        raise NotImplementedError
+
+    @property
+    def embedding_count(self) -> int:
+        """The nets of one scalar in ``params["embedding"]`` that a table can replace."""
+        return 0
+
+    def table_error(self, table: Table, kept: Any, sensitivity: jax.Array) -> TableError:
+        """The table's effect on the results, given the energy's gradient in the features."""
+        raise NotImplementedError
+
+    def grown_from(
+        self, smaller: "Descriptor", statistics: Statistics
+    ) -> tuple[Statistics, np.ndarray, bool]:
+        """The statistics of a descriptor that differs only in a smaller ``sel``, extended.
+
+        Also the factor by which that changes each feature, and whether nothing else does.
+        """
+        raise InputError(f"{self.names[0]} cannot change its sel; give {list(smaller.sel)}")
+
+    def with_types(
+        self, earlier: np.ndarray, params: Params, statistics: Statistics, seed: int
+    ) -> tuple[Self, Params, Statistics]:
+        """If it `mixes_types`, all three for types that had the `earlier` numbers, or -1 if new.
+
+        A new type's statistics are NaN, until they are measured.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def prepared(cls, entries: Tree) -> Tree:
+        word, colon, ratio = squeezed(entries.get("sel")).partition(":")
+        if word == "auto" and (not colon or 0 < as_number(ratio) <= 100):
+            return entries | {"sel": []} | ({"sel_ratio": float(ratio)} if colon else {})
+        return entries
+
+    def faults(self, given: set[str]) -> Iterator[str]:
+        if self.sel and not 0 < sum(self.sel) <= MAX_NEIGHBORS:
+            yield f"sel is {list(self.sel)}; its sum must be from 1 to {MAX_NEIGHBORS}"
+        if self.rcut_smth > self.rcut:
+            yield f"rcut_smth is {self.rcut_smth}, but it cannot exceed rcut, which is {self.rcut}"
+
+    def finished(self) -> Self:
+        if self.mixes_types:
+            return replace(self, sel=self.sel and (sum(self.sel),))
+        return replace(self, ntypes=len(self.sel))
+
+    def as_json(self, stored: bool = False) -> Tree:
+        return super().as_json(stored) | ({} if self.sel else {"sel": f"auto:{self.sel_ratio}"})
+
+    def settings(self) -> Tree:
+        total = {"sel": sum(self.sel)} if self.mixes_types else {}
+        return super().settings() | network.net_settings(self.layers) | total
+
+    def with_sel(self, counts: NeighborCounts | None, earlier: Sequence[int] = ()) -> Self:
+        """An automatic ``sel`` filled in: an `earlier` one, grown where `counts` exceeds it."""
+        sel = tuple(earlier)
+        if counts is not None:
+            needed = self._most(counts)
+            choices = zip(
+                sel or [-1] * len(needed), needed, auto_sel(needed, self.sel_ratio), strict=True
+            )
+            sel = tuple(own if count <= own else max(own, auto) for own, count, auto in choices)
+        return replace(self, sel=self.sel or sel, sel_ratio=Descriptor.sel_ratio)
+
+    def needed_sel(self, counts: NeighborCounts) -> tuple[int, ...]:
+        """The least ``sel``, no smaller than its own, that drops none of so many neighbours."""
+        return tuple(map(max, self.sel, self._most(counts)))
+
+    def _most(self, counts: NeighborCounts) -> tuple[int, ...]:
+        return (counts.total,) if self.mixes_types else counts.by_type
+
+    def overflows(self, pairs: Pairs) -> jax.Array:
+        """Whether ``sel`` drops any of these pairs."""
+        if self.mixes_types:
+            return ((pairs.neighbor_type >= 0).sum(axis=-1) > self.sel[0]).any()
+        return (pairs.count_by_type(self.ntypes) > np.array(self.sel, np.int32)).any()
+
+    def select(self, pairs: Pairs) -> Pairs:
+        """The pairs that ``sel`` keeps, which are those that its other methods take."""
+        group = jnp.minimum(pairs.neighbor_type, 0) if self.mixes_types else pairs.neighbor_type
+        return pairs.nearest(group, self.sel, self.overflows(pairs))
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """Those of one net in ``params["embedding"]``."""
+        return self.embedding_layers(1)
+
+    def embedding_layers(self, inputs: int) -> tuple[Layer, ...]:
+        widths, trainable = (inputs, *self.neuron), [self.trainable] * len(self.neuron)
+        return network.hidden_layers(widths, self.activation_function, self.resnet_dt, trainable)
+
+    def trainable_flags(self) -> Params:
+        """A tree like its weights that says whether each array is trained."""
+        return jax.tree.map(lambda _: self.trainable, self.new_weights(None))
+
+    def values_per_atom(self, neighbors: int) -> int:
+        """About how many numbers a call without a table computes for one centre."""
+        return neighbors * sum(self.neuron)
 
     def columns(self, xyz: jax.Array, filled: jax.Array) -> list[jax.Array]:
         """The four columns of R."""
@@ -58,50 +210,153 @@ class EnvironmentDescriptor:
         w, slope = jax.jvp(self.switch, (r,), (jnp.ones_like(r),))
         return 1.5 * (w / r - slope) / r, -slope
 
-    def features(self, sums: jax.Array) -> jax.Array:
-        """From K·A, (B, Z, 4, M)."""
-        a = sums * (1 / sum(self.sel))
-        features = jnp.einsum("bzcm,bzcp->bzmp", a, a[..., : self.axis_neuron], precision="highest")
-        return features.reshape(*sums.shape[:2], -1)
-
-    def feature_factors(self, earlier_sel: tuple[int, ...], width: int) -> np.ndarray:
-        """How the divisor K scales each of `width` features, of which `features` are the first."""
-        is_scaled = np.arange(width) < self.layers[-1].n_out * self.axis_neuron
-        return np.where(is_scaled, (sum(earlier_sel) / sum(self.sel)) ** 2, 1.0)
-
     def input_range(self, statistics: Statistics, nearest: float) -> tuple[float, float]:
+        """The inputs of the embedding nets, if no pair is closer than `nearest`."""
         davg, dstd = (statistics[name][..., 0] for name in ("davg", "dstd"))
         return float((-davg / dstd).min()), float(((1 / nearest - davg) / dstd).max())
 
     def measure(self, pairs: Pairs) -> jax.Array:
-        """For R₀ and then the vector columns: the count of values, their sum, that of squares."""
+        """(B, Z, 2, 3): for R₀ and the vector columns, the count, sum and sum of squares."""
         radial, x, y, z = self.columns(pairs.xyz, pairs.neighbor_type >= 0)
         terms = jnp.stack([radial, radial * radial, x + y + z, x * x + y * y + z * z], 2)
         sums = terms.sum(axis=-1).reshape(*radial.shape[:2], 2, 2)
         counts = jnp.asarray([[sum(self.sel)], [3 * sum(self.sel)]], sums.dtype)
         return jnp.concatenate([jnp.broadcast_to(counts, (*sums.shape[:3], 1)), sums], axis=-1)
 
-    def statistics_from(self, sums: np.ndarray, dstd_if_absent: float) -> Statistics:
+    def statistics(self, sums: np.ndarray) -> Statistics:
+        """davg and dstd, from the terms of `measure` added up by the centre's type."""
         counts = sums[..., 0]
         mean, square = np.moveaxis(sums[..., 1:], -1, 0) / np.maximum(counts, 1)
         dstd = np.sqrt(np.maximum(square - mean**2, _SMALLEST_DEVIATION**2))
-        dstd = np.where(counts > 0, dstd, dstd_if_absent)[:, [0, 1, 1, 1]]
+        if_absent = 0.1 if self.mixes_types else 1 / self.rcut  # PyTorch's and TensorFlow's.
+        dstd = np.where(counts > 0, dstd, if_absent)[:, [0, 1, 1, 1][: self.ncolumns]]
         davg = np.zeros_like(dstd)
         if not self.set_davg_zero:
             davg[:, 0] = mean[:, 0]
         davg, dstd = (np.repeat(x[:, None], sum(self.sel), axis=1) for x in (davg, dstd))
-        return {"davg": davg, "dstd": dstd}
+        return self.as_in_tensorflow({"davg": davg, "dstd": dstd})
 
-    def hashed_settings(self, ntypes: int, mixes_types: bool) -> dict[str, Any]:
+    def sample_key(self) -> Tree:
+        """The settings that those sums depend on, as deepmd-kit's ``stat_file`` hashes them."""
         return {
-            "type": "se_a",
-            "ntypes": ntypes,
+            "type": "se_a" if self.ncolumns == 4 else "se_r",
+            "ntypes": self.ntypes,
             "rcut": round(self.rcut, 2),
             "rcut_smth": round(self.rcut_smth, 2),
             "nsel": sum(self.sel),
             "sel": self.sel,
-            "mixed_types": mixes_types,
+            "mixed_types": self.mixes_types,
         }
+
+    def compact(self, statistics: Statistics) -> Statistics:
+        """Its statistics as a call takes them: (T, an entry for each of ``sel``, ncolumns)."""
+        last = np.cumsum(self.sel) - 1
+        return {
+            "davg": statistics["davg"][:, last],
+            "inverse_dstd": 1 / statistics["dstd"][:, last],
+        }
+
+    def with_more_slots(
+        self, earlier_sel: Sequence[int], statistics: Statistics
+    ) -> tuple[Statistics, bool]:
+        """With each type's last slot repeated, and whether the added ones hold zeros if empty."""
+        place = np.concatenate([np.arange(slots) for slots in self.sel])
+        slots, end = (np.repeat(x, self.sel) for x in (earlier_sel, np.cumsum(earlier_sel)))
+        source = np.maximum(end - slots + np.minimum(place, slots - 1), 0)
+        longer = {name: statistics[name][:, source] for name in ("davg", "dstd")}
+        return statistics | longer, not longer["davg"][:, place >= slots].any()
+
+    @property
+    def excluded_slots(self) -> np.ndarray:
+        """Which slots (T, K) of each centre type belong to an excluded pair."""
+        if self.mixes_types:
+            return np.zeros((self.ntypes, *self.sel), bool)
+        return np.repeat(pair_mask(self.exclude_types, self.ntypes), self.sel, axis=1)
+
+    def as_in_tensorflow(self, statistics: Statistics) -> Statistics:
+        """TensorFlow masks all slots of an excluded pair; the others, and a call, the filled ones.
+
+        With davg zero an empty slot holds zeros anyway, so that the two rules agree.
+        """
+        davg = np.where(self.excluded_slots[..., None], 0.0, statistics["davg"])
+        return statistics | {"davg": davg}
+
+    def stored_davg(self, statistics: Statistics) -> tuple[np.ndarray, bool]:
+        """davg for a model file, and whether TensorFlow would then compute the same."""
+        return statistics["davg"], not statistics["davg"][self.excluded_slots].any()
+
+    def read_statistics(self, tree: Tree) -> Statistics:
+        shape, statistics = (self.ntypes, sum(self.sel), self.ncolumns), {}
+        last = np.repeat(np.cumsum(self.sel) - 1, self.sel)
+        for name in ("davg", "dstd"):
+            x = statistics[name] = network.read_array(tree, name, shape, self.path).astype(float)
+            if not self.varies_by_slot and (x != x[:, last]).any():
+                raise InputError(f"{name} in {self.path} varies by slot, which is not supported")
+        if (least := statistics["dstd"].min()) <= 0:
+            raise InputError(f"dstd in {self.path} must be positive, but holds {least}")
+        return statistics
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetsByType(Descriptor):
+    """One with an embedding net for each neighbour type, or for each pair of types."""
+
+    @property
+    def net_count(self) -> int:
+        return self.ntypes if self.type_one_side else self.ntypes**2
+
+    @property
+    def net_of_pair(self) -> np.ndarray:
+        """The embedding net (T, T) for the types of a centre and a neighbour."""
+        centre, neighbor = np.indices((self.ntypes, self.ntypes), np.int32)
+        return neighbor if self.type_one_side else centre + self.ntypes * neighbor
+
+    def new_weights(self, seed: int | None) -> Params:
+        return {"embedding": network.new_nets(self.layers, self.net_count, seed, 0, idt_mean=1)}
+
+    def read_weights(self, tree: Tree) -> Params:
+        used = self.net_of_pair[~pair_mask(self.exclude_types, self.ntypes)]
+        unused = set(range(self.net_count)) - set(used.tolist())
+        nets = network.read_nets(
+            tree["embeddings"], "embedding", self.layers, self.net_count, unused
+        )
+        return {"embedding": network.stack_nets(nets)}
+
+    def weights_tree(self, params: Params, type_map: Sequence[str]) -> Tree:
+        nets = (network.select_nets(params["embedding"], i) for i in range(self.net_count))
+        ndim = 1 if self.type_one_side else 2
+        return {"embeddings": network.nets_tree("embedding", ndim, self, self.layers, nets)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Angular(Descriptor):
+    """One whose features hold angles. With G a slot's embedding, and p below ``axis_neuron``,
+
+    A[c, m] = Σ_k R̂[k, c]·G[k, m] / K,    features[m, p] = Σ_c A[c, m]·A[c, p]
+    """
+
+    axis_neuron: Width = key(4, "At most the last width", "n_axis_neuron")
+
+    def faults(self, given: set[str]) -> Iterator[str]:
+        yield from super().faults(given)
+        if self.axis_neuron > self.neuron[-1]:
+            yield (
+                f"axis_neuron is {self.axis_neuron}, but it cannot exceed the last width in "
+                f"neuron, which is {self.neuron[-1]}"
+            )
+
+    def features(self, sums: jax.Array) -> jax.Array:
+        """From K·A, (B, Z, 4, M)."""
+        a = sums * (1 / sum(self.sel))
+        features = jnp.einsum("bzcm,bzcp->bzmp", a, a[..., : self.axis_neuron], precision="highest")
+        return features.reshape(*sums.shape[:2], -1)
+
+    def grown_from(
+        self, smaller: Descriptor, statistics: Statistics
+    ) -> tuple[Statistics, np.ndarray, bool]:
+        longer, are_zero = self.with_more_slots(smaller.sel, statistics)
+        is_scaled = np.arange(self.width) < self.neuron[-1] * self.axis_neuron
+        return longer, np.where(is_scaled, (sum(smaller.sel) / sum(self.sel)) ** 2, 1.0), are_zero
 
 
 def extended(slots: jax.Array, more: Any, count: int = 1) -> jax.Array:

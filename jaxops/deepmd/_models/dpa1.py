@@ -1,4 +1,4 @@
-"""The mathematics of DPA-1: ``sel`` slots for neighbours of any type.
+"""DPA-1, or se_atten: ``sel`` slots for neighbours of any type.
 
 With s the first column of R̂, w the switch, and z the vectors of a pair's types, the embedding is
 
@@ -9,8 +9,9 @@ of it is summed over the neighbours of each type before the factor for that type
 """
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,26 +20,28 @@ import numpy as np
 from jaxops import layer_norm, norm, softmax
 from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
-from jaxops.deepmd._models.descriptor import EnvironmentDescriptor, extended
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models import network
+from jaxops.deepmd._models.descriptor import Angular, Descriptor, extended
 from jaxops.deepmd._models.embedding import Table, TableError, estimate_error, sum_each_group
-from jaxops.deepmd._models.net_keys import layers_by_key
 from jaxops.deepmd._models.network import (
     Layer,
     Params,
     Statistics,
-    allows_shortcut,
+    Tree,
+    Width,
     apply_net,
-    count_weights,
-    new_nets,
     select_nets,
-    stack_nets,
-    trainable_flags,
 )
-from jaxops.deepmd._models.pairs import NeighborCounts, Pairs, distinct_pairs, renumbered_pairs
-from jaxops.deepmd._models.protocols import Descriptor
+from jaxops.deepmd._models.pairs import Pairs, renumbered_pairs
+from jaxops.deepmd._models.schema import NotNegative, Positive, Real, choice, key, whole
 from jaxops.primitives.matmul import batched_matmul
 
-_DSTD_IF_ABSENT = 0.1
+_SMALLEST_NORM = 1e-12
+_OFF = -20.0  # The logit of a slot whose switch is off, in the smooth form.
+# The keys of a stored attention layer, with their names in an input.
+_ATTENTION_KEYS = {"hidden_dim": "attn", "dotr": "attn_dotr", "smooth": "smooth_type_embedding"}
+_ATTENTION_KEYS |= {name: name for name in ("scaling_factor", "normalize", "temperature")}
 
 
 class _Entries(NamedTuple):
@@ -52,31 +55,64 @@ class _Entries(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPA1(EnvironmentDescriptor):
+class DPA1(Angular):
+    names = ("se_atten", "dpa1")
+    unsupported = {"attn_mask": False, "use_econf_tebd": False, "lmax": 1}
     mixes_types = True
 
-    ntypes: int
-    strip_layers: tuple[Layer, ...]  # Empty for concat.
-    smooth_type_embedding: bool
-    tebd_dim: int
-    use_tebd_bias: bool
-    concat_output_tebd: bool
-    attn_layer: int
-    attn: int
-    attn_dotr: bool
-    scaling_factor: float
-    normalize: bool
-    temperature: float | None
-    ln_eps: float
-    trainable_ln: bool
+    set_davg_zero: bool = key(True, "False needs `strip` and `smooth_type_embedding`")
+    tebd_input_mode: Annotated[str, choice("concat", "strip")] = key(
+        "concat", "The types' vectors enter the embedding net, or with `strip` a net of their own"
+    )
+    stripped_type_embedding: bool | None = key(None, "True selects `strip`", compare=False)
+    smooth_type_embedding: bool = key(
+        False, "Fade that net and the attention towards the cutoff", "smooth_type_embdding"
+    )
+    tebd_dim: Width = key(8, "The length of a type's vector")
+    use_tebd_bias: bool = key(False, "Add one bias to those vectors")
+    concat_output_tebd: bool = key(True, "Pass the centre's vector on to the fitting net")
+    attn_layer: Annotated[int, whole(0, network.MAX_LAYERS)] = key(2, "Attention layers")
+    attn: Width = key(128, "Their width")
+    attn_dotr: bool = key(True, "Weigh attention by the cosine between two neighbours")
+    normalize: bool = key(True, "Give queries, keys and values unit length")
+    scaling_factor: Positive = key(1.0, "Logits are divided by √(`attn`·`scaling_factor`)")
+    temperature: Real | None = key(None, "A factor on the logits instead")
+    ln_eps: NotNegative = key(1e-5, "For the layer normalisation", shown="1e-5")
+    trainable_ln: bool = key(True, "")
+
+    def finished(self) -> Any:
+        """se_atten with the settings that se_atten_v2 fixes is se_atten_v2."""
+        fields = vars(super().finished()) | {"stripped_type_embedding": None}
+        if self.stripped_type_embedding is not None:
+            fields["tebd_input_mode"] = "strip" if self.stripped_type_embedding else "concat"
+        is_v2 = fields["tebd_input_mode"] == "strip" and self.smooth_type_embedding
+        return (DPA1V2 if is_v2 else DPA1)(**fields)
+
+    def faults(self, given: set[str]) -> Iterator[str]:
+        yield from super().faults(given)
+        if not (self.set_davg_zero or isinstance(self.finished(), DPA1V2)):
+            yield (
+                "set_davg_zero is false, which is not supported for se_atten: deepmd-kit's energy "
+                "then depends on the order of the atoms. se_atten_v2 has no such fault"
+            )
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        is_stripped = self.tebd_input_mode == "strip"
+        return self.embedding_layers(1 if is_stripped else 1 + self.pair_vector_width)
+
+    @property
+    def strip_layers(self) -> tuple[Layer, ...]:
+        is_stripped = self.tebd_input_mode == "strip"
+        return self.embedding_layers(self.pair_vector_width) if is_stripped else ()
 
     @property
     def width(self) -> int:
-        return self.layers[-1].n_out * self.axis_neuron + self.tebd_dim * self.concat_output_tebd
+        return self.neuron[-1] * self.axis_neuron + self.tebd_dim * self.concat_output_tebd
 
     @property
     def embedding_count(self) -> int:
-        return int(bool(self.strip_layers) and not self.attn_layer)
+        return int(self.tebd_input_mode == "strip" and not self.attn_layer)
 
     @property
     def pair_vector_width(self) -> int:
@@ -85,100 +121,56 @@ class DPA1(EnvironmentDescriptor):
     @property
     def projections(self) -> dict[str, Layer]:
         """The two linear layers of an attention layer."""
-        m, trainable = self.layers[-1].n_out, self.layers[0].trainable
-        return {
-            "in": Layer(m, 3 * self.attn, "none", trainable=trainable),
-            "out": Layer(self.attn, m, "none", trainable=trainable),
-        }
+        widths = {"in": (self.neuron[-1], 3 * self.attn), "out": (self.attn, self.neuron[-1])}
+        return {name: Layer(*x, "none", trainable=self.trainable) for name, x in widths.items()}
 
     @property
     def type_shortcut(self) -> np.ndarray:
         """deepmd-kit stores the types' vectors less this, as a layer with a shortcut has them."""
-        if allows_shortcut(self.ntypes, self.tebd_dim):
+        if network.allows_shortcut(self.ntypes, self.tebd_dim):
             return np.tile(np.eye(self.ntypes), self.tebd_dim // self.ntypes)
         return np.zeros((self.ntypes, self.tebd_dim))
 
-    def new_weights(self, seed: int) -> Params:
-        def new(layers: Any, stream: int, count: int = 1) -> Any:
-            return (
-                new_nets(layers, count, (seed, stream), 0.1) if layers and count else [[]] * count
-            )
-
-        [[vectors]] = new([Layer(self.ntypes, self.tebd_dim, "none")], 2)
-        vectors["w"] += self.type_shortcut
-        m = self.layers[-1].n_out
+    def new_weights(self, seed: int | None) -> Params:
+        [vectors] = network.new_nets([Layer(self.ntypes, self.tebd_dim, "none")], 1, seed, 2)
+        vectors = {"w": vectors["w"][0] + self.type_shortcut, "b": vectors["b"][0]}
+        stack = network.new_nets([*self.projections.values()], self.attn_layer, seed, 4)
+        m = self.neuron[-1]
         return {
-            "embedding": stack_nets(new(self.layers, 0)),
-            "type_embedding": {name: vectors[name] for name in self._type_embedding_names},
-            "strip": new(self.strip_layers, 3)[0],
+            "embedding": network.new_nets(self.layers, 1, seed, 0),
+            "type_embedding": vectors if self.use_tebd_bias else {"w": vectors["w"]},
+            "strip": select_nets(network.new_nets(self.strip_layers, 1, seed, 3), 0),
             "attention": [
                 {"in": first, "out": second, "norm": {"w": np.ones(m), "b": np.zeros(m)}}
-                for first, second in new([*self.projections.values()], 4, self.attn_layer)
+                for first, second in (select_nets(stack, i) for i in range(self.attn_layer))
             ],
         }
 
-    def trainable(self) -> Params:
-        trained = self.layers[0].trainable
-        flags = {"in": trained, "out": trained, "norm": trained and self.trainable_ln}
-        return {
-            "embedding": trainable_flags(self.layers),
-            "type_embedding": dict.fromkeys(self._type_embedding_names, trained),
-            "strip": trainable_flags(self.strip_layers),
-            "attention": [
-                {name: dict.fromkeys("wb", flag) for name, flag in flags.items()}
-                for _ in range(self.attn_layer)
-            ],
-        }
-
-    def count_weights(self) -> int:
-        attention = count_weights([*self.projections.values()]) + 2 * self.layers[-1].n_out
-        vectors = (self.ntypes + self.use_tebd_bias) * self.tebd_dim
-        return (
-            count_weights(self.layers + self.strip_layers) + vectors + self.attn_layer * attention
-        )
+    def trainable_flags(self) -> Params:
+        flags = super().trainable_flags()
+        for layer in flags["attention"]:
+            layer["norm"] = dict.fromkeys("wb", self.trainable and self.trainable_ln)
+        return flags
 
     def values_per_atom(self, neighbors: int) -> int:
-        attention = 4 * self.attn + 3 * self.layers[-1].n_out + 3 * neighbors
-        return neighbors * (sum(x.n_out for x in self.layers) + self.attn_layer * attention)
-
-    def by_input_key(self) -> dict[str, Any]:
-        settings = {key: value for key, value in vars(self).items() if "layers" not in key}
-        settings["exclude_types"] = distinct_pairs(self.exclude_types)
-        settings["tebd_input_mode"] = "strip" if self.strip_layers else "concat"
-        return settings | layers_by_key(self.layers)
-
-    def needed_sel(self, counts: NeighborCounts) -> tuple[int, ...]:
-        return (max(*self.sel, counts.total),)
-
-    def overflows(self, pairs: Pairs) -> jax.Array:
-        return ((pairs.neighbor_type >= 0).sum(axis=-1) > self.sel[0]).any()
-
-    def select(self, pairs: Pairs) -> Pairs:
-        return pairs.nearest(jnp.minimum(pairs.neighbor_type, 0), self.sel, self.overflows(pairs))
+        attention = 4 * self.attn + 3 * self.neuron[-1] + 3 * neighbors
+        return neighbors * (sum(self.neuron) + self.attn_layer * attention)
 
     def measure(self, pairs: Pairs) -> jax.Array:
         return super().measure(pairs.without(pairs.among(self.exclude_types, self.ntypes)))
 
-    def statistics(self, sums: np.ndarray) -> Statistics:
-        return self.statistics_from(sums, _DSTD_IF_ABSENT)
-
-    def sample_key(self) -> dict[str, Any]:
-        return self.hashed_settings(self.ntypes, self.mixes_types)
-
     def compact(self, statistics: Statistics) -> Statistics:
-        return {"davg": statistics["davg"][:, 0].T, "inverse_dstd": 1 / statistics["dstd"][:, 0].T}
+        return {name: x[:, 0].T for name, x in super().compact(statistics).items()}
 
     def grown_from(
         self, smaller: Descriptor, statistics: Statistics
     ) -> tuple[Statistics, np.ndarray, bool]:
-        longer = {name: statistics[name][:, :1].repeat(self.sel[0], 1) for name in ("davg", "dstd")}
-        empty_slots_count = longer["davg"].any() or (self.attn_layer and self.smooth_type_embedding)
-        factors = self.feature_factors(smaller.sel, self.width)
-        return statistics | longer, factors, not empty_slots_count
+        longer, factors, are_zero = super().grown_from(smaller, statistics)
+        return longer, factors, are_zero and not (self.attn_layer and self.smooth_type_embedding)
 
     def with_types(
         self, earlier: np.ndarray, params: Params, statistics: Statistics, seed: int
-    ) -> tuple["DPA1", Params, Statistics]:
+    ) -> tuple[Self, Params, Statistics]:
         is_new, vectors = earlier < 0, dict(params["type_embedding"])
         vectors["w"] = vectors["w"][earlier]
         drawn = np.random.default_rng(seed).random((is_new.sum(), self.tebd_dim))
@@ -219,10 +211,6 @@ class DPA1(EnvironmentDescriptor):
             steepness = jnp.concatenate([steepness, steepness + of_switch * size], axis=-1)
             r = jnp.concatenate([r, r], axis=-1)
         return estimate_error(table, values, r, steepness, gain * jnp.abs(factors).max(axis=(2, 3)))
-
-    @property
-    def _type_embedding_names(self) -> str:
-        return "wb" if self.use_tebd_bias else "w"
 
     def _type_vectors(self, params: Params) -> jax.Array:
         return jnp.asarray(params["type_embedding"]["w"] + params["type_embedding"].get("b", 0))
@@ -323,10 +311,111 @@ class DPA1(EnvironmentDescriptor):
         groups = jnp.take_along_axis(seen, types, axis=-1, mode="clip") - 1
         return jnp.clip(groups, 0, count - 1), jnp.minimum(group_types, self.ntypes - 1)
 
+    @classmethod
+    def keys_in(cls, tree: Tree) -> Tree:
+        """A file repeats the settings of attention at several depths, and the innermost count."""
+        found = []
+        for layer in tree["attention_layers"]["attention_layers"]:
+            inner = layer["attention_layer"]
+            network.refuse_settings(inner, "attention_layer", ("do_mask",))
+            if (heads := inner.get("num_heads", 1)) != 1:
+                raise InputError(f"attention_layer.num_heads = {heads} is not supported")
+            own = {name: inner[stored] for stored, name in _ATTENTION_KEYS.items()}
+            found.append(own | {"ln_eps": layer["attn_layer_norm"]["eps"]})
+        keys = super().keys_in(tree) | (found[0] if found else {}) | {"attn_layer": len(found)}
+        smooth = tree.get("smooth_type_embedding", cls.smooth_type_embedding)
+        if any(own != found[0] or own["smooth_type_embedding"] != smooth for own in found):
+            raise InputError("the attention layers must all have the descriptor's settings")
+        [vectors] = tree["type_embedding"]["embedding"]["layers"]
+        if not (smooth and keys.get("tebd_input_mode", cls.tebd_input_mode) == "strip"):
+            keys["set_davg_zero"] = not tree["@variables"]["davg"].any()
+        return keys | {"use_tebd_bias": vectors["@variables"]["b"] is not None}
 
-_SMALLEST_NORM = 1e-12
-# The logit of a slot whose switch is off, in the smooth form.
-_OFF = -20.0
+    def read_weights(self, tree: Tree) -> Params:
+        [stored] = tree["type_embedding"]["embedding"]["layers"]
+        layer = Layer(self.ntypes, self.tebd_dim, "none")
+        vectors = network.read_layer(stored | {"resnet": False}, layer, "the type embedding")
+        w = vectors["w"] + self.type_shortcut.astype(vectors["w"].dtype) * bool(stored["resnet"])
+        nets = network.read_nets(tree["embeddings"], "embedding", self.layers, 1)
+        strip = []
+        if self.strip_layers:
+            [strip] = network.read_nets(tree["embeddings_strip"], "strip", self.strip_layers, 1)
+
+        def attention(stored: Tree) -> Params:
+            norm, shape = stored["attn_layer_norm"], (self.neuron[-1],)
+            return {
+                name: network.read_layer(
+                    stored["attention_layer"][f"{name}_proj"], x, f"{name}_proj"
+                )
+                for name, x in self.projections.items()
+            } | {"norm": {x: network.read_array(norm, x, shape, "attn_layer_norm") for x in "wb"}}
+
+        return {
+            "embedding": network.stack_nets(nets),
+            "type_embedding": {"w": w} | ({"b": vectors["b"]} if self.use_tebd_bias else {}),
+            "strip": strip,
+            "attention": list(map(attention, tree["attention_layers"]["attention_layers"])),
+        }
+
+    def weights_tree(self, params: Params, type_map: Sequence[str]) -> Tree:
+        def collection(layers: Sequence[Layer], net: Any) -> Tree:
+            return network.nets_tree("embedding", 0, self, layers, [net])
+
+        vectors = params["type_embedding"] | {
+            "w": params["type_embedding"]["w"] - self.type_shortcut
+        }
+        layer = Layer(self.ntypes, self.tebd_dim, "Linear", shortcut=True, trainable=self.trainable)
+        net = collection([layer], [vectors])["networks"][0] | {"bias": self.use_tebd_bias}
+        shared = ("ntypes", "precision", "trainable", "use_tebd_bias")
+        type_embedding = {"@class": "TypeEmbedNet", "@version": 2, **network.net_settings([layer])}
+        type_embedding |= {name: getattr(self, name) for name in shared} | {"embedding": net}
+        type_embedding |= {"padding": True, "use_econf_tebd": False, "type_map": list(type_map)}
+        tree = {
+            "type": self.names[-1],
+            "ntypes": self.ntypes,
+            "attn_mask": False,
+            "use_econf_tebd": False,
+            "embeddings": collection(self.layers, select_nets(params["embedding"], 0)),
+            "type_embedding": type_embedding,
+            "attention_layers": self._attention_tree(params["attention"]),
+        }
+        if self.strip_layers:
+            tree["embeddings_strip"] = collection(self.strip_layers, params["strip"])
+        return tree
+
+    def _attention_tree(self, layers: list[Params]) -> Tree:
+        dtype = self.precision
+        inner = {stored: getattr(self, name) for stored, name in _ATTENTION_KEYS.items()}
+        inner |= {"nnei": self.sel[0], "embed_dim": self.neuron[-1], "do_mask": False}
+        inner |= {"precision": dtype}
+        outer = inner | {"trainable_ln": self.trainable_ln, "ln_eps": self.ln_eps}
+        del outer["smooth"]
+        norm = {"@class": "LayerNorm", "@version": 1, "eps": self.ln_eps, "precision": dtype}
+
+        def tree(weights: Params) -> Tree:
+            projections = {
+                f"{name}_proj": network.layer_tree(x, weights[name], dtype) | {"resnet": False}
+                for name, x in self.projections.items()
+            }
+            own = {
+                "trainable": self.trainable_ln,
+                "@variables": network.as_dtype(weights["norm"], dtype),
+            }
+            attention = inner | {"num_heads": 1, "bias": True} | projections
+            return outer | {"attention_layer": attention, "attn_layer_norm": norm | own}
+
+        head = {"@class": "NeighborGatedAttention", "@version": 1, "layer_num": self.attn_layer}
+        return head | outer | {"attention_layers": list(map(tree, layers))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPA1V2(DPA1):
+    names = ("se_atten_v2",)
+
+    set_davg_zero: bool = key(False, "Do not centre the descriptor's input")
+    tebd_input_mode: str = "strip"
+    stripped_type_embedding: bool | None = None
+    smooth_type_embedding: bool = True
 
 
 class Slots(NamedTuple):
@@ -337,7 +426,7 @@ class Slots(NamedTuple):
     vector: jax.Array  # (C, E, 3), the last columns of R̂.
 
 
-def attend(d: "DPA1", layers: list[Any], g: jax.Array, slots: Slots) -> jax.Array:
+def attend(d: DPA1, layers: list[Any], g: jax.Array, slots: Slots) -> jax.Array:
     """Update the embeddings `g` (C, E, M) by each layer in turn."""
     both = slots.weight[:, :, None] * slots.weight[:, None, :]
     gate = both

@@ -3,65 +3,113 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import Field
 
 from jaxops._device import cpu_barrier
-from jaxops.deepmd._models.net_keys import layers_by_key
+from jaxops.deepmd._models import network
 from jaxops.deepmd._models.network import (
     Layer,
+    Net,
     Params,
+    Statistics,
+    Tree,
     apply_net,
-    count_weights,
-    new_nets,
     select_nets,
     stack_nets,
-    trainable_flags,
 )
+from jaxops.deepmd._models.schema import NotNegative, Real, key, must_be, whole
 
-PARAMETER_KEYS = ("numb_fparam", "numb_aparam", "default_fparam")
 _STACKED = "stacked_fitting"
+_ParameterCount = Annotated[int, whole(0, network.MAX_WIDTH)]
 
 
-@dataclass(frozen=True)
-class EnergyFitting:
-    ntypes: int
-    layers: tuple[Layer, ...]
-    atom_ener: tuple[float | None, ...] = ()  # May be shorter than the type map.
+@dataclass(frozen=True, kw_only=True)
+class Fitting(Net):
+    """From an atom's features to its energy. Its statistic "bias" (T,) is added on the host."""
+
+    path = "model.fitting_net"
+    names = ("ener",)
+    unsupported = {"dim_case_embd": 0, "layer_name": None, "use_aparam_as_mask": False}
+
+    neuron: Annotated[tuple[network.Width, ...], Field(max_length=network.MAX_LAYERS)] = key(
+        (120, 120, 120), "Hidden widths", "n_neuron"
+    )
+    resnet_dt: bool = key(True, "A trained factor on each layer that has a shortcut")
+    trainable: Annotated[bool | tuple[bool, ...], must_be("true or false, or a list of them")] = (
+        key(True, "Or a flag for each hidden layer and one for the output")
+    )
+    rcond: NotNegative | None = key(
+        None, "The relative cut-off for singular values in the fit of the bias", compare=False
+    )
+    atom_ener: tuple[Real | None, ...] = key((), "Each type's energy as an isolated atom, or null")
+    numb_fparam: _ParameterCount = key(0, "Inputs for each frame")
+    numb_aparam: _ParameterCount = key(0, "Inputs for each atom")
+    default_fparam: tuple[Real, ...] | None = key(None, "For frames that have no parameters")
+    features: int = 0
     mixed_types: bool = False
-    numb_fparam: int = 0
-    numb_aparam: int = 0
-    default_fparam: tuple[float, ...] | None = None
+    tensorflow_shortcuts: bool = False  # Only a model that was trained there has them.
+
+    def faults(self, given: set[str]) -> Iterator[str]:
+        if isinstance(self.trainable, tuple) and len(self.trainable) != len(self.neuron) + 1:
+            yield (
+                f"trainable has {len(self.trainable)} entries, but it needs "
+                f"{len(self.neuron) + 1}: one for each hidden layer and one for the output"
+            )
+        if (default := self.default_fparam) is not None and len(default) != self.numb_fparam:
+            yield f"default_fparam is {list(default)}, but numb_fparam is {self.numb_fparam}"
+        if self.numb_fparam + self.numb_aparam and {*self.atom_ener} - {None}:
+            yield (
+                f"atom_ener is {list(self.atom_ener)}, which is not supported together with "
+                "numb_fparam or numb_aparam"
+            )
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        widths = self.features + self.numb_fparam + self.numb_aparam, *self.neuron
+        *flags, last = np.resize(self.trainable, len(widths)).tolist()
+        hidden = list(
+            network.hidden_layers(widths, self.activation_function, self.resnet_dt, flags)
+        )
+        for index in self._unlike_tensorflow() if self.tensorflow_shortcuts else ():
+            hidden[index] = replace(hidden[index], shortcut=False, timestep=False)
+        return *hidden, Layer(widths[-1], 1, "none", trainable=last)
+
+    @property
+    def suits_tensorflow(self) -> bool:
+        return self.tensorflow_shortcuts or not self._unlike_tensorflow()
+
+    def _unlike_tensorflow(self) -> list[int]:
+        widths = self.features + self.numb_fparam + self.numb_aparam, *self.neuron
+        return [i for i, x in enumerate(itertools.pairwise(widths)) if _is_disputed(i, *x)]
 
     @property
     def net_count(self) -> int:
         return 1 if self.mixed_types else self.ntypes
 
-    def count_weights(self) -> int:
-        return self.net_count * count_weights(self.layers)
+    def new_weights(self, seed: int | None) -> Params:
+        stack = network.new_nets(self.layers, self.net_count, seed, 1)
+        return {"fitting": [select_nets(stack, index) for index in range(self.net_count)]}
 
-    def new_weights(self, seed: int) -> Params:
-        return {"fitting": new_nets(self.layers, self.net_count, (seed, 1), 0.1)}
+    def trainable_flags(self) -> Params:
+        flags = [dict.fromkeys(layer.shapes, layer.trainable) for layer in self.layers]
+        return {"fitting": [flags] * self.net_count}
 
-    def trainable(self) -> Params:
-        return {"fitting": [trainable_flags(self.layers) for _ in range(self.net_count)]}
-
-    def by_input_key(self) -> dict[str, Any]:
-        settings = layers_by_key(self.layers)
-        settings["neuron"].pop()  # An input does not list the output layer.
-        parameters = {name: getattr(self, name) for name in PARAMETER_KEYS}
-        return settings | parameters | {"atom_ener": self.atom_ener_of_all}
-
-    @property
-    def atom_ener_of_all(self) -> list[float | None]:
-        return [*self.atom_ener, *[None] * (self.ntypes - len(self.atom_ener))]
+    def settings(self) -> Tree:
+        # deepmd-kit's back ends read a short atom_ener differently, but agree on a full one.
+        energies = [*self.atom_ener, *[None] * (self.ntypes - len(self.atom_ener))]
+        own = {"atom_ener": energies if {*energies} - {None} else []}
+        own["trainable"] = [layer.trainable for layer in self.layers]
+        return super().settings() | network.net_settings(self.layers[:-1]) | own
 
     def stacked(self, params: Params, xp: Any) -> Params:
+        """All the `params`, with its own in the form that a call with traced types takes."""
         if self.mixed_types:
             return params
         others = {key: value for key, value in params.items() if key != "fitting"}
@@ -74,6 +122,7 @@ class EnergyFitting:
         return others | {"fitting": [select_nets(params[_STACKED], t) for t in range(self.ntypes)]}
 
     def __call__(self, params: Params, features: jax.Array, centre_type: Any) -> jax.Array:
+        """The energies (B, Z) of tiles of atoms, each of one type."""
         if self.mixed_types:
             rows = features.reshape(-1, features.shape[-1])
             return apply_net(self.layers, params["fitting"][0], rows).reshape(features.shape[:2])
@@ -90,7 +139,7 @@ class EnergyFitting:
         return jnp.concatenate(energies).reshape(features.shape[:2])
 
     def steepness(self, params: Params) -> jax.Array:
-        """The product of the hidden layers' largest weights."""
+        """About how much its gradient moves with the features: a product of largest weights."""
         nets = [params[_STACKED]] if _STACKED in params else params["fitting"]
         start = jnp.ones((), nets[0][0]["w"].dtype)
         largest = [
@@ -102,7 +151,10 @@ class EnergyFitting:
     def with_mapped_features(
         self, params: Params, maps: Sequence[tuple[np.ndarray, np.ndarray]]
     ) -> Params:
-        """A shortcut in the first layer, which is rare, passes the features on unmapped."""
+        """All the `params`, such that each net acts on ``features @ matrix + offset``.
+
+        A shortcut in the first layer, which is rare, passes the features on unmapped.
+        """
         nets = []
         for (first, *rest), (matrix, offset) in zip(params["fitting"], maps, strict=True):
             (w, of_parameters), b = np.split(first["w"], [len(matrix)]), first["b"]
@@ -110,16 +162,68 @@ class EnergyFitting:
             nets.append([first | {name: x.astype(b.dtype) for name, x in mapped.items()}, *rest])
         return params | {"fitting": nets}
 
-    def with_types(self, earlier: np.ndarray) -> "EnergyFitting":
-        energies = [*self.atom_ener_of_all, None]
-        atom_ener = tuple(energies[kind] for kind in earlier) if self.atom_ener else ()
-        return replace(self, ntypes=len(earlier), atom_ener=atom_ener)
+    def with_types(self, earlier: np.ndarray) -> Self:
+        """For types that had the `earlier` numbers, or -1 if they are new."""
+        energies = self.atom_ener and map(dict(enumerate(self.atom_ener)).get, earlier.tolist())
+        return replace(self, ntypes=len(earlier), atom_ener=tuple(energies))
+
+    @classmethod
+    def keys_in(cls, tree: Tree) -> Tree:
+        layers = tree["nets"]["networks"][0]["layers"][:-1]
+        has_fewer = any(not x["resnet"] for x in _disputed(layers))
+        return super().keys_in(tree) | {"tensorflow_shortcuts": has_fewer}
+
+    def _statistic_sizes(self) -> dict[str, int]:
+        counts = {"fparam": self.numb_fparam, "aparam": self.numb_aparam}
+        return {f"{x}_{name}": size for x, size in counts.items() for name in ("avg", "inv_std")}
+
+    def read_tree(self, tree: Tree) -> tuple[Params, Statistics]:
+        """Its weights and statistics, from its branch of a model file."""
+        nets = network.read_nets(tree["nets"], "fitting", self.layers, self.net_count)
+        sizes = {name: size for name, size in self._statistic_sizes().items() if size}
+        statistics = {
+            name: network.read_array(tree, name, (size,), "the fitting").astype(float)
+            for name, size in (sizes | {"bias_atom_e": self.ntypes}).items()
+        }
+        statistics["bias"] = statistics.pop("bias_atom_e")
+        return {"fitting": nets}, statistics
+
+    def to_tree(self, params: Params, statistics: Statistics, bias: np.ndarray) -> Tree:
+        variables = {name: statistics.get(name) for name in self._statistic_sizes()}
+        ndim = 0 if self.mixed_types else 1
+        return {
+            "@class": "Fitting",
+            "@version": 4,
+            **self.settings(),
+            **self.unsupported,
+            **{name: getattr(self, name) for name in ("ntypes", "mixed_types", "rcond")},
+            **{"var_name": "energy", "dim_descrpt": self.features, "dim_out": 1},
+            **{"tot_ener_zero": False, "spin": None},
+            "nets": network.nets_tree("fitting", ndim, self, self.layers, params["fitting"]),
+            "@variables": variables | {"bias_atom_e": bias[:, None], "case_embd": None},
+        }
 
 
-def parameter_names(fitting: Any) -> frozenset[str]:
+def parameter_names(fitting: Fitting) -> frozenset[str]:
     """What the data must hold beside the geometry."""
     counts = {"fparam": fitting.numb_fparam, "aparam": fitting.numb_aparam}
     return frozenset(name for name, count in counts.items() if count)
+
+
+def drop_shortcuts_that_tensorflow_lacks(tree: Tree) -> None:
+    """Its conversion marks the layers of a stored fitting by the other back ends' rule."""
+    for net in tree["nets"]["networks"]:
+        for layer in _disputed(net["layers"][:-1]):
+            layer["resnet"], layer["@variables"]["idt"] = False, None
+
+
+def _disputed(hidden: list[Tree]) -> list[Tree]:
+    return [x for index, x in enumerate(hidden) if _is_disputed(index, *x["@variables"]["w"].shape)]
+
+
+def _is_disputed(index: int, n_in: int, n_out: int) -> bool:
+    """TensorFlow's fitting has no shortcut in its first layer, nor in one that doubles."""
+    return network.allows_shortcut(n_in, n_out) and (index == 0 or n_in != n_out)
 
 
 def _largest(w: jax.Array) -> jax.Array:

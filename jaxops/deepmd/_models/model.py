@@ -1,30 +1,152 @@
-"""A whole model: its architecture, weights and statistics."""
+"""A whole model: its settings, its arrays, and the function from pairs to atomic energies."""
 
 import warnings
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import AfterValidator, Field, PlainValidator
 
 from jaxops._neighbors.bits import take
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models.descriptor import Descriptor
+from jaxops.deepmd._models.dpa1 import DPA1, DPA1V2
 from jaxops.deepmd._models.embedding import Table, TableError
-from jaxops.deepmd._models.network import Params, Statistics
+from jaxops.deepmd._models.fitting import Fitting
+from jaxops.deepmd._models.network import Params, Statistics, Tree, as_dtype
 from jaxops.deepmd._models.pairs import NeighborCounts, Pairs
-from jaxops.deepmd._models.protocols import Descriptor, Fitting
-from jaxops.deepmd._models.short_range import ShortRange, compact_table
+from jaxops.deepmd._models.schema import (
+    REQUIRED,
+    Index,
+    NotNegative,
+    Text,
+    TypePairs,
+    key,
+    kind_named,
+    whole,
+)
+from jaxops.deepmd._models.se_a import SeA
+from jaxops.deepmd._models.se_r import SeR
+from jaxops.deepmd._models.short_range import ShortRangeKeys, compact_table
+
+DESCRIPTORS = (SeA, SeR, DPA1V2, DPA1)  # The first is the default.
+MAX_TYPES = 256
+MAX_WEIGHTS = 10**9
+
+BatchCount = Annotated[int, whole(1, 100_000)]
+_Names = Annotated[
+    tuple[Annotated[Text, AfterValidator(str.strip)], ...], Field(max_length=MAX_TYPES)
+]
 
 
-@dataclass(frozen=True)
-class Architecture:
-    type_map: tuple[str, ...]  # Empty if the model does not name its types.
-    descriptor: Descriptor
-    fitting: Fitting
-    dtype: str = "float64"
-    short_range: ShortRange | None = None
-    pair_exclude_types: tuple[tuple[int, int], ...] = ()  # Their slots count as empty.
-    atom_exclude_types: tuple[int, ...] = ()  # These atoms have no energy, but are neighbours.
+def _descriptor(section: Any, info: Any) -> Descriptor:
+    default = DESCRIPTORS[0].names[0]
+    name = section.get("type", default) if isinstance(section, dict) else default
+    return kind_named(Descriptor.path, name, DESCRIPTORS).read(section, info.context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(ShortRangeKeys):
+    """The ``model`` section. Once `completed`, it is all of a model that is static under `jit`."""
+
+    names = ("standard",)
+    without_effect = ("data_bias_nsample", "bridging_r_inner", "bridging_r_outer")
+    without_effect += ("model_branch_alias", "info")
+    unsupported = {
+        **dict.fromkeys(("preset_out_bias", "type_embedding", "modifier", "spin", "compress")),
+        **dict.fromkeys(("finetune_head", "model_dict", "shared_dict")),
+        "bridging_method": "none",
+    }
+
+    type_map: _Names = key((), "The name of each type", shown="the data's")
+    descriptor: Annotated[Descriptor, PlainValidator(_descriptor)] = key(REQUIRED, "See below")
+    fitting_net: Fitting = key(REQUIRED, "See below")
+    data_stat_nbatch: BatchCount = key(
+        10, "Batches from each system for the statistics and the energy bias", compare=False
+    )
+    data_stat_protect: NotNegative = key(
+        0.01, "The least standard deviation of a frame or atomic parameter", compare=False
+    )
+    pair_exclude_types: TypePairs = key((), "Pairs of type indices that do not interact at all")
+    atom_exclude_types: Annotated[tuple[Index, ...], AfterValidator(lambda x: (*sorted({*x}),))] = (
+        key((), "Types that have no energy, but are still neighbours")
+    )
+
+    def __post_init__(self) -> None:
+        """Tell the parts what they need to know of the whole, also after `replace`."""
+        d = replace(self.descriptor, ntypes=len(self.type_map) or self.descriptor.ntypes)
+        sizes = {"ntypes": d.ntypes, "features": d.width, "mixed_types": d.mixes_types}
+        vars(self).update(descriptor=d, fitting_net=replace(self.fitting_net, **sizes))
+
+    def faults(self, given: set[str]) -> Iterator[str]:
+        yield from super().faults(given)
+        for name in sorted({x for x in self.type_map if self.type_map.count(x) > 1}):
+            yield f"type_map names {name} more than once"
+        yield from self._faults_for_types() if self.ntypes else ()
+
+    def _faults_for_types(self) -> Iterator[str]:
+        d, ntypes = self.descriptor, self.ntypes
+        if d.sel and not d.mixes_types and len(d.sel) != ntypes:
+            yield (
+                f"descriptor.sel is {list(d.sel)}, but it needs one entry for each of the "
+                f"{ntypes} types in type_map, {list(self.type_map)}"
+            )
+        if (count := len(self.fitting.atom_ener)) > ntypes:
+            yield f"fitting_net.atom_ener has {count} entries, but there are {ntypes} types"
+        for name, listed in [
+            ("descriptor.exclude_types", d.exclude_types),
+            ("pair_exclude_types", self.pair_exclude_types),
+            ("atom_exclude_types", self.atom_exclude_types),
+        ]:
+            if (kind := np.max(listed, initial=0)) >= ntypes:
+                yield f"{name} holds {kind:.0f}, but the types are numbered from 0 to {ntypes - 1}"
+        if (weights := self.count_weights()) > MAX_WEIGHTS:
+            yield (
+                f"fitting_net.neuron and descriptor.neuron give {weights:,} weights for {ntypes} "
+                f"types, but the limit is {MAX_WEIGHTS:,}"
+            )
+
+    def completed(
+        self,
+        type_map: tuple[str, ...],
+        counts: NeighborCounts | None = None,
+        earlier: Self | None = None,
+    ) -> Self:
+        """With these types, and what the input leaves to the data and to any `earlier` model."""
+        d = self.descriptor.with_sel(counts, earlier.descriptor.sel if earlier else ())
+        d, rule = replace(d, ntypes=(earlier or d).ntypes), (earlier or self).fitting
+        fitting = replace(self.fitting, tensorflow_shortcuts=rule.tensorflow_shortcuts)
+        result = replace(self, type_map=type_map, descriptor=d, fitting_net=fitting)
+        if faults := "; ".join(f"model.{line}" for line in result._faults_for_types()):
+            raise InputError(faults)
+        return result
+
+    def with_dtype(self, dtype: str) -> Self:
+        descriptor, fitting = (replace(x, precision=dtype) for x in (self.descriptor, self.fitting))
+        return replace(self, descriptor=descriptor, fitting_net=fitting)
+
+    def settings(self) -> Tree:
+        """The keys that decide what it computes, by path. Equal models have equal settings."""
+        a, own = self.with_dtype(self.dtype), self.as_json()
+        settings = {name: own.get(name) for name, field in self.fields().items() if field.compare}
+        for part in ("descriptor", "fitting_net"):
+            del settings[part]
+            settings |= {f"{part}.{name}": x for name, x in getattr(a, part).settings().items()}
+        return settings
+
+    def count_weights(self) -> int:
+        return self.descriptor.count_weights() + self.fitting.count_weights()
+
+    @property
+    def fitting(self) -> Fitting:
+        return self.fitting_net
+
+    @property
+    def dtype(self) -> str:
+        return max(self.descriptor.precision, self.fitting.precision)
 
     @property
     def ntypes(self) -> int:
@@ -41,7 +163,7 @@ class Architecture:
 
     @property
     def pinned_types(self) -> tuple[int, ...]:
-        """Those for which ``atom_ener`` fixes the energy of an isolated atom."""
+        """The types for which ``atom_ener`` fixes the energy of an isolated atom."""
         return tuple(t for t, energy in enumerate(self.fitting.atom_ener) if energy is not None)
 
     @property
@@ -51,7 +173,7 @@ class Architecture:
 
     def trainable(self, stacked: bool = False) -> Params:
         """A tree like `params` that says whether each array is trained."""
-        flags = self.descriptor.trainable() | self.fitting.trainable()
+        flags = self.descriptor.trainable_flags() | self.fitting.trainable_flags()
         return jax.tree.map(np.all, self.fitting.stacked(flags, np)) if stacked else flags
 
     def warn_if_truncated(self, counts: NeighborCounts, stacklevel: int = 1) -> None:
@@ -63,7 +185,7 @@ class Architecture:
             warnings.warn(
                 f"sel = {sel} is too small for these atoms, which need sel = {needed}"
                 f"{types}. Only the nearest neighbours are kept, so the energy is not smooth. "
-                "A model's sel is fixed when its training starts.",
+                "To raise a model's sel, train with the larger one and --init-model.",
                 stacklevel=stacklevel + 1,
             )
 
@@ -110,10 +232,6 @@ def new_params(architecture: Architecture, descriptor_seed: int, fitting_seed: i
     with jax.enable_x64(a.can_use_float64):
         params = a.descriptor.new_weights(descriptor_seed) | a.fitting.new_weights(fitting_seed)
     return as_dtype(params, a.dtype)
-
-
-def as_dtype(arrays: Any, dtype: str) -> Any:
-    return jax.tree.map(lambda array: np.asarray(array, dtype), arrays)
 
 
 class Operands(NamedTuple):

@@ -81,17 +81,13 @@ def pair_mask(type_pairs: Sequence[tuple[int, int]], ntypes: int) -> np.ndarray:
     return mask
 
 
-def distinct_pairs(type_pairs: Sequence[tuple[int, int]]) -> list[list[int]]:
-    """The pairs of types in a form in which equal sets are equal."""
-    return sorted(map(list, {tuple(sorted(pair)) for pair in type_pairs}))
-
-
 def renumbered_pairs(
     type_pairs: Sequence[tuple[int, int]], earlier: np.ndarray
 ) -> tuple[tuple[int, int], ...]:
     """Pairs of types in a new numbering, in which type t was ``earlier[t]``."""
     new = {old: kind for kind, old in enumerate(earlier.tolist())}
-    return tuple((new[one], new[other]) for one, other in type_pairs if {one, other} <= new.keys())
+    kept = [(new[one], new[other]) for one, other in type_pairs if {one, other} <= new.keys()]
+    return tuple(sorted((min(pair), max(pair)) for pair in kept))
 
 
 def rank_in_group(group: jax.Array, *keys: jax.Array) -> jax.Array:

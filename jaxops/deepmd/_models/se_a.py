@@ -1,7 +1,5 @@
-"""The mathematics of se_a: ``sel[t]`` slots for the neighbours of type t, and a net for each."""
+"""se_e2_a: ``sel[t]`` slots for the neighbours of type t, and a net for each."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +10,7 @@ from jax import lax
 
 from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
-from jaxops.deepmd._models.descriptor import EnvironmentDescriptor, extended
+from jaxops.deepmd._models.descriptor import Angular, NetsByType, extended
 from jaxops.deepmd._models.embedding import (
     Table,
     TableError,
@@ -20,23 +18,14 @@ from jaxops.deepmd._models.embedding import (
     estimate_error,
     sum_by_table,
 )
-from jaxops.deepmd._models.net_keys import layers_by_key
 from jaxops.deepmd._models.network import (
     Params,
     Statistics,
-    count_weights,
-    new_nets,
-    stack_nets,
-    trainable_flags,
 )
 from jaxops.deepmd._models.pairs import (
-    NeighborCounts,
     Pairs,
-    distinct_pairs,
-    pair_mask,
     rank_in_group,
 )
-from jaxops.deepmd._models.protocols import Descriptor
 
 
 class _Entries(NamedTuple):
@@ -48,58 +37,18 @@ class _Entries(NamedTuple):
     scale: jax.Array  # (B,) the largest 1 / dstd.
 
 
-@dataclass(frozen=True)
-class SeA(EnvironmentDescriptor):
-    mixes_types = False
-
-    @property
-    def ntypes(self) -> int:
-        return len(self.sel)
+@dataclass(frozen=True, kw_only=True)
+class SeA(NetsByType, Angular):
+    names = ("se_e2_a", "se_a")
+    varies_by_slot = True
 
     @property
     def width(self) -> int:
-        return self.layers[-1].n_out * self.axis_neuron
+        return self.neuron[-1] * self.axis_neuron
 
     @property
     def embedding_count(self) -> int:
-        return self.ntypes if self.type_one_side else self.ntypes**2
-
-    @property
-    def net_of_pair(self) -> np.ndarray:
-        """The embedding net (T, T) for the types of a centre and a neighbour."""
-        centre, neighbor = np.indices((self.ntypes, self.ntypes), np.int32)
-        return neighbor if self.type_one_side else centre + self.ntypes * neighbor
-
-    @property
-    def excluded(self) -> np.ndarray:
-        """Which pairs of types (T, T) do not see each other."""
-        return pair_mask(self.exclude_types, self.ntypes)
-
-    def count_weights(self) -> int:
-        return self.embedding_count * count_weights(self.layers)
-
-    def values_per_atom(self, neighbors: int) -> int:
-        return neighbors * sum(layer.n_out for layer in self.layers)
-
-    def new_weights(self, seed: int) -> Params:
-        return {"embedding": stack_nets(new_nets(self.layers, self.embedding_count, (seed, 0), 1))}
-
-    def trainable(self) -> Params:
-        return {"embedding": trainable_flags(self.layers)}
-
-    def by_input_key(self) -> dict[str, Any]:
-        settings = {key: value for key, value in vars(self).items() if key != "layers"}
-        settings["exclude_types"] = distinct_pairs(self.exclude_types)
-        return settings | layers_by_key(self.layers)
-
-    def needed_sel(self, counts: NeighborCounts) -> tuple[int, ...]:
-        return tuple(map(max, self.sel, counts.by_type))
-
-    def overflows(self, pairs: Pairs) -> jax.Array:
-        return (pairs.count_by_type(self.ntypes) > np.array(self.sel, np.int32)).any()
-
-    def select(self, pairs: Pairs) -> Pairs:
-        return pairs.nearest(pairs.neighbor_type, self.sel, self.overflows(pairs))
+        return self.net_count
 
     def __call__(
         self, params: Params, statistics: Statistics, pairs: Pairs, table: Table | None
@@ -122,21 +71,27 @@ class SeA(EnvironmentDescriptor):
         steepness = scale[:, None, None] * self.steepness(r)[0]
         return estimate_error(table, values, r, steepness, gain)
 
-    def statistics(self, sums: np.ndarray) -> Statistics:
-        statistics = self.statistics_from(sums, dstd_if_absent=1 / self.rcut)
-        return without_excluded_slots(self, statistics)
-
-    def sample_key(self) -> dict[str, Any]:
-        return self.hashed_settings(self.ntypes, self.mixes_types)
-
     def compact(self, statistics: Statistics) -> Statistics:
-        return by_pair_of_types(self, statistics)
+        """As (4, centre type, neighbour type, place). Last axes along which nothing varies go."""
+        sel = np.array(self.sel)[:, None]
+        first = sel.cumsum(axis=0) - sel
+        slot = np.clip(first + np.minimum(np.arange(sel.max()), sel - 1), 0, sel.sum() - 1)
+        both = np.stack([np.moveaxis(statistics[x][:, slot], -1, 0) for x in ("davg", "dstd")])
+        for cut in (both[..., :1], both[..., :1, :1]):
+            if (both == cut).all():
+                both = cut
+        return {"davg": both[0], "inverse_dstd": 1 / both[1]}
 
-    def grown_from(
-        self, smaller: Descriptor, statistics: Statistics
-    ) -> tuple[Statistics, np.ndarray, bool]:
-        longer, are_zero = _more_slots(self, smaller.sel, statistics)
-        return longer, self.feature_factors(smaller.sel, self.width), are_zero
+    def stored_davg(self, statistics: Statistics) -> tuple[np.ndarray, bool]:
+        """`dp compress` starts a type's table at floor(-davg / dstd) of its first slot, even if
+        that is excluded. A tiny davg there gives -1, which must cover the empty slots that count.
+        """
+        davg, is_same = super().stored_davg(statistics)
+        depth = (davg / statistics["dstd"])[..., 0].max(axis=1)
+        is_needed = self.excluded_slots[:, 0] & (depth > 0) & (davg[:, 0, 0] == 0)
+        davg = np.array(davg)
+        davg[is_needed, 0, 0] = 1e-30
+        return davg, is_same and not (depth[is_needed] > 1).any()
 
     def _entries(self, statistics: Statistics, pairs: Pairs) -> _Entries:
         # Training gives a pair of types one davg and dstd, but a file may vary them by slot.
@@ -171,37 +126,3 @@ class SeA(EnvironmentDescriptor):
         r = self.distance(lax.stop_gradient(xyz), filled)
         largest_scale = take(statistics["inverse_dstd"].max(axis=(0, 2, 3)), pairs.centre_type)
         return _Entries(values, types, r, largest_scale)
-
-
-def excluded_slots(descriptor: "SeA") -> np.ndarray:
-    """Which slots (T, K) of each centre type belong to an excluded pair."""
-    return np.repeat(descriptor.excluded, descriptor.sel, axis=1)
-
-
-def without_excluded_slots(descriptor: "SeA", statistics: Statistics) -> Statistics:
-    """Zero davg for excluded pairs, whose empty slots otherwise count as any empty slot does."""
-    excluded = excluded_slots(descriptor)[..., None]
-    return statistics | {"davg": np.where(excluded, 0.0, statistics["davg"])}
-
-
-def _more_slots(
-    descriptor: "SeA", earlier_sel: Sequence[int], statistics: Statistics
-) -> tuple[Statistics, bool]:
-    """With each type's last slot repeated, and whether the added slots hold zeros when empty."""
-    place = np.concatenate([np.arange(slots) for slots in descriptor.sel])
-    slots, end = (np.repeat(x, descriptor.sel) for x in (earlier_sel, np.cumsum(earlier_sel)))
-    source = np.maximum(end - slots + np.minimum(place, slots - 1), 0)
-    longer = {name: statistics[name][:, source] for name in ("davg", "dstd")}
-    return statistics | longer, not longer["davg"][:, place >= slots].any()
-
-
-def by_pair_of_types(descriptor: "SeA", statistics: Statistics) -> Statistics:
-    """As (4, centre type, neighbour type, place). A last axis along which nothing varies is cut."""
-    sel = np.array(descriptor.sel)[:, None]
-    first = np.array([0, *itertools.accumulate(descriptor.sel)])[:-1, None]
-    slot = np.clip(first + np.minimum(np.arange(sel.max()), sel - 1), 0, sel.sum() - 1)
-    both = np.stack([np.moveaxis(statistics[name][:, slot], -1, 0) for name in ("davg", "dstd")])
-    for cut in (both[..., :1], both[..., :1, :1]):
-        if (both == cut).all():
-            both = cut
-    return {"davg": both[0], "inverse_dstd": 1 / both[1]}

@@ -8,9 +8,11 @@ types 0-0, 0-1, ..., 1-1, .... "table_shift" (T,) is what the table's term lacks
 """
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -19,28 +21,60 @@ import numpy as np
 from jaxops import softmax
 from jaxops._neighbors.bits import take
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.network import Statistics
+from jaxops.deepmd._models.network import Statistics, Tree, read_array
 from jaxops.deepmd._models.pairs import Pairs
+from jaxops.deepmd._models.schema import NotNegative, Positive, Section, Text, key
 from jaxops.primitives.environment.matrix import switch
 
-DEFAULT_ALPHA = 0.1
+if TYPE_CHECKING:
+    from jaxops.deepmd._models.model import Architecture
+
+MAX_VALUES = 2**24
+SWITCH_KEYS = ("sw_rmin", "sw_rmax", "smin_alpha")
+# In eV. A table that stops short of the cutoff gets a made-up tail, so it must have decayed.
+_NEGLIGIBLE = 1e-3
+
+_COULOMB = 14.399645  # eV·Å
+# The universal screening function of Ziegler, Biersack and Littmark: amplitudes and decay rates.
+_SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.02817, 0.20162))
+_SCREENING_LENGTH = 0.46850  # Å
+_ZBL_SPACING = 0.005  # Å
+# Within this distance, in Å, a parabola replaces the pole, which no spline could follow.
+_ZBL_CORE = 0.03
 
 
-@dataclass(frozen=True)
-class ShortRange:
-    sw_rmin: float
-    sw_rmax: float
-    smin_alpha: float
+@dataclass(frozen=True, kw_only=True)
+class ShortRangeKeys(Section):
+    """The table's share of the ``model`` section."""
 
-    def __post_init__(self) -> None:
-        if not (0 <= self.sw_rmin < self.sw_rmax < np.inf and 0 < self.smin_alpha < np.inf):
-            raise InputError(
-                f"sw_rmin is {self.sw_rmin}, sw_rmax {self.sw_rmax} and smin_alpha "
-                f"{self.smin_alpha}, but sw_rmin must be below sw_rmax, and smin_alpha above 0"
-            )
+    path = "model"
 
-    def __call__(self, statistics: Statistics, pairs: Pairs) -> tuple[jax.Array, jax.Array]:
-        """λ and the table's term (B, Z). That is NaN if a pair is closer than the table's start."""
+    use_srtab: Text | None = key(None, '`"zbl"`, or the file of a short-range table', compare=False)
+    sw_rmin: NotNegative = key(0.0, "Where the net starts to take over", shown="needed by a table")
+    sw_rmax: NotNegative = key(0.0, "Where it has taken over", shown="needed by a table")
+    smin_alpha: Positive = key(0.1, "The width of the soft minimum of distances", shown="0.1")
+    srtab_add_bias: bool = key(True, "Add the energy bias to the table's too", compare=False)
+
+    def faults(self, given: set[str]) -> Iterator[str]:
+        if self.use_srtab is None:
+            for name in filter(given.__contains__, SWITCH_KEYS):
+                yield f'{name} is given, but there is no table: set use_srtab to "zbl" or a file'
+        elif not {"sw_rmin", "sw_rmax"} <= given:
+            yield "use_srtab needs both model.sw_rmin and model.sw_rmax"
+        elif self.sw_rmin >= self.sw_rmax:
+            yield f"sw_rmin is {self.sw_rmin}, but it must be below sw_rmax, {self.sw_rmax}"
+
+    def as_json(self, stored: bool = False) -> Tree:
+        unused = () if self.use_srtab else ShortRangeKeys.fields()
+        return {name: x for name, x in super().as_json(stored).items() if name not in unused}
+
+    @property
+    def short_range(self) -> Callable[[Statistics, Pairs], tuple[jax.Array, jax.Array]] | None:
+        """If the model has a table, the function that gives λ and the table's term (B, Z)."""
+        return self._table_terms if self.use_srtab else None
+
+    def _table_terms(self, statistics: Statistics, pairs: Pairs) -> tuple[jax.Array, jax.Array]:
+        """The term is NaN if a pair is closer than the table's start."""
         filled, (x, y, z) = pairs.neighbor_type >= 0, jnp.unstack(pairs.xyz)
         r = jnp.sqrt(jnp.where(filled, x * x + y * y + z * z, 1))
         sigma = (r * softmax(jnp.where(filled, r * (-1 / self.smin_alpha), -np.inf))).sum(axis=-1)
@@ -78,104 +112,152 @@ def spline_of(table: np.ndarray) -> np.ndarray:
     return CubicSpline(np.arange(len(table)), table[:, 1:], bc_type="clamped").c.T
 
 
-MAX_VALUES = 2**24
+def load_pair_table(a: "Architecture") -> Statistics:
+    """The table that ``use_srtab`` names, out to the cutoff, and the last r that its source has."""
+    source = str(a.use_srtab)
+    if a.sw_rmax >= a.rcut:
+        raise InputError(f"model.sw_rmax is {a.sw_rmax}, but it must be below rcut, {a.rcut}")
+    table = _zbl(a) if _is_zbl(source) else _read(Path(source), a)
+    end, last = table[-1, 0], np.abs(table[-1, 1:]).max()
+    table[:, 0] = np.linspace(table[0, 0], end, len(table))  # A file's r may be rounded.
+    if end + (table[1, 0] - table[0, 0]) < a.rcut and last > _NEGLIGIBLE:
+        raise InputError(
+            f"{source} ends at {end:g} Å with {last:g} eV, but pairs count out to rcut, {a.rcut:g} "
+            f"Å. Extend it that far, or until it falls below {_NEGLIGIBLE:g} eV"
+        )
+    return _statistics(table, a)
 
-_COULOMB = 14.399645  # eV·Å
-# The universal screening function of Ziegler, Biersack and Littmark: amplitudes and decay rates.
-_SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.02817, 0.20162))
-_SCREENING_LENGTH = 0.46850  # Å
-_ZBL_SPACING = 0.005  # Å
-# Within this distance, in Å, a parabola replaces the pole, which no spline could follow.
-_ZBL_CORE = 0.03
+
+def find_dropped_table(a: "Architecture", folder: Path, closest: float | None) -> Statistics:
+    """deepmd-kit's conversion from TensorFlow keeps only the name of the table's file."""
+    if _is_zbl(name := str(a.use_srtab)):
+        return load_pair_table(a)
+    places = folder / name, folder / Path(name).name, Path(name)
+    found = {path.resolve(): _read(path, a) for path in places if path.is_file()}
+    dropped = f"model_def_script.use_srtab is {name!r}, but the conversion dropped that table"
+    if not found:
+        raise InputError(
+            f"{dropped}, and the model would be wrong without it. Put it beside the model"
+        )
+    path, table = next(iter(found.items()))
+    if not all(np.array_equal(table, other) for other in found.values()):
+        raise InputError(
+            f"{dropped}, and {' and '.join(map(str, found))} differ. Keep the right one"
+        )
+    if closest is not None and table[0, 0] > closest:
+        raise InputError(f"{dropped}. It cannot be {path}: the data had a pair at {closest:g} Å")
+    warnings.warn(
+        f"{dropped}, so it is read from {path}. If that is the table that the model was trained "
+        "with, `jaxops-dp compress` writes a model that holds it",
+        stacklevel=1,
+    )
+    return _statistics(table, a)
 
 
-def is_zbl(source: str) -> bool:
+def read_table_tree(tree: Tree, a: "Architecture") -> Statistics:
+    """From a model file's branch of type "pairtab"."""
+    if (tree["rcut"], np.sum(tree["sel"])) != (a.rcut, sum(a.descriptor.sel)):
+        raise InputError("a short-range table with its own rcut or sel is not supported")
+    shape = int(tree["tab"]["nspline"]) + 1, 1 + a.ntypes * (a.ntypes + 1) // 2
+    table = read_array(tree["tab"], "vdata", shape, "the short-range table").astype(float)
+    if not table[1, 0] > table[0, 0]:
+        raise InputError("r in the short-range table must rise")
+    return {"pair_table": table, "table_end": np.array(float(tree["tab"]["rmax"]))}
+
+
+def table_tree(a: "Architecture", statistics: Statistics) -> Tree:
+    """The inverse."""
+    table = statistics["pair_table"]
+    start, spacing, pieces = float(table[0, 0]), float(table[1, 0] - table[0, 0]), len(table) - 1
+    columns = np.zeros((a.ntypes, a.ntypes), int)
+    columns[np.triu_indices(a.ntypes)] = np.arange(table.shape[1] - 1)
+    tab: Tree = {"@class": "PairTab", "@version": 1, "ntypes": a.ntypes, "rcut": a.rcut}
+    tab |= {"rmin": start, "rmax": float(statistics["table_end"]), "hh": spacing, "nspline": pieces}
+    tab["@variables"] = {
+        "vdata": table,
+        "tab_info": np.array([start, spacing, pieces, a.ntypes], float),
+        "tab_data": spline_of(table)[np.maximum(columns, columns.T)].ravel(),
+    }
+    return {"type": "pairtab", "tab": tab, "rcut": a.rcut, "sel": sum(a.descriptor.sel)}
+
+
+def _is_zbl(source: str) -> bool:
     return source.strip().lower() == "zbl"
 
 
-def load_pair_table(
-    source: str, type_map: Sequence[str], ntypes: int, rcut: float, sw_rmax: float
-) -> Statistics:
-    """The table out to the cutoff, and the last r that its source has."""
-    table = _zbl(type_map, rcut, sw_rmax) if is_zbl(source) else _read(Path(source), ntypes)
-    return {"pair_table": _extended(table, rcut, source), "table_end": np.array(table[-1, 0])}
-
-
-def _read(path: Path, ntypes: int) -> np.ndarray:
+def _read(path: Path, a: "Architecture") -> np.ndarray:
     if not path.is_file():
         raise InputError(f'use_srtab: there is no file {path}. "zbl" selects the built-in table')
     try:
         text = path.read_text(encoding="utf-8-sig").replace(",", " ").replace(";", " ")
-        table = np.loadtxt(text.splitlines(), ndmin=2)
+        with warnings.catch_warnings(action="ignore"):  # That the file is empty.
+            table = np.loadtxt(text.splitlines(), ndmin=2)
     except ValueError as error:
-        raise InputError(f"{path} is not a table of numbers: {error}") from None
-    columns = 1 + ntypes * (ntypes + 1) // 2
-    if len(table) < 2 or table.shape[1] != columns:
+        raise InputError(
+            f"{path} is not a table of numbers; comments start with #: {error}"
+        ) from None
+    if len(table) < 2 or table.shape[1] != (columns := 1 + a.ntypes * (a.ntypes + 1) // 2):
         raise InputError(
             f"{path} has {len(table)} rows of {table.shape[1]} numbers, but it needs two or "
-            f"more of {columns}: r, and an energy for each pair of the {ntypes} types"
+            f"more of {columns}: r, and an energy for each pair of the {a.ntypes} types"
         )
     for row in np.flatnonzero(~np.isfinite(table).all(axis=1))[:1]:
         raise InputError(f"{path}, row {row + 1}: {table[row].tolist()} must be finite")
-    r, spacing = table[:, 0], table[1, 0] - table[0, 0]
-    if r[0] < 0 or spacing <= 0:
+    r = table[:, 0]
+    if not 0 <= r[0] < r[1]:
         raise InputError(f"{path}: r must rise from 0 or more, but it starts {r[0]:g}, {r[1]:g}")
-    for row in np.flatnonzero(np.abs(r - r[0] - spacing * np.arange(len(r))) > spacing / 10)[:1]:
+    grid = np.linspace(r[0], r[-1], len(r))
+    if abs(r - grid)[row := abs(r - grid).argmax()] > (r[1] - r[0]) / 10:
         raise InputError(
-            f"{path}, row {row + 1}: r is {r[row]:g}, but the first two rows set an even grid, on "
-            f"which it is {r[0] + row * spacing:g}. If r is rounded, write it with more digits"
+            f"{path}, row {row + 1}: r is {r[row]:g}, but an even grid has {grid[row]:g}"
         )
+    if r[-1] < a.sw_rmax and np.abs(table[-1, 1:]).max() > _NEGLIGIBLE:
+        raise InputError(f"{path} ends at {r[-1]:g} Å, but it must reach sw_rmax, {a.sw_rmax:g} Å")
     return table
 
 
-def _extended(table: np.ndarray, rcut: float, source: str) -> np.ndarray:
+def _statistics(table: np.ndarray, a: "Architecture") -> Statistics:
     """A table that ends short of the cutoff gets a tail that falls to 0, as in deepmd-kit."""
     start, spacing, last = table[0, 0], table[1, 0] - table[0, 0], table[-1, 1:]
-    missing = math.ceil(rcut / spacing - start / spacing) - (len(table) - 1)
-    if table[-1, 0] >= rcut or missing <= 0:
-        return table
-    _check_size((len(table) + missing) * table.shape[1], source)
-    tail = np.zeros((missing, len(last)))
-    if last.any():
-        rows = max(missing - 1, 1)
-        s = np.arange(1, rows + 1)[:, None] / rows
-        tail = (1 - s) ** 2 * (last * (1 + 2 * s) + (last - table[-2, 1:]) * rows * spacing * s)
-    r = start + spacing * (len(table) + np.arange(len(tail)))
-    return np.vstack([table, np.column_stack([r, tail])])
-
-
-def _check_size(values: int, source: str) -> None:
-    if values > MAX_VALUES:
+    end, missing = table[-1, 0], math.ceil(a.rcut / spacing - start / spacing) - (len(table) - 1)
+    if (values := (len(table) + max(missing, 0)) * table.shape[1]) > MAX_VALUES:
         raise InputError(
-            f"the table {source} would hold {values:,} numbers out to the cutoff, but the limit is "
-            f"{MAX_VALUES:,}"
+            f"the table {a.use_srtab} would hold {values:,} numbers out to the cutoff, but the "
+            f"limit is {MAX_VALUES:,}"
         )
+    if end < a.rcut and missing > 0:
+        rows = max(missing - 1, 1) if last.any() else missing
+        s, slope = np.arange(1, rows + 1)[:, None] / rows, (last - table[-2, 1:]) * last.any()
+        tail = (1 - s) ** 2 * (last * (1 + 2 * s) + slope * rows * spacing * s)
+        r = start + spacing * (len(table) + np.arange(rows))
+        table = np.vstack([table, np.column_stack([r, tail])])
+    return {"pair_table": table, "table_end": np.array(end)}
 
 
-def _zbl(type_map: Sequence[str], rcut: float, sw_rmax: float) -> np.ndarray:
-    """From `sw_rmax` on it fades, so that a pair can cross the cutoff without a jump."""
+def _atomic_number(name: str) -> int:
     from ase.data import atomic_numbers  # ASE is slow to import.
 
-    for name in type_map:
-        if not atomic_numbers.get(name.capitalize()):
-            raise InputError(f'use_srtab is "zbl", but the type {name!r} is not a chemical symbol')
-    if sw_rmax >= rcut:
-        raise InputError(f'with use_srtab "zbl", sw_rmax ({sw_rmax}) must be below rcut ({rcut})')
-    charges = np.array([atomic_numbers[name.capitalize()] for name in type_map], float)
-    one, other = (charges[index] for index in np.triu_indices(len(charges)))
-    r = _ZBL_SPACING * np.arange(math.ceil(rcut / _ZBL_SPACING) + 1)[:, None]
-    _check_size(len(r) * len(one), "zbl")
+    symbol = "H" if name in ("D", "T") else name.capitalize()
+    if not atomic_numbers.get(symbol):
+        raise InputError(f'use_srtab is "zbl", but the type {name!r} is not a chemical symbol')
+    if name != symbol and len(name) > 1 and symbol[0] in "HCNOPS":  # CA is a force field's carbon.
+        raise InputError(
+            f'use_srtab is "zbl", but the type {name!r} could be the element {symbol} or a force '
+            f"field's name for {symbol[0]}. Spell an element {symbol!r}, or give a table's file"
+        )
+    return atomic_numbers[symbol]
 
-    outside, inverse_length = (
-        np.maximum(r, _ZBL_CORE),
-        (one**0.23 + other**0.23) / _SCREENING_LENGTH,
-    )
+
+def _zbl(a: "Architecture") -> np.ndarray:
+    """From ``sw_rmax`` on it fades, so that a pair can cross the cutoff without a jump."""
+    charges = np.array([_atomic_number(name) for name in a.type_map], float)
+    one, other = (charges[index] for index in np.triu_indices(len(charges)))
+    r = _ZBL_SPACING * np.arange(math.ceil(a.rcut / _ZBL_SPACING) + 1)[:, None]
+    outside, scale = np.maximum(r, _ZBL_CORE), (one**0.23 + other**0.23) / _SCREENING_LENGTH
     energy, slope = np.zeros((2, len(r), len(one)))
     for amplitude, rate in _SCREENING:
-        term = (
-            _COULOMB * one * other * amplitude * np.exp(-rate * inverse_length * outside) / outside
-        )
-        energy, slope = energy + term, slope - term * (rate * inverse_length + 1 / outside)
+        term = _COULOMB * one * other * amplitude * np.exp(-rate * scale * outside) / outside
+        energy, slope = energy + term, slope - term * (rate * scale + 1 / outside)
     energy += slope * (r * r - outside * outside) / (2 * _ZBL_CORE)
-    v = np.clip((rcut - r) / (rcut - sw_rmax), 0, 1)
+    v = np.clip((a.rcut - r) / (a.rcut - a.sw_rmax), 0, 1)
     return np.hstack([r, energy * v**3 * (10 + v * (6 * v - 15))])

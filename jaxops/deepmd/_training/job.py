@@ -18,7 +18,6 @@ from jaxops._device import platform
 from jaxops.deepmd._config import (
     LearningRateInput,
     LossInput,
-    ModelInput,
     OptimizerInput,
     TrainingInput,
 )
@@ -28,7 +27,7 @@ from jaxops.deepmd._engine.refiner import Refiner
 from jaxops.deepmd._engine.survey import Survey, combined, survey_each
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files.checkpoint import Checkpoint, read_checkpoint
-from jaxops.deepmd._files.containers import warn_if_converted_wrongly, write_model
+from jaxops.deepmd._files.containers import warn_if_not_portable, write_model
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._runtime.outputs import Backup
 from jaxops.deepmd._training import origin
@@ -54,7 +53,7 @@ def train(
         config, model, resumed = _read_source(config, source)
         # Positions are float64 wherever the hardware has it, also for a float32 model.
         precision.enter_context(
-            jax.enable_x64(config.model.precision == "float64" or platform() != "tpu")
+            jax.enable_x64(config.model.dtype == "float64" or platform() != "tpu")
         )
         config, start, feed = _prepare(config, devices, source, model, resumed, exact)
         del model, resumed
@@ -114,9 +113,9 @@ def _prepare(
             f"{config.training.numb_steps}; raise that, or use `freeze` or --init-model"
         )
     if model is None:
-        check_model_fits(config.model, len(data.type_map), config.model.precision, devices)
+        check_model_fits(config.model.completed(data.type_map), devices)
     systems = [*data.training.systems, *(data.validation.systems if data.validation else ())]
-    check_parameters(config.model.parts(len(data.type_map))[1], systems)
+    check_parameters(config.model.fitting, systems)
     surveys = survey_each(systems, config.model.descriptor.rcut, quiet=not devices.writes_files)
     count = len(data.training.systems)
     training, validation = surveys[:count], surveys[count:]
@@ -132,7 +131,7 @@ def _prepare(
     model.architecture.warn_if_truncated(combined(surveys).neighbors)
     _warn_about_absent_types(model.architecture, combined(training))
     _warn_about_labels(config, data)
-    warn_if_converted_wrongly(model)
+    warn_if_not_portable(model)
     _describe(data, model.architecture, start.step, devices)
     schedule = (config.training.disp_training, config.training.disp_freq, config.training.save_freq)
     agreed = [start.step, start.settings, schedule, start.edges is None]
@@ -177,12 +176,12 @@ def _describe(data: TrainingData, architecture: Architecture, step: int, devices
 _STATE_COPIES = 3  # The weights, and Adam's two moments.
 
 
-def check_model_fits(section: ModelInput, ntypes: int, dtype: str, devices: Devices) -> None:
+def check_model_fits(section: Architecture, devices: Devices) -> None:
     """Ask the system for the least memory that training will need, and give it back untouched."""
     # While a checkpoint is saved, the host holds the state as arrays and as the file's bytes.
     holders = 2 + sum(device.platform == "cpu" for device in devices.mesh.local_devices)
-    weights = section.count_weights(ntypes)
-    size = weights * np.dtype(dtype).itemsize * _STATE_COPIES * holders
+    weights, ntypes = section.count_weights(), section.ntypes
+    size = weights * np.dtype(section.dtype).itemsize * _STATE_COPIES * holders
     try:
         np.empty(size, np.uint8)
     except MemoryError:

@@ -20,9 +20,9 @@ from jaxops.deepmd._engine.plan import Plan
 from jaxops.deepmd._engine.programs import programs_for
 from jaxops.deepmd._engine.survey import Survey, over_pairs, search
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
+from jaxops.deepmd._models.descriptor import Descriptor
 from jaxops.deepmd._models.model import Architecture, Model, Operands, listed_pairs
 from jaxops.deepmd._models.pairs import Pairs
-from jaxops.deepmd._models.protocols import Descriptor
 
 _log = logging.getLogger(__name__)
 

@@ -7,17 +7,15 @@ import math
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from jaxops.deepmd._config import ModelInput, TrainingInput
-from jaxops.deepmd._config.reader import Implied, read_model_section
+from jaxops.deepmd._config import Implied, TrainingInput
 from jaxops.deepmd._data import BatchStream, Frames, System, TrainingData
 from jaxops.deepmd._data.atom_types import type_by_name
-from jaxops.deepmd._descriptors import DESCRIPTORS
 from jaxops.deepmd._engine.survey import Survey
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files.checkpoint import (
@@ -26,13 +24,12 @@ from jaxops.deepmd._files.checkpoint import (
     read_checkpoint,
 )
 from jaxops.deepmd._files.containers import read_model
-from jaxops.deepmd._files.kinds import kind_of
-from jaxops.deepmd._fittings import FITTINGS
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
-from jaxops.deepmd._models.model import Architecture, Model, as_dtype, new_params
-from jaxops.deepmd._models.pairs import distinct_pairs, renumbered_pairs
-from jaxops.deepmd._models.protocols import Fitting, MixingDescriptor
-from jaxops.deepmd._models.short_range import load_pair_table
+from jaxops.deepmd._models.fitting import Fitting
+from jaxops.deepmd._models.model import Architecture, Model, new_params
+from jaxops.deepmd._models.network import as_dtype
+from jaxops.deepmd._models.pairs import renumbered_pairs
+from jaxops.deepmd._models.short_range import SWITCH_KEYS, ShortRangeKeys, load_pair_table
 from jaxops.deepmd._runtime.settings import own_settings
 from jaxops.deepmd._training.bias import (
     Mode,
@@ -93,8 +90,7 @@ class Source:
 
 def fresh_model(config: TrainingInput, data: TrainingData, survey: Survey, writes: bool) -> Model:
     """An untrained model, with the types, ``sel`` and statistics that the data gives it."""
-    section = config.model.completed(data.type_map, survey.neighbors)
-    architecture = section.architecture()
+    architecture = section = config.model.completed(data.type_map, survey.neighbors)
     run = config.training
     measure = functools.partial(sample_data, architecture, config, data.training)
     if run.stat_file is None:
@@ -121,23 +117,21 @@ def inherited_model(
     earlier, type_map = model.architecture.descriptor, model.architecture.type_map
     if source.restart:
         section = with_stored_keys(config.model, model)
-        return adopted_model(section.completed(type_map, earlier), model)
-    descriptor = config.model.descriptor.with_sel_from(earlier, survey.neighbors)
-    section = replace(config.model, type_map=type_map, descriptor=descriptor)
-    section = section.completed(type_map, earlier)
-    wanted = section.architecture()
+        return adopted_model(section.completed(type_map, None, model.architecture), model)
+    section = config.model.completed(type_map, survey.neighbors, model.architecture)
     model = with_table(model, section)
     if source.finetune:
         model = with_measured_new_types(model, config, data.training)
     if source.has_new_fitting:
-        a = replace(model.architecture, descriptor=wanted.descriptor, dtype=wanted.dtype)
-        grown = wanted.descriptor.grown_from(earlier, model.statistics)[0]
+        a = replace(model.architecture, descriptor=section.descriptor).with_dtype(section.dtype)
+        grown = section.descriptor.grown_from(earlier, model.statistics)[0]
         model = replace(model, architecture=a, statistics=grown)
-        model = with_new_fitting(model, wanted.fitting, _seeds(config)[1])
-        measured = sample_parameters(wanted.fitting, section, data.training)
+        model = with_new_fitting(model, section.fitting, _seeds(config)[1])
+        measured = sample_parameters(section.fitting, section, data.training)
         model = replace(model, statistics=model.statistics | measured)
-    elif wanted.descriptor.sel != earlier.sel:
-        model = with_larger_sel(model, wanted.descriptor, data.training.systems, survey)
+    elif section.descriptor.sel != earlier.sel:
+        larger = replace(earlier, sel=section.descriptor.sel)
+        model = with_larger_sel(model, larger, data.training.systems, survey)
     model = adopted_model(section, model)
     if source.finetune:
         mode: Mode = "set" if source.has_new_fitting else "change"
@@ -152,7 +146,6 @@ def _seeds(config: TrainingInput) -> list[int]:
     return [seed if part.seed is None else part.seed for part in parts]
 
 
-_SWITCH = "the switch to use_srtab"
 _OWN_KEYS = ("trainable", "seed", "rcond")
 
 
@@ -166,25 +159,26 @@ def implied_keys(source: Source) -> Implied:
     """What the input's sel and trainable depend on, if it leaves the rest to the model."""
     if not (source.use_pretrain_script and source.path):
         return {}
-    stored = _stored_sections(read_model_or_checkpoint(source.path))
+    a = read_model_or_checkpoint(source.path).architecture
     return {
-        "descriptor": {"type": stored["descriptor"]["type"]},
-        "fitting_net": {"neuron": tuple(stored["fitting_net"]["neuron"])},
+        "descriptor": {"type": a.descriptor.names[0]},
+        "fitting_net": {"neuron": a.fitting.neuron},
     }
 
 
-def with_stored_sections(section: ModelInput, model: Model) -> ModelInput:
+def with_stored_sections(section: Architecture, model: Model) -> Architecture:
     """The model's descriptor and fitting, but for the input's say on how they train and on sel."""
-    stored, given = _stored_sections(model), section.as_json()
+    a, given = model.architecture, section.as_json()
+    stored = {"descriptor": a.descriptor.settings(), "fitting_net": a.fitting.settings()}
     sel = given["descriptor"]["sel"]
-    if isinstance(sel, str) or _holds(sel, model.architecture.descriptor.sel):
+    if isinstance(sel, str) or _holds(sel, a.descriptor.sel):
         stored["descriptor"]["sel"] = sel
     for name, settings in stored.items():
         given[name] = settings | {key: given[name][key] for key in _OWN_KEYS if key in given[name]}
-    return read_model_section(given)
+    return Architecture.read(given)
 
 
-def check_described(section: ModelInput, model: Model, path: Path, source: Source) -> None:
+def check_described(section: Architecture, model: Model, path: Path, source: Source) -> None:
     """Refuse an input that describes another model.
 
     Unless it is a restart, the input may choose the precision, what trains, a larger sel and a
@@ -193,25 +187,20 @@ def check_described(section: ModelInput, model: Model, path: Path, source: Sourc
     stored = model.architecture
     type_map = section.type_map or stored.type_map
     _require_same([("type_map", type_map, stored.type_map)], path)
-    kinds = [
-        kind_of(DESCRIPTORS, d).names[0]
-        for d in (section.parts(stored.ntypes)[0], stored.descriptor)
-    ]
-    _require_same([("descriptor.type", kinds[0], kinds[1])], path)
-    wanted = section.completed(type_map, stored.descriptor).architecture()
-    ours, theirs = _by_input_key(wanted), _by_input_key(stored)
+    _require_same(
+        [("descriptor.type", section.descriptor.names[0], stored.descriptor.names[0])], path
+    )
+    wanted = section.completed(type_map, None, stored)
+    ours, theirs = wanted.settings(), stored.settings()
     if stored.short_range and not wanted.short_range:
-        needed = {
-            "use_srtab": model.model_def_script.get("use_srtab"),
-            **asdict(stored.short_range),
-        }
+        needed = {key: getattr(stored, key) for key in ("use_srtab", *SWITCH_KEYS)}
         raise InputError(
             f"{path} has a short-range table, which cannot be dropped; give the input's model "
             f"section {json.dumps(needed)[1:-1]}"
         )
     ignored = set()
     if not source.restart:
-        ignored = {"precision", "descriptor.trainable", "fitting_net.trainable", _SWITCH}
+        ignored = {key for key in ours if key.endswith((".precision", ".trainable", *SWITCH_KEYS))}
         if _holds(wanted.descriptor.sel, stored.descriptor.sel):
             ignored.add("descriptor.sel")
     if source.has_new_fitting:
@@ -221,19 +210,10 @@ def check_described(section: ModelInput, model: Model, path: Path, source: Sourc
     _require_same([(key, ours[key], theirs.get(key)) for key in ours if key not in ignored], path)
 
 
-def adopted_model(section: ModelInput, model: Model) -> Model:
+def adopted_model(section: Architecture, model: Model) -> Model:
     """The model as a completed section with the same ``sel`` describes it."""
-    wanted = section.architecture()
-    params = as_dtype(model.params, wanted.dtype)
-    return replace(model, architecture=wanted, params=params, model_def_script=section.as_json())
-
-
-def _stored_sections(model: Model) -> dict[str, dict[str, Any]]:
-    a = model.architecture
-    return {
-        "descriptor": kind_of(DESCRIPTORS, a.descriptor).stored.settings(model),
-        "fitting_net": kind_of(FITTINGS, a.fitting).stored.settings(model),
-    }
+    params = as_dtype(model.params, section.dtype)
+    return replace(model, architecture=section, params=params, model_def_script=section.as_json())
 
 
 def _holds(sel: Sequence[int], earlier: Sequence[int]) -> bool:
@@ -251,17 +231,6 @@ def _warn_if_atom_ener_is_missed(model: Model, source: Path) -> None:
                 f"of {wanted:.9g}, and training holds it there; only a new model would differ",
                 stacklevel=1,
             )
-
-
-def _by_input_key(a: Architecture) -> dict[str, Any]:
-    parts = {"descriptor": a.descriptor.by_input_key(), "fitting_net": a.fitting.by_input_key()}
-    settings = {f"{name}.{key}": x for name, part in parts.items() for key, x in part.items()}
-    return settings | {
-        "precision": a.dtype,
-        _SWITCH: a.short_range and asdict(a.short_range),
-        "pair_exclude_types": distinct_pairs(a.pair_exclude_types),
-        "atom_exclude_types": sorted(set(a.atom_exclude_types)),
-    }
 
 
 def _require_same(comparisons: list[tuple[str, Any, Any]], source: Path) -> None:
@@ -289,7 +258,7 @@ def with_type_map(model: Model, type_map: tuple[str, ...], source: Path, seed: i
     earlier = np.array([a.type_map.index(name) if name in a.type_map else -1 for name in type_map])
     if new := [name for name in type_map if name not in a.type_map]:
         _log.info("new types, which %s does not know: %s", source, ", ".join(new))
-    descriptor, params, statistics = cast(MixingDescriptor, a.descriptor).with_types(
+    descriptor, params, statistics = a.descriptor.with_types(
         earlier, model.params, model.statistics, seed
     )
     for name in statistics.keys() & {"bias", "table_shift"}:
@@ -299,7 +268,7 @@ def with_type_map(model: Model, type_map: tuple[str, ...], source: Path, seed: i
         a,
         type_map=type_map,
         descriptor=descriptor,
-        fitting=fitting,
+        fitting_net=fitting,
         pair_exclude_types=renumbered_pairs(a.pair_exclude_types, earlier),
         atom_exclude_types=tuple(np.flatnonzero(np.isin(earlier, a.atom_exclude_types)).tolist()),
     )
@@ -317,13 +286,13 @@ def with_measured_new_types(model: Model, config: TrainingInput, stream: BatchSt
 
 def with_new_fitting(model: Model, fitting: Fitting, seed: int) -> Model:
     """The trained descriptor under an untrained fitting, with the bias that ``atom_ener`` asks."""
-    a = replace(model.architecture, fitting=fitting)
-    kept = {key: model.params[key] for key in a.descriptor.trainable()}
+    a = replace(model.architecture, fitting_net=fitting)
+    kept = {key: model.params[key] for key in a.descriptor.trainable_flags()}
     model = replace(model, architecture=a, params=new_params(a, 0, seed) | kept)
     return with_bias(model, pinned_bias(a, model.bias))
 
 
-def _sample(section: ModelInput, stream: BatchStream) -> Iterator[Frames]:
+def _sample(section: Architecture, stream: BatchStream) -> Iterator[Frames]:
     return (x for batches in sampled_batches(stream, section.data_stat_nbatch) for x in batches)
 
 
@@ -345,7 +314,7 @@ def check_energies(
             check_bias(model, sample, bool(source.path), *fault)
 
 
-def with_model_spelling(section: ModelInput, model: Model, path: Path) -> ModelInput:
+def with_model_spelling(section: Architecture, model: Model, path: Path) -> Architecture:
     """The section with each type spelt as the model has it, since CU is Cu."""
     given, known = section.type_map or (), model.architecture.type_map
     if given and given != known and all(name.startswith("Type_") for name in known):
@@ -364,7 +333,7 @@ def with_model_spelling(section: ModelInput, model: Model, path: Path) -> ModelI
 
 
 def with_fitted_bias(
-    model: Model, section: ModelInput, stream: BatchStream, mode: Mode, exact: bool
+    model: Model, section: Architecture, stream: BatchStream, mode: Mode, exact: bool
 ) -> Model:
     """Fit the bias on the batches from which a new model takes its statistics."""
     sample = _sample(section, stream)
@@ -377,12 +346,14 @@ def with_fitted_bias(
     return fit.model
 
 
-def with_table(model: Model, section: ModelInput) -> Model:
+def with_table(model: Model, section: Architecture) -> Model:
     """The model with the table that the input names, if it names one."""
-    if section.use_srtab is None or (mixing := section.short_range()) is None:
+    if not section.short_range:
         return model
-    a = replace(model.architecture, short_range=mixing)
-    table = load_pair_table(section.use_srtab, a.type_map, a.ntypes, a.rcut, mixing.sw_rmax)
+    a = replace(
+        model.architecture, **{key: getattr(section, key) for key in ShortRangeKeys.fields()}
+    )
+    table = load_pair_table(a)
     earlier, rows = model.model_def_script.get("type_map"), table["pair_table"]
     is_reordered = earlier and tuple(earlier) != a.type_map and np.ptp(rows[:, 1:], axis=1).any()
     if is_reordered and np.array_equal(rows, model.statistics.get("pair_table", ())):
@@ -393,7 +364,7 @@ def with_table(model: Model, section: ModelInput) -> Model:
     return with_shift(replace(model, architecture=a, statistics=model.statistics | table), section)
 
 
-def with_shift(model: Model, section: ModelInput) -> Model:
+def with_shift(model: Model, section: Architecture) -> Model:
     """The table's term with or without the present energy bias, as ``srtab_add_bias`` asks."""
     if not model.architecture.short_range:
         return model
@@ -401,11 +372,11 @@ def with_shift(model: Model, section: ModelInput) -> Model:
     return replace(model, statistics=model.statistics | {"table_shift": shift})
 
 
-def with_stored_keys(section: ModelInput, resumed: Model) -> ModelInput:
+def with_stored_keys(section: Architecture, resumed: Model) -> Architecture:
     """A restart goes on with the checkpoint's table, whatever the input now says."""
     if not resumed.architecture.short_range:
         return section
-    stored = {key: resumed.model_def_script[key] for key in ("use_srtab", "srtab_add_bias")}
+    stored = {key: getattr(resumed.architecture, key) for key in ("use_srtab", "srtab_add_bias")}
     for key, value in stored.items():
         if getattr(section, key) != value:
             warnings.warn(

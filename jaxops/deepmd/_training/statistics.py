@@ -13,16 +13,16 @@ import h5py
 import jax
 import numpy as np
 
-from jaxops.deepmd._config import ModelInput, TrainingInput
+from jaxops.deepmd._config import TrainingInput
 from jaxops.deepmd._data import BatchStream, Frames
 from jaxops.deepmd._engine.parameters import parameter_statistics
 from jaxops.deepmd._engine.plan import Plan
 from jaxops.deepmd._engine.programs import programs_for
 from jaxops.deepmd._engine.survey import over_pairs, search
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models.fitting import Fitting
 from jaxops.deepmd._models.model import Architecture, listed_pairs
 from jaxops.deepmd._models.network import Statistics
-from jaxops.deepmd._models.protocols import Fitting
 from jaxops.deepmd._runtime.outputs import write_atomically
 from jaxops.deepmd._training.bias import bias_shift, energy_rows, pinned_bias
 
@@ -89,7 +89,7 @@ def sample_data(architecture: Architecture, config: TrainingInput, stream: Batch
     return Sample(sums, bias, np.asarray(np.std(energies - counts @ bias) if len(rows) else 0.0))
 
 
-def sample_parameters(fitting: Fitting, section: ModelInput, stream: BatchStream) -> Statistics:
+def sample_parameters(fitting: Fitting, section: Architecture, stream: BatchStream) -> Statistics:
     """The statistics of the frame and atomic parameters, on the same batches."""
     sample = map(_single_frames, sampled_batches(stream, section.data_stat_nbatch))
     frames = (frame for drawn in sample for frame in dict.fromkeys(drawn))

@@ -7,11 +7,10 @@ import jax
 import pytest
 
 from jaxops.deepmd import InputError
-from jaxops.deepmd._files.containers import write_model
 from jaxops.deepmd._lammps import stored
 from jaxops.deepmd._lammps.process import find_place
 from tests.checkout import ROOT
-from tests.deepmd.model_by_hand import random_model
+from tests.deepmd.model_by_hand import random_model, write_model
 from tests.deepmd.training_runs import command, contents, write_input
 
 

@@ -7,18 +7,18 @@ import logging
 import jax
 import numpy as np
 import pytest
+from jaxops.deepmd._engine.partition import Partitioner
+from jaxops.deepmd._inference.table_keeper import TableKeeper
+from jaxops.deepmd._training.embedding import first_edges
 from numpy.polynomial import polynomial
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._engine.partition import Partitioner
 from jaxops.deepmd._files.checkpoint import read_checkpoint
 from jaxops.deepmd._files.containers import read_model, write_model
 from jaxops.deepmd._inference import table_keeper
-from jaxops.deepmd._inference.table_keeper import TableKeeper
-from jaxops.deepmd._models.network import Layer
 from jaxops.deepmd._models.embedding import make_table
+from jaxops.deepmd._models.network import Layer
 from jaxops.deepmd._training import origin
-from jaxops.deepmd._training.embedding import first_edges
 from tests.compiling import full_compilation
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
@@ -27,6 +27,7 @@ from tests.deepmd.model_by_hand import (
     random_model,
     with_parts,
 )
+from tests.deepmd.opened import opened
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import flat, train, weights, write_job
 
@@ -39,7 +40,7 @@ def _log_everything(caplog):
 
 
 def small_model(**settings):
-    return random_model(sel=(12, 12), neuron=(4, 8), **settings)
+    return opened(random_model(**{"sel": (12, 12), "neuron": (4, 8)} | settings))
 
 
 def sharpened(model, net, factor):
@@ -97,18 +98,14 @@ def test_very_sharp_nets(tmp_path, factor):
 
 
 def test_a_spike_between_the_samples_is_not_missed(tmp_path):
-    model, (coord, _, atype) = small_model(), FRAME
+    model, (coord, _, atype) = small_model(neuron=(4, 7)), FRAME
     first, second = model.params["embedding"]
     # Two opposed steps 1e-4 apart, placed on the input that atom 1 gives atom 0 at 0.9 Å.
     davg, dstd = (model.statistics[x][atype[0], 12 * atype[1], 0] for x in ("davg", "dstd"))
     first["w"][:, 0, :2] = 1e4
     first["b"][:, :2] = -1e4 * (1 / 0.9 - davg) / dstd + np.array([0.5, -0.5])
-    # Linear shortcuts would show the steps, so they cancel everywhere but in the spike.
+    # With no shortcut to show them, the steps cancel everywhere but in the spike.
     second["w"][:, 1] = -second["w"][:, 0]
-    layers = [
-        dataclasses.replace(layer, shortcut=False) for layer in model.architecture.descriptor.layers
-    ]
-    model = with_parts(model, {"layers": tuple(layers)})
     pair = np.array([coord[0], coord[0] + [0.9, 0, 0]])
     assert_agree(*both_paths(model, tmp_path), (pair, None, atype[:2]))
 
@@ -121,7 +118,9 @@ def test_the_estimate_covers_a_fitting_unit_that_is_almost_a_step(tmp_path, monk
     for layer in (second, last):  # Keeps the forces of ordinary size.
         layer["w"][0] /= factor
     probe = dataclasses.replace(
-        with_parts(model, fitting={"layers": (Layer(16, 1, "none"),)}),
+        with_parts(
+            random_model(sel=(12, 12), neuron=(4, 8)), fitting={"layers": (Layer(16, 1, "none"),)}
+        ),
         params={**model.params, "fitting": [[{"w": first["w"][:, :1], "b": 0}]] * 2},
         statistics=model.statistics | {"bias": np.zeros(2)},
     )
@@ -153,13 +152,13 @@ def assert_no_table_is_tried(model, caplog, reason):
 def test_a_kinked_fitting_net_falls_back_too(caplog):
     model = small_model()
     fitting = small_model(activation="relu6").architecture.fitting
-    architecture = dataclasses.replace(model.architecture, fitting=fitting)
+    architecture = dataclasses.replace(model.architecture, fitting_net=fitting)
     model = dataclasses.replace(model, architecture=architecture)
     assert_no_table_is_tried(model, caplog, "relu6 has kinks")
 
 
 def test_many_types_do_not_fill_the_memory_with_tables(caplog):
-    model = random_model(sel=(1,) * 40, neuron=(100,), type_map=tuple(map(str, range(40))))
+    model = small_model(sel=(1,) * 40, neuron=(100,), type_map=tuple(map(str, range(40))))
     assert_no_table_is_tried(model, caplog, "a table of 1600 nets would be too large")
 
 
@@ -202,7 +201,7 @@ def test_float32_stays_near_the_rounding_of_the_direct_path(tmp_path, caplog, wa
     model, frame, reference = water
     model = dataclasses.replace(
         model,
-        architecture=dataclasses.replace(model.architecture, dtype="float32"),
+        architecture=model.architecture.with_dtype("float32"),
         params=jax.tree.map(np.float32, model.params),
     )
     fused, direct = (

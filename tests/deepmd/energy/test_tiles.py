@@ -3,10 +3,11 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-
 from jaxops.deepmd._capacity import round_up
 from jaxops.deepmd._engine.tiles import cheapest_tiling, sort_into_tiles
+
 from tests.deepmd.model_by_hand import random_model
+from tests.deepmd.opened import opened
 
 
 @given(
@@ -18,7 +19,7 @@ def test_the_tiles_hold_each_real_atom_once_under_its_type(types, chunk_atoms, i
     """A short batch has half the frames that the tiling was chosen for."""
     counts = 2 * np.bincount([kind for kind in types if kind >= 0], minlength=3)
     batches = [(counts.sum(), tuple(counts))]
-    tiling = cheapest_tiling(random_model().architecture, batches, 20, chunk_atoms)
+    tiling = cheapest_tiling(opened(random_model()).architecture, batches, 20, chunk_atoms)
     assert (counts.sum() if tiling.fixed_types else tiling.tiles * tiling.size) <= chunk_atoms
     atype = np.array(types if is_short else types + types[::-1])
     tiles = tiling.fill(*sort_into_tiles(atype, tiling.size))

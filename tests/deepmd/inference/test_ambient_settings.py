@@ -10,10 +10,9 @@ from ase import Atoms
 
 import jaxops
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._files.containers import write_model
 from jaxops.deepmd.calculator import DP
 from tests.compiling import warnings_are_errors
-from tests.deepmd.model_by_hand import by_hand, random_frame, random_model
+from tests.deepmd.model_by_hand import by_hand, random_frame, random_model, write_model
 from tests.deepmd.potentials import assert_close
 
 pytestmark = warnings_are_errors

@@ -7,10 +7,14 @@ import pytest
 from ase import Atoms
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._files.containers import write_model
 from jaxops.deepmd.calculator import DP
 from tests.compiling import compilations
-from tests.deepmd.model_by_hand import atom_energies_by_hand, random_frame, random_model
+from tests.deepmd.model_by_hand import (
+    atom_energies_by_hand,
+    random_frame,
+    random_model,
+    write_model,
+)
 from tests.deepmd.potentials import assert_close, load
 
 COORD, BOX, ATYPE = random_frame(natoms=4, ntypes=1)

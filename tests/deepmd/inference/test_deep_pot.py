@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._files.containers import write_model
 from tests.compiling import compilations, full_compilation, warnings_are_errors
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
@@ -15,6 +14,7 @@ from tests.deepmd.model_by_hand import (
     net_by_hand,
     random_frame,
     random_model,
+    write_model,
 )
 from tests.deepmd.potentials import assert_close, load, supercell
 

@@ -6,9 +6,14 @@ from ase import Atoms
 from ase.neighborlist import neighbor_list
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._files.containers import write_model
 from tests.compiling import compilations, quick_compilation, warnings_are_errors
-from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
+from tests.deepmd.model_by_hand import (
+    atom_energies_by_hand,
+    by_hand,
+    random_frame,
+    random_model,
+    write_model,
+)
 from tests.deepmd.potentials import assert_close, load, supercell
 
 pytestmark = warnings_are_errors

@@ -6,9 +6,8 @@ import pytest
 from ase import Atoms
 
 from jaxops.deepmd import DeepPot, InputError, calc_model_devi
-from jaxops.deepmd._files.containers import write_model
 from tests.deepmd.data_files import write_npy
-from tests.deepmd.model_by_hand import by_hand, random_frame, random_model
+from tests.deepmd.model_by_hand import by_hand, random_frame, random_model, write_model
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import command
 

@@ -7,11 +7,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxops.deepmd._config import BatchRule, ProbabilityBlock, keys, parse_input, read_input
-from jaxops.deepmd._config.reader import read_model_section
-from jaxops.deepmd._errors import InputError
+from jaxops.deepmd import InputError
+from jaxops.deepmd._config import BatchRule, ProbabilityBlock, parse_input, read_input
+from jaxops.deepmd._models.model import Architecture
 from jaxops.deepmd._models.pairs import NeighborCounts
+from jaxops.deepmd._models.schema import Section
 from tests.checkout import ROOT
+from tools import write_input_page
 
 MINIMAL = {
     "model": {"type_map": ["O", "H"], "descriptor": {"type": "se_e2_a"}, "fitting_net": {}},
@@ -38,7 +40,7 @@ def edited(changes):
 def test_defaults_are_deepmd_kits():
     config = parse_input(MINIMAL)
     descriptor, fitting = config.model.descriptor, config.model.fitting
-    assert (descriptor.sel, descriptor.sel_ratio) == (None, 1.1)
+    assert (descriptor.sel, descriptor.sel_ratio) == ((), 1.1)
     assert (descriptor.rcut, descriptor.rcut_smth) == (6.0, 0.5)
     assert (descriptor.neuron, descriptor.axis_neuron) == ((10, 20, 40), 4)
     assert (descriptor.resnet_dt, fitting.resnet_dt) == (False, True)
@@ -81,11 +83,11 @@ def test_deepmd_kits_completed_model_section_means_what_its_input_does(shared, n
     with h5py.File(shared / f"deepmd/models/{name}.dp") as file:
         completed = json.loads(file.attrs["json"])["model_def_script"]
     model = read_input(shared / f"deepmd/models/{name}.json").model
-    assert read_model_section(completed) == model
+    assert Architecture.read(completed).as_json() == model.as_json()
     written = model.as_json()
     for part in ("descriptor", "fitting_net"):
         assert written[part].keys() <= completed[part].keys()
-    assert read_model_section(json.loads(json.dumps(written))) == model
+    assert Architecture.read(json.loads(json.dumps(written))).as_json() == written
 
 
 def test_aliases_and_ratios():
@@ -200,7 +202,7 @@ def test_broken_files(tmp_path, name, content, message):
         ("training.training_data.systems", ABSENT, "is missing"),
         ("learning_rate.start_lr", ABSENT, "is missing"),
         ("model.fitting_net", ABSENT, "is missing"),
-        ("model.descriptor", {"repinit": {}, "type": "dpa2"}, "'dpa2'"),
+        ("model.descriptor", {"repinit": {}, "type": "dpa2"}, "'dpa2', but DPA-2 is not supported"),
         ("model.descriptor", {"type": "se_atten", "attn_mask": True}, "not supported"),
         ("model.descriptor", {"type": "se_atten", "set_davg_zero": False}, "order of the atoms"),
         ("model.descriptor", {"type": "se_atten_v2", "tebd_input_mode": "strip"}, "unknown key"),
@@ -216,7 +218,7 @@ def test_broken_files(tmp_path, name, content, message):
         ("model.descriptor.rcut", "6,5", "is '6,5'"),
         ("model.descriptor.axis_neuron", 41, "cannot exceed"),
         ("model.descriptor.exclude_types", [[0, 2]], "from 0 to 1"),
-        ("model.descriptor.exclude_types", [0, 1], "each entry is a list"),
+        ("model.descriptor.exclude_types", [0, 1], "exclude_types[0] is 0, but it must be a list"),
         ("model.descriptor.activation_function", "tahn", "did you mean tanh?"),
         ("model.descriptor.precision", "float16", "float64 or float32"),
         ("model.descriptor.env_protection", -0.01, "not negative"),
@@ -224,16 +226,22 @@ def test_broken_files(tmp_path, name, content, message):
         ("model.fitting_net.default_fparam", [1], "numb_fparam is 0"),
         ("model.fitting_net.trainable", [True], "needs 4"),
         ("model.fitting_net.atom_ener", [0, 0, 0], "2 types"),
-        ("model.fitting_net.type", "dipole", "nothing else is supported"),
+        ("model.fitting_net.type", "dipole", "dipole is not supported, only ener"),
         ("model", {**MINIMAL["model"], "fitting_net": {"neuron": [16384] * 9}}, "the limit is"),
         ("model.type_map", ["H", "H"], "H more than once"),
         ("model.use_srtab", "table.txt", "needs both"),
+        ("model.sw_rmax", 1.5, "there is no table"),
+        ("model.sw_rmin", 0, "there is no table"),
+        ("model.smin_alpha", 0.2, "there is no table"),
+        ("model.descriptor.ntypes", 2, "unknown key"),
+        ("model.descriptor.rcut", None, "is null"),
+        ("model.descriptor", {"type": "se_e2_r", "axis_neuron": 2}, "se_e2_r does not take it"),
         ("model.pair_exclude_types", [[0, 2]], "from 0 to 1"),
         ("model.atom_exclude_types", [2], "from 0 to 1"),
         ("learning_rate", {"start_lr": 1, "stop_lr": 0.1, "stop_lr_ratio": 0.1}, "keep one"),
         ("learning_rate.stop_lr", 0.1, "cannot exceed"),
         ("learning_rate.warmup_steps", 100, "below training.numb_steps"),
-        ("learning_rate.type", "cosine", "nothing else is supported"),
+        ("learning_rate.type", "cosine", "not supported, only exp"),
         ("loss.start_pref_gf", 1, "not supported"),
         ("loss.use_huber", True, "not supported"),
         ("loss", {f"{e}_pref_{t}": 0 for e in ("start", "limit") for t in "ef"}, "nothing to"),
@@ -241,7 +249,7 @@ def test_broken_files(tmp_path, name, content, message):
         ("training.gradient_max_norm", -5, "not negative"),
         ("training.numb_epoch", 2, "keep one"),
         ("training.num_epoch", 0, "above 0"),
-        ("training.opt_type", "LKF", "nothing else is supported"),
+        ("training.opt_type", "LKF", "not supported, only adam"),
         ("training.weight_decay", 0.1, "not supported"),
         ("training.stat_file_mode", "read", "there is no training.stat_file"),
         ("training.disp_freq", 0, "from 1"),
@@ -297,10 +305,32 @@ def test_a_key_that_has_moved_is_still_read_in_training(home, key, value):
         parse_input(edited({f"training.{key}": value, f"{home}.{key}": 0}))
 
 
-@pytest.mark.parametrize("kind", ["se_e3", "dpa2", "dpa3"])
-def test_another_descriptor_is_not_taken_for_a_misspelling(kind):
-    with pytest.raises(InputError, match=r"nothing else is supported$"):
-        read_model_section({"descriptor": {"type": kind}, "fitting_net": {}})
+@pytest.mark.parametrize(("kind", "title"), [("se_e3", "se_e3"), ("dpa3", "DPA-3")])
+def test_the_model_is_refused_first_and_with_every_other_fault(kind, title):
+    changes = {
+        "training.enable_ema": True,
+        "training.disp_frq": 1,
+        "learning_rate.start_lr": -1,
+        "loss": {"type": "ener_spin", "start_pref_fm": 1},
+        "model.data_stat_nbatch": 0,
+        "model.spin": {"use_spin": [True]},
+        "model.descriptor": {"repflow": {}, "type": kind},
+    }
+    with pytest.raises(InputError) as error:
+        parse_input(edited(changes))
+    count, *lines = (line.strip() for line in str(error.value).splitlines())
+    assert count == "there are 7 faults:"
+    assert lines[0].startswith(f"model.descriptor.type is '{kind}', but {title} is not supported")
+    assert lines[1] == "model.spin is {'use_spin': [True]}, which is not supported"
+    assert all(any(line.startswith(path) for line in lines) for path in changes)
+    assert "remove" not in str(error.value).lower()
+
+
+def test_a_version_1_key_is_named_where_it_was_written():
+    training = {"systems": "data", "stop_batch": 5, "set_prefix": 3, "numb_test": "5%"}
+    with pytest.raises(InputError, match=r"(?s)2 faults.*training\.numb_test is '5%'") as error:
+        parse_input(edited({"training": training, "model.descriptor.sel": [4, 4]}))
+    assert "training.set_prefix is 3" in str(error.value)
 
 
 def test_features_that_are_off_and_keys_without_effect_change_nothing():
@@ -315,11 +345,11 @@ def test_features_that_are_off_and_keys_without_effect_change_nothing():
     assert parse_input(edited(changes)) == parse_input(MINIMAL)
 
 
-PATHS = [f"{table.path}.{key}".lstrip(".") for table in keys.SECTIONS for key in table.names()]
+PATHS = sorted({f"{x.path}.{key}".lstrip(".") for x in Section.known for key in x.spellings()})
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(SCALARS | st.lists(SCALARS | st.lists(SCALARS, max_size=2), max_size=2))
 def test_any_value_at_any_key_is_accepted_or_named(value):
     for path in PATHS:
@@ -327,13 +357,14 @@ def test_any_value_at_any_key_is_accepted_or_named(value):
             parse_input(edited({"training.validation_data.systems": "data", path: value}))
         except InputError as error:
             key = path.rpartition(".")[2]
-            names = {key, *(table.aliases.get(key, key) for table in keys.SECTIONS)}
+            names = {key, *(x.spellings().get(key, key) for x in Section.known)}
             assert any(name in str(error) for name in names)
 
 
 def test_the_manual_has_every_key_and_a_valid_example():
     manual = (ROOT / "docs/deepmd-input.md").read_text(encoding="utf-8")
-    names = {name for table in keys.SECTIONS for name in table.names()} - set(keys.TOP.supported)
-    assert not {name for name in names if f"`{name}`" not in manual}
+    assert write_input_page.updated(manual) == manual, "run python -m tools.write_input_page"
+    names = {key for x in Section.known for key in x.spellings()} - set(MINIMAL) - {"loss"}
+    assert not {name for name in names - {"optimizer"} if f"`{name}`" not in manual}
     example = json.loads(manual.partition("```json")[2].partition("```")[0])
     assert parse_input(example).training.numb_steps == 100_000

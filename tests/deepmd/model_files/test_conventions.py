@@ -1,20 +1,17 @@
-"""exclude_types and atom_ener, which deepmd-kit's back ends read in more than one way.
+"""Shortcuts, exclude_types and atom_ener, which deepmd-kit's back ends read in more than one way.
 
 The peer tests check `by_hand`'s account of each back end against deepmd-kit itself.
 """
 
-import json
 import pickle
 import warnings
 from dataclasses import replace
 
-import h5py
 import jax
 import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._files.containers import read_model, write_model
 from tests.compiling import warnings_are_errors
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
@@ -22,8 +19,9 @@ from tests.deepmd.model_by_hand import (
     random_frame,
     random_model,
     with_parts,
+    write_model,
 )
-from tests.deepmd.potentials import assert_close, edit
+from tests.deepmd.potentials import assert_close, rewritten, stored_tree
 from tests.deepmd.training_runs import command, train, write_job
 
 pytestmark = warnings_are_errors
@@ -37,22 +35,23 @@ CHANGES = {"model__descriptor__exclude_types": [[0, 1]], "model__fitting_net__at
 
 def foreign_file(path, backend):
     """Write values as deepmd-kit would, with a davg that is nowhere zero, and return them."""
-    plain = random_model(**SIZES)
-    write_model(plain, path)
-    edit(path, "backend", backend)
-    edit(path, "model.descriptor.exclude_types", [[0, 1]])
-    edit(path, "model.fitting.atom_ener", [-3.0])
-    return with_parts(plain, {"exclude_types": ((0, 1),)}, {"atom_ener": (-3.0,)})
+    model = with_parts(random_model(**SIZES), {"exclude_types": ((0, 1),)}, {"atom_ener": (-3.0,)})
+    write_model(model, path, backend)
+    return model
 
 
 def stored_values(path):
     """The model's values as the file has them, with no rule applied."""
-    with h5py.File(path) as file:
-        model = json.loads(file.attrs["json"])["model"]
-        davg = file[model["descriptor"]["@variables"]["davg"]][()]
-        bias = file[model["fitting"]["@variables"]["bias_atom_e"]][()].ravel()
-    read = read_model(path)
-    return replace(read, statistics=read.statistics | {"davg": davg, "bias": bias})
+    descriptor, fitting = (stored_tree(path)["model"][name] for name in ("descriptor", "fitting"))
+    settings = {"exclude_types": descriptor["exclude_types"], "atom_ener": fitting["atom_ener"]}
+    statistics = descriptor["@variables"] | {"bias": fitting["@variables"]["bias_atom_e"].ravel()}
+    params = jax.device_get(DeepPot(path, exact=True).params)
+    return replace(random_model(**SIZES, **settings), params=params, statistics=statistics)
+
+
+def written_here(model, folder):
+    write_model(model, folder / "by hand.dp")
+    return rewritten(folder / "by hand.dp", folder / "model.dp")
 
 
 def assert_gives(pot, expected, tolerance=1e-9):
@@ -82,7 +81,8 @@ def test_pytorchs_rule_survives_init_model_a_checkpoint_and_freezing(tmp_path, c
     with warnings.catch_warnings(action="always"):
         assert train(tmp_path, "--init-model", "pt.dp") == 0
         assert command(tmp_path, "freeze", "-o", "frozen.yaml") == 0
-    assert "wrong energies if converted to .pb" in capsys.readouterr().err
+    assert "not to TensorFlow's .pb" in capsys.readouterr().err
+    assert stored_tree(tmp_path / "model.dp")["model"]["descriptor"]["env_protection"]
     for name in ("model.dp", "frozen.yaml"):
         assert_gives(DeepPot(tmp_path / name, exact=True), expected)
     values = stored_values(tmp_path / "model.dp")
@@ -92,26 +92,44 @@ def test_pytorchs_rule_survives_init_model_a_checkpoint_and_freezing(tmp_path, c
 @pytest.mark.parametrize("backend", ["TensorFlow", "PyTorch"])
 def test_a_model_made_here_means_the_same_in_every_back_end(tmp_path, backend):
     model = random_model(**SIZES, exclude_types=((0, 1),), atom_ener=(-3.0, None))
-    write_model(model, tmp_path / "model.dp")
-    values = stored_values(tmp_path / "model.dp")
+    values = stored_values(written_here(model, tmp_path))
     coord, _, atype = FRAME  # Without the cell, some atoms have no neighbour of the first type.
     there = atom_energies_by_hand(values, coord, None, atype, backend=backend)
     assert_close(there.real, atom_energies_by_hand(model, coord, None, atype).real)
 
 
 @pytest.mark.parametrize("scale", [1, 20])
-def test_the_first_slot_gives_dp_compress_a_table_that_covers_the_empty_slots(tmp_path, scale):
+def test_dp_compress_gets_a_table_that_covers_the_empty_slots_or_no_model(tmp_path, scale):
     model = random_model(**SIZES, exclude_types=((0, 1),))
     model.statistics["davg"][:] *= scale
-    if scale == 1:
-        write_model(model, tmp_path / "model.dp")
-    else:
-        with pytest.warns(UserWarning, match=r"wrong energies if converted to \.pth"):
-            write_model(model, tmp_path / "model.dp")
-    stored = stored_values(tmp_path / "model.dp").statistics
+    with warnings.catch_warnings(action="always"):
+        descriptor = stored_tree(written_here(model, tmp_path))["model"]["descriptor"]
+    stored = descriptor["@variables"]
     empty = (-stored["davg"] / stored["dstd"])[..., 0]
-    assert (np.floor(empty[:, 0]) <= empty.min(axis=1)).all()
-    assert_close(read_model(tmp_path / "model.dp").statistics["davg"], model.statistics["davg"], 0)
+    is_covered = (np.floor(empty[:, 0]) <= empty.min(axis=1)).all()
+    assert is_covered == (scale == 1) == (not descriptor["env_protection"])
+    assert_close(stored["davg"], model.statistics["davg"], 1e-29)
+
+
+def test_a_model_from_tensorflow_keeps_that_back_ends_shortcuts(tmp_path):
+    """It has none in a first layer, here as wide as the features, or in one that doubles."""
+    stored = random_model(**SIZES | {"fitting": (widths := (6, 12, 12))})
+    write_model(stored, tmp_path / "tf.dp", "TensorFlow")
+    layers = list(stored.architecture.fitting.layers)
+    for index in (0, 1):
+        layers[index] = replace(layers[index], shortcut=False)
+        for net in stored.params["fitting"]:
+            del net[index]["idt"]
+    expected = by_hand(with_parts(stored, fitting={"layers": layers}), *FRAME)
+    assert_gives(pickle.loads(pickle.dumps(DeepPot(tmp_path / "tf.dp", exact=True))), expected)
+
+    changes = {"model__fitting_net__neuron": widths, "training__disp_training": False}
+    assert train(write_job(tmp_path, **changes, training__numb_steps=0), "--init-model=tf.dp") == 0
+    assert train(tmp_path, "--restart", "model.ckpt") == 0
+    assert command(tmp_path, "freeze", "-o", "frozen.yaml") == 0
+    for name in ("model.dp", "frozen.yaml"):
+        assert_gives(DeepPot(tmp_path / name, exact=True), expected)
+    assert not stored_tree(tmp_path / "model.dp")["model"]["descriptor"]["env_protection"]
 
 
 def test_a_trained_isolated_atom_has_its_atom_ener_whatever_davg(x64, tmp_path):

@@ -1,6 +1,7 @@
 """DPA-1, parameters and the short-range table, against deepmd-kit's models and their outputs."""
 
 import json
+import pickle
 import shutil
 
 import jax
@@ -8,8 +9,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._files.containers import from_bytes, read_model, to_bytes
-from tests.deepmd.potentials import assert_close
+from tests.deepmd.potentials import assert_close, rewritten, stored_tree
 from tests.deepmd.training_runs import train
 
 NAMES = ["atten_v2", "atten_v2_layers", "dpa1_concat", "params", "srtab", "srtab_se_a"]
@@ -38,15 +38,18 @@ def check(pot, reference, tolerance):
 def test_the_outputs_agree_also_after_writing(models, tmp_path, name):
     reference = dict(np.load(models / f"{name}_eval.npz"))
     check(DeepPot(models / f"{name}.dp", exact=True), reference, 1e-9)
-    (tmp_path / "copy.dp").write_bytes(to_bytes(read_model(models / f"{name}.dp")))
+    rewritten(models / f"{name}.dp", tmp_path / "copy.dp")
     check(DeepPot(tmp_path / "copy.dp", exact=True), reference, 1e-9)
 
 
 @pytest.mark.parametrize("name", ["atten_v2", "params", "srtab", "srtab_se_a"])
 def test_the_table_of_the_embedding_serves(models, name, caplog):
     pot = DeepPot(models / f"{name}.dp")
-    check(pot, dict(np.load(models / f"{name}_eval.npz")), 1e-6)
-    assert pot._evaluator.table is not None
+    check(pot, reference := dict(np.load(models / f"{name}_eval.npz")), 1e-6)
+    frames = [reference[key] for key in ("coord", "box", "atype")]
+    given = {key: reference[key] for key in ("fparam", "aparam") if key in reference}
+    exact = DeepPot(models / f"{name}.dp", exact=True)
+    assert (pot.eval(*frames, True, **given)[1] != exact.eval(*frames, True, **given)[1]).any()
     assert "direct embedding" not in caplog.text
 
 
@@ -87,15 +90,36 @@ def test_a_new_model_has_the_same_statistics_and_shapes(models, tmp_path, name):
     shutil.copy(models / "srtab_table.txt", tmp_path)
     (tmp_path / "input.json").write_text(json.dumps(config))
     assert train(tmp_path) == 0
-    ours, theirs = read_model(tmp_path / "model.dp"), read_model(models / f"{name}.dp")
-    assert ours.statistics.keys() == theirs.statistics.keys()
-    for key, values in theirs.statistics.items():
-        assert_close(ours.statistics[key], values)
-    assert jax.tree.map(np.shape, ours.params) == jax.tree.map(np.shape, theirs.params)
+    files = tmp_path / "model.dp", rewritten(models / f"{name}.dp", tmp_path / "theirs.dp")
+    ours, theirs = (dict(jax.tree.leaves_with_path(stored_tree(x)["model"])) for x in files)
+    assert ours.keys() == theirs.keys()
+    for path, values in theirs.items():
+        assert np.shape(ours[path]) == np.shape(values)
+        if isinstance(values, np.ndarray) and path[-1].key not in ("w", "b", "idt"):
+            assert_close(ours[path], values)
 
 
-def test_a_dropped_table_is_asked_for_and_then_kept(models, tmp_path):
-    shutil.copy(models / "srtab_se_a.dp", tmp_path)
+def test_a_dropped_table_is_asked_for_checked_named_and_then_kept(models, tmp_path, monkeypatch):
+    (folder := tmp_path / "model").mkdir()
+    model, beside = shutil.copy(models / "srtab_se_a.dp", folder), folder / "srtab_table.txt"
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=r"srtab_table\.txt.* dropped that table"):
-        DeepPot(tmp_path / "srtab_se_a.dp")
-    assert from_bytes(to_bytes(read_model(models / "srtab_se_a.dp"))).architecture.short_range
+        DeepPot(model)
+    table = np.loadtxt(models / "srtab_table.txt")
+    for other, message in [
+        (table[:, :4], "needs two or more of 7"),
+        (table[:30], "must reach sw_rmax"),
+        (table[40:], "the data had a pair at"),
+    ]:
+        np.savetxt(beside, other)
+        with pytest.raises(InputError, match=f"srtab_table.txt.*{message}"):
+            DeepPot(model)
+    np.savetxt(beside, table)
+    np.savetxt("srtab_table.txt", table * [1, 2, 2, 2, 2, 2, 2])
+    with pytest.raises(InputError, match=r"model/srtab_table\.txt and .* differ"):
+        DeepPot(model)
+    (tmp_path / "srtab_table.txt").unlink()
+    with pytest.warns(UserWarning, match=r"read from .*model/srtab_table\.txt"):
+        content = pickle.dumps(DeepPot(model, exact=True))
+    beside.unlink()
+    check(pickle.loads(content), dict(np.load(models / "srtab_se_a_eval.npz")), 1e-9)

@@ -1,16 +1,16 @@
 """The short-range table: ZBL against its formula, and tables as people write them."""
 
+import re
+
 import jax
 import mpmath
 import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._files.containers import read_model
-from jaxops.deepmd._models.short_range import load_pair_table
 from tests.deepmd import training_runs
 from tests.deepmd.models.jobs import QUICK, write_job
-from tests.deepmd.potentials import assert_close
+from tests.deepmd.potentials import assert_close, stored_tree
 from tests.deepmd.training_runs import train
 
 ROWS = [f"{r:.2f} {3 - r:.2f} {6 - 2 * r:.2f} {9 - 3 * r:.2f}" for r in np.arange(13) / 4]
@@ -32,7 +32,9 @@ def dimer(pot, r):
 def test_close_atoms_repel_as_zbl_says(zbl_run, r):
     path = zbl_run / "model.dp"
     energy, force = dimer(DeepPot(path, exact=True), r)
-    assert energy - read_model(path).bias.sum() == pytest.approx(float(zbl(r)), rel=1e-6)
+    assert energy - stored_tree(path)["model"]["@variables"]["out_bias"].sum() == pytest.approx(
+        float(zbl(r)), rel=1e-6
+    )
     assert force == pytest.approx(-float(mpmath.diff(zbl, r)), rel=1e-4)
 
 
@@ -58,9 +60,18 @@ def test_a_model_holds_the_table_of_its_file(tmp_path):
     assert dimer(DeepPot(tmp_path / "model.dp", exact=True), 0.25)[0] == pytest.approx(5.5, 1e-12)
 
 
-def read(folder, text):
+def train_with(folder, text):
     (folder / "table.txt").write_bytes(text.encode())
-    return load_pair_table(str(folder / "table.txt"), ("O", "H"), 2, 3.0, 1.0)["pair_table"]
+    return train(write_job(folder, "zbl", model__use_srtab="table.txt", **QUICK))
+
+
+def held_table(folder):
+    return stored_tree(folder / "model.dp")["model"]["models"][1]["tab"]["@variables"]["vdata"]
+
+
+def steep(end, step=0.01):
+    r = np.arange(round(end / step) + 1) * step
+    return [f"{x:.6f}" + f" {1500 * np.exp(-4 * x):.9e}" * 3 for x in r]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +83,20 @@ def read(folder, text):
     ],
 )
 def test_the_file_may_be_saved_in_any_usual_way(tmp_path, text):
-    assert_close(read(tmp_path, text), np.loadtxt(ROWS), 0)
+    assert train_with(tmp_path, text) == 0
+    assert_close(held_table(tmp_path), np.loadtxt(ROWS), 0)
+
+
+def test_a_rounded_grid_is_read_as_the_even_one(tmp_path):
+    assert train_with(tmp_path, "\n".join(steep(3, 1 / 300))) == 0
+    assert_close(held_table(tmp_path)[:, 0], np.arange(901) / 300, 1e-14)
+    force = dimer(DeepPot(tmp_path / "model.dp", exact=True), 0.4321)[1]
+    assert force == pytest.approx(6000 * np.exp(-4 * 0.4321), rel=1e-6)
+
+
+def test_a_table_that_has_decayed_may_end_before_the_cutoff(tmp_path):
+    assert train_with(tmp_path, "\n".join(["0 4 4 4", "0.5 1 1 1", "1 0 0 0"])) == 0
+    assert held_table(tmp_path)[2:].tolist() == [[r / 2, 0, 0, 0] for r in range(2, 7)]
 
 
 @pytest.mark.parametrize(
@@ -80,18 +104,41 @@ def test_the_file_may_be_saved_in_any_usual_way(tmp_path, text):
     [
         ([row.rpartition(" ")[0] for row in ROWS], "rows of 3 numbers, but it needs .* 4"),
         ([*ROWS[:5], *ROWS[6:]], "row 6: r is 1.5, but .* even grid"),
+        (steep(1), "ends at 1 Å, but it must reach sw_rmax"),
+        (steep(1.5), "ends at 1.5 Å with 3.7.* eV, but pairs count out to rcut"),
+        (["r O-O O-H H-H", *ROWS], "comments start with #.*'r'"),
+        ([], "0 rows"),
         (ROWS[::-1], "r must rise"),
         (["0 inf 1 1", *ROWS[1:]], "row 1: .* must be finite"),
     ],
 )
-def test_a_faulty_file_is_named(tmp_path, rows, message):
-    with pytest.raises(InputError, match=rf"table\.txt.*{message}"):
-        read(tmp_path, "\n".join(rows))
+def test_a_faulty_file_is_named(tmp_path, capsys, rows, message):
+    assert train_with(tmp_path, "\n".join(rows)) == 1
+    assert re.search(rf"table\.txt.*{message}", capsys.readouterr().err)
 
 
-def test_zbl_needs_elements():
-    with pytest.raises(InputError, match="'Ow' is not a chemical symbol"):
-        load_pair_table("zbl", ("Ow", "H"), 2, 3.0, 1.0)
+def write_job_of(folder, name):
+    """The job with ZBL, and a third type."""
+    return write_job(folder, "zbl", model__type_map=["O", "H", name], **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Ow", "is not a chemical symbol"),
+        *((x, "could be the element") for x in ("CA", "HO", "na")),
+    ],
+)
+def test_zbl_needs_elements(tmp_path, capsys, name, message):
+    assert train(write_job_of(tmp_path, name)) == 1
+    assert f"{name!r} {message}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "charge"), [("Ca", 20), ("FE", 26), ("D", 1)])
+def test_zbl_takes_a_name_that_has_one_meaning(tmp_path, name, charge):
+    assert train(write_job_of(tmp_path, name)) == 0
+    r, *_, energy = held_table(tmp_path)[100]
+    assert energy == pytest.approx(float(zbl(r, charge, charge)), rel=1e-12)
 
 
 def test_a_pair_below_the_table_is_refused(tmp_path):
@@ -140,4 +187,4 @@ def test_a_restart_keeps_its_table_and_says_so(zbl_run, tmp_path, capsys):
     write_job(tmp_path, "zbl", model__use_srtab="other.txt")
     assert train(tmp_path, "--restart", zbl_run / "model.ckpt") == 0
     assert "a restart keeps the checkpoint's 'zbl'" in capsys.readouterr().err
-    assert read_model(tmp_path / "model.dp").model_def_script["use_srtab"] == "zbl"
+    assert stored_tree(tmp_path / "model.dp")["model_def_script"]["use_srtab"] == "zbl"

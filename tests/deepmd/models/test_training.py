@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 from ase.data import chemical_symbols
 
+from jaxops import deepmd
 from jaxops.deepmd import DeepPot, InputError
-from jaxops.deepmd._config import parse_input, read_input
-from jaxops.deepmd._data import load_data
-from jaxops.deepmd._files.containers import read_model
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, QUICK, held_out, write_job
-from tests.deepmd.potentials import assert_close
-from tests.deepmd.training_runs import INPUT, labelled_arrays, train, weights
+from tests.deepmd.potentials import assert_close, stored_tree
+from tests.deepmd.training_runs import INPUT, TYPES, labelled_arrays, train, weights
 
 for_each_job = pytest.mark.parametrize("name", JOBS)
 
@@ -35,23 +33,27 @@ def test_the_table_trains_as_the_nets_do_also_on_several_devices(zbl_run, tmp_pa
     assert_close(weights(tmp_path / "model.dp"), weights(zbl_run / "model.dp"), 1e-6)
 
 
-def test_a_mixed_batch_has_the_errors_of_its_frames(zbl_run, monkeypatch):
-    monkeypatch.chdir(zbl_run)
-    stream, pot = load_data(read_input("input.json"), None).training, DeepPot("model.dp")
-    stream.seek(12)
-    batch, errors = next(stream), {"e": [], "f": [], "v": []}
-    atoms = (batch.atype >= 0).sum(axis=1)
-    assert sorted(set(atoms)) == [4, 5]
-    for row, n in enumerate(atoms):
-        cell = batch.box[row] if n == 5 else None
-        energy, force, virial = pot.eval(batch.coord[row, :n], cell, batch.atype[row, :n])
-        errors["e"] += [(energy.item() - batch.energy[row]) / n]
-        errors["f"] += [*(force - batch.force[row, :n]).ravel()]
-        errors["v"] += [*(virial[0] - batch.virial[row].ravel()) / n] if n == 5 else []
-    names = (zbl_run / "lcurve.out").read_text().split("\n")[0].split()[1:]
-    last = dict(zip(names, np.loadtxt("lcurve.out")[-1], strict=True))
-    for key, values in errors.items():
-        assert last[f"rmse_{key}_trn"] == pytest.approx(np.sqrt(np.mean(np.square(values))), 6e-3)
+def test_a_mixed_batch_has_the_errors_of_its_frames(tmp_path):
+    """Each system has one frame, and the first batch of three holds both."""
+    write_job(tmp_path, "zbl", training__numb_steps=0)
+    for path in [*tmp_path.glob("bulk/*/*.npy"), *tmp_path.glob("cluster/*/*.npy")]:
+        np.save(path, np.load(path)[:1])
+    assert train(tmp_path) == 0
+    errors = []
+    for name, types in [("bulk", TYPES), ("cluster", (0, 1, 1, 0))]:
+        data = {path.stem: np.load(path).ravel() for path in tmp_path.glob(f"{name}/*/*.npy")}
+        results = DeepPot(tmp_path / "model.dp").eval(data["coord"], data.get("box"), types)
+        labels = zip(
+            results, ("energy", "force", "virial"), (len(types), 1, len(types)), strict=True
+        )
+        errors.append([(x.ravel() - data[key]) / n if key in data else [] for x, key, n in labels])
+    names = (tmp_path / "lcurve.out").read_text().split("\n")[0].split()[1:]
+    row = dict(zip(names, np.loadtxt(tmp_path / "lcurve.out"), strict=True))
+    candidates = [
+        [np.sqrt(np.mean(np.r_[*x] ** 2)) for x in zip(*errors, third, strict=True)]
+        for third in errors
+    ]
+    assert [row[f"rmse_{key}_trn"] for key in "efv"] in [pytest.approx(x, 6e-3) for x in candidates]
 
 
 def test_of_sixty_types_any_may_meet(tmp_path):
@@ -64,7 +66,7 @@ def test_of_sixty_types_any_may_meet(tmp_path):
     for types in (np.arange(12) % 2 * 59, np.arange(12) % 9 * 7):
         for ours, exact in zip(*(pot.eval(coord, None, types) for pot in pots), strict=True):
             assert_close(ours, exact, 1e-6)
-    assert pots[0]._evaluator.table is not None
+        assert (ours != exact).any()
 
 
 def test_fine_tuning_adds_and_reorders_elements(zbl_run, tmp_path, capsys):
@@ -118,16 +120,18 @@ def test_a_pretrained_model_gives_sel_and_trainable_their_meaning(attention_run,
     }
     write_job(tmp_path, "attention", **sections, **QUICK)
     assert train(tmp_path, "--init-model", attention_run / "model.dp", "--use-pretrain-script") == 0
-    a = read_model(tmp_path / "model.dp").architecture
-    assert (a.descriptor.sel, a.descriptor.attn_layer) == ((20,), 1)
-    assert [(x.n_out, x.trainable) for x in a.fitting.layers] == [(4, False), (1, True)]
+    d, fitting = (stored_tree(tmp_path / "model.dp")["model"][x] for x in ("descriptor", "fitting"))
+    assert (d["sel"], d["attn_layer"]) == ([20], 1)
+    assert (fitting["neuron"], fitting["trainable"]) == ([4], [False, True])
 
 
-def test_the_input_in_a_model_describes_it(attention_run, zbl_run):
-    for folder in (attention_run, zbl_run):
-        model = read_model(folder / "model.dp")
-        section = parse_input(INPUT | {"model": model.model_def_script}).model
-        assert section.architecture() == model.architecture
+@for_each_job
+def test_the_input_in_a_model_describes_it(tmp_path, request, name):
+    whole = request.getfixturevalue(f"{name}_run")
+    section = stored_tree(whole / "model.dp")["model_def_script"]
+    write_job(tmp_path, name, model=section, training__disp_training=False)
+    assert train(tmp_path, "--restart", whole / "model.ckpt") == 0
+    assert stored_tree(tmp_path / "model.dp")["model_def_script"] == section
 
 
 @pytest.mark.parametrize(
@@ -151,4 +155,4 @@ def test_what_cannot_be_done_is_refused_by_name(section, entries, named):
     model = json.loads(json.dumps(INPUT["model"] | {"descriptor": DESCRIPTOR}))
     (model[section] if section else model).update(entries)
     with pytest.raises(InputError, match=named):
-        parse_input(INPUT | {"model": model})
+        deepmd.train(INPUT | {"model": model})

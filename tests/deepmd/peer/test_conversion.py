@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._files.containers import read_model, write_model
 from tests.checkout import ROOT
+from tests.deepmd import model_by_hand
 from tests.deepmd.model_by_hand import random_frame, random_model
-from tests.deepmd.potentials import assert_close, edit
+from tests.deepmd.potentials import assert_close, edit, rewritten, stored_tree
 from tests.deepmd.training_runs import TYPES, train, write_job
 
 PEER = os.environ.get("JAXOPS_DEEPMD_KIT", "")
@@ -44,13 +44,19 @@ save_dp_model(sys.argv[2], tree)
 """
 
 
+def write_model(model, path):
+    model_by_hand.write_model(model, path.with_name("by hand.dp"))
+    rewritten(path.with_name("by hand.dp"), path)
+
+
 def run(folder, python, *arguments, **variables):
     # Not resolved: a virtual environment's Python is a link that must not be followed.
     command = [Path(python).absolute(), *arguments]
     done = subprocess.run(
         command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
 
 
 def convert(folder, source, target):
@@ -65,10 +71,10 @@ def evaluate_there(folder, name, coord, box, atype):
 
 def assert_same_there(path, folder, frames):
     convert(folder, path, "model.pb")
-    architecture = read_model(path).architecture
-    cutoffs = architecture.rcut, architecture.descriptor.rcut_smth
+    descriptor = stored_tree(rewritten(path, folder / "copy.dp"))["model"]["descriptor"]
+    cutoffs = descriptor["rcut"], descriptor["rcut_smth"]
     # deepmd-kit rounds the cutoffs to float32.
-    is_exact = architecture.dtype == "float64" and all(float(np.float32(r)) == r for r in cutoffs)
+    is_exact = descriptor["precision"] == "float64" and all(np.float32(cutoffs) == cutoffs)
     here = DeepPot(path, exact=True).eval(*frames, atomic=True)
     there = evaluate_there(folder, "model.pb", *frames)
     for name, ours, theirs in zip(OUTPUTS, here, there, strict=True):
@@ -97,7 +103,7 @@ def test_a_model_trained_here(shared, water, tmp_path):
 @pytest.mark.skipif(not MODEL, reason="set JAXOPS_DEEPMD_MODEL to a model of O and H")
 def test_the_named_model(water, tmp_path):
     coord, box, atype = water
-    indices = [read_model(MODEL).architecture.type_map.index(name) for name in ("O", "H")]
+    indices = [DeepPot(MODEL).get_type_map().index(name) for name in ("O", "H")]
     assert_same_there(Path(MODEL).absolute(), tmp_path, (coord, box, np.array(indices)[atype]))
 
 
@@ -108,6 +114,8 @@ def test_the_named_model(water, tmp_path):
         ("model.yaml", {"type_one_side": True, "exclude_types": ((1, 1),), "activation": "silu"}),
         ("model.dp", {"dtype": "float32", "resnet_dt": False, "activation": "softplus"}),
         ("model.dp", {"type_map": (), "neuron": (1, 3, 3), "fitting": (5, 7, 7)}),
+        ("model.dp", {"type": "se_e2_r", "exclude_types": ((0, 2),)}),
+        ("model.dp", {"type": "se_e2_r", "type_one_side": True, "exclude_types": ((0, 2),)}),
     ],
 )
 def test_each_kind_of_model(tmp_path, name, settings):
@@ -174,10 +182,34 @@ def test_a_model_comes_back_from_deepmd_kit_unchanged(tmp_path):
         assert_close(one, other)
 
 
-def test_the_widths_that_warn_do_convert_wrongly(tmp_path):
-    with pytest.warns(UserWarning, match="wrong energies"):
-        write_model(random_model(fitting=(5, 10)), tmp_path / "model.dp")
+@pytest.mark.parametrize("kind", ["se_e2_a", "se_e2_r"])
+def test_tensorflow_refuses_the_widths_that_it_would_misread(tmp_path, kind):
+    write_model(random_model(type=kind, fitting=(5, 10), type_one_side=True), tmp_path / "model.dp")
+    with pytest.raises(RuntimeError, match="env_protection"):
+        convert(tmp_path, "model.dp", "model.pb")
     energy = DeepPot(tmp_path / "model.dp", exact=True).eval(*random_frame())[0]
-    convert(tmp_path, "model.dp", "model.pb")
-    assert abs(evaluate_there(tmp_path, "model.pb", *random_frame())[0] - energy) > 1e-2
     assert_close(evaluate_there(tmp_path, "model.dp", *random_frame())[0], energy)
+
+
+def test_se_r_with_a_doubling_fitting_trained_there_runs_here_and_goes_back(tmp_path):
+    descriptor = {"type": "se_e2_r", "sel": [8, 8], "rcut": 3.0, "neuron": [3, 6]}
+    data = {"systems": ["held out"], "batch_size": 3}
+    training = {"training_data": data, "numb_steps": 3, "stat_file": "statistics.h5"}
+    model = {"model__descriptor": descriptor, "model__fitting_net__neuron": [6, 12, 12]}
+    write_job(tmp_path, **model, training=training)
+    run(tmp_path, PEER, "-m", "deepmd", "train", "input.json", "--skip-neighbor-stat")
+    run(tmp_path, PEER, "-m", "deepmd", "freeze", "-o", "theirs.pb")
+    convert(tmp_path, "theirs.pb", "theirs.dp")
+    frames = *(np.load(tmp_path / f"held out/set.000/{x}.npy") for x in ("coord", "box")), TYPES
+    here = DeepPot(tmp_path / "theirs.dp").eval(*frames, atomic=True)
+    for ours, theirs in zip(here, evaluate_there(tmp_path, "theirs.pb", *frames), strict=True):
+        assert_close(ours, theirs)
+    assert_same_there(rewritten(tmp_path / "theirs.dp", tmp_path / "ours.dp"), tmp_path, frames)
+
+    theirs = stored_tree(tmp_path / "theirs.dp")["model"]["descriptor"]["@variables"]
+    training |= {"numb_steps": 0, "save_ckpt": "ours.ckpt", "disp_training": False}
+    for stat_file in ({"stat_file": None}, {"stat_file_mode": "read"}):
+        assert train(write_job(tmp_path, **model, training=training | stat_file)) == 0
+        ours = stored_tree(tmp_path / "model.dp")["model"]["descriptor"]["@variables"]
+        for name, values in theirs.items():
+            assert_close(ours[name], values)

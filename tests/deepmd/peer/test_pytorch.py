@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._files.containers import read_model
 from tests.deepmd.models.jobs import DESCRIPTOR, held_out, write_job
 from tests.deepmd.peer.test_conversion import run
-from tests.deepmd.potentials import assert_close
+from tests.deepmd.potentials import assert_close, stored_tree
 from tests.deepmd.training_runs import INPUT, train
 
 PEER = os.environ.get("JAXOPS_DEEPMD_TORCH", "")
@@ -53,9 +52,10 @@ def test_the_results_are_the_same_there_and_back(tmp_path, case):
     name, changes = CASES[case]
     assert train(write_job(tmp_path, name, **changes)) == 0
     np.savez(tmp_path / "frames.npz", **(frames := held_out(tmp_path)))
-    if table := read_model(tmp_path / "model.dp").model_def_script.get("use_srtab"):
+    tree = stored_tree(tmp_path / "model.dp")
+    if table := tree["model_def_script"].get("use_srtab"):
         # deepmd-kit opens the table's file again when it converts a .pth.
-        np.savetxt(tmp_path / table, read_model(tmp_path / "model.dp").statistics["pair_table"])
+        np.savetxt(tmp_path / table, tree["model"]["models"][1]["tab"]["@variables"]["vdata"])
     run(tmp_path, PEER, "-c", THERE_AND_BACK)
     there = np.load(tmp_path / "results.npz").values()
     here, back = (

@@ -6,10 +6,10 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from jaxops.deepmd._engine.tiles import sort_into_tiles
 
 from jaxops.deepmd import DeepPot
 from jaxops.deepmd._engine.survey import Survey
-from jaxops.deepmd._engine.tiles import sort_into_tiles
 from jaxops.deepmd._files.checkpoint import read_checkpoint
 from jaxops.deepmd._files.containers import read_model
 from jaxops.deepmd._models.pairs import NeighborCounts
@@ -19,6 +19,7 @@ from tests.checkout import ROOT
 from tests.compiling import compilations
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.model_by_hand import atom_energies_by_hand, random_model
+from tests.deepmd.opened import opened
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import (
     cluster_options,
@@ -111,7 +112,7 @@ def test_any_500_systems_fit_eight_shapes_with_every_atom_placed_once(devices):
     random = np.random.default_rng(0)
     systems = [random.integers(2, size=n) for n in np.geomspace(2, 30_000, 500).astype(int)]
     demands = [demand_of(atype, -(-32 // len(atype)), 2) for atype in systems]
-    chosen = shapes.choose_shapes(demands, random_model(sel=(8, 8)).architecture, devices)
+    chosen = shapes.choose_shapes(demands, opened(random_model(sel=(8, 8))).architecture, devices)
     assert len(set(chosen)) <= 8
     for types, demand, shape in zip(systems, demands, chosen, strict=True):
         atype = np.tile(types, demand.frames)
@@ -124,7 +125,7 @@ def test_any_500_systems_fit_eight_shapes_with_every_atom_placed_once(devices):
 
 
 def test_twenty_single_element_systems_are_not_padded_by_the_number_of_types():
-    architecture = random_model(sel=(8,) * 20, type_map=(), type_one_side=True).architecture
+    architecture = opened(random_model(sel=(8,) * 20, type_map=(), type_one_side=True)).architecture
     demands = [demand_of(np.full(54, kind), 2, 20) for kind in range(20)]
     [shape] = set(shapes.choose_shapes(demands, architecture, devices=1))
     assert shape.atoms == 108 <= shape.tiling.centres < 1.1 * 108

@@ -1,1 +1,0 @@
-"""JSON and YAML documents, and their sections checked against tables of keys."""
