@@ -15,6 +15,7 @@ nav:
   - deepmd-inference.md
   - lammps.md
   - active-learning.md
+  - file-formats.md
   - benchmarks.md
   - architecture.md
   - api.md

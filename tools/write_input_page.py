@@ -1,7 +1,7 @@
 """Rewrite the tables of keys in docs/deepmd-input.md from the schema that checks an input.
 
-Run ``python -m tools.write_input_page``. A table stands between ``<!-- NAME -->`` and
-``<!-- end -->``, where NAME is a section's class, ``without_effect`` or ``unsupported``.
+Run ``python -m tools.write_input_page``. A table follows each ``<!--NAME-->`` and a blank line.
+NAME is ``without_effect``, ``unsupported``, or a section's class, less any other after a dash.
 """
 
 import json
@@ -22,14 +22,18 @@ def quoted(names):
 def key_table(name, *listed_elsewhere):
     """A section's keys, without those that it shares with the others that are named."""
     known = [field for other in listed_elsewhere for field in SECTIONS[other].fields().values()]
-    rows = ["| Key | Default | Meaning |", "|---|---|---|"]
+    rows = []
     for key, field in SECTIONS[name].fields().items():
         if field not in known:
             meaning, aliases, shown = (field.metadata[x] for x in ("meaning", "aliases", "shown"))
             default = shown or ("required" if field.default is REQUIRED else "")
             others = f" ({quoted(aliases)})" if aliases else ""
-            rows.append(f"| `{key}`{others} | {default or json.dumps(field.default)} | {meaning} |")
-    return rows
+            row = [f"`{key}`{others}", default or json.dumps(field.default), meaning]
+            if not meaning:  # The row above explains it.
+                row = [", ".join(filter(None, cell)) for cell in zip(rows.pop(), row, strict=True)]
+            rows.append(row)
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return ["| Key | Default | Meaning |", "|---|---|---|", *lines]
 
 
 def list_table(attribute):
@@ -41,11 +45,11 @@ def list_table(attribute):
 
 def updated(page):
     def table(match):
-        names = match[1].split()
+        names = match[1].split("-")
         rows = key_table(*names) if names[0] in SECTIONS else list_table(*names)
-        return "\n".join([f"<!-- {match[1]} -->", "", *rows, "", "<!-- end -->"])
+        return "\n".join([f"<!--{match[1]}-->", "", *rows, ""])
 
-    return re.sub(r"<!-- ([\w ]+) -->\n.*?<!-- end -->", table, page, flags=re.DOTALL)
+    return re.sub(r"<!--([\w-]+)-->\n\n(?:.+\n)*", table, page)
 
 
 if __name__ == "__main__":

@@ -59,10 +59,10 @@ class LearningRateInput(Section):
     names = ("exp",)
     without_effect = ("scale_by_worker",)  # More devices share the same batch.
 
-    start_lr: Positive = key(1e-3, "", shown="required")
+    start_lr: Positive = key(1e-3, "The first rate", shown="required")
     stop_lr: NotNegative = key(5e-8, "The rate at the last step", shown="5e-8")
     stop_lr_ratio: _Fraction | None = key(None, "The same as a fraction of `start_lr`")
-    decay_steps: Count = key(5000, "Steps between decays; fewer if the run would end first")
+    decay_steps: Count = key(5000, "Steps between decays")
     decay_rate: Annotated[float, number("above 0 and at most 1", gt=0, le=1)] | None = key(
         None, "The factor of each decay. `stop_lr` is then only a floor"
     )
@@ -96,8 +96,8 @@ class LossInput(Section):
         **{"intensive_ener_virial": False, "numb_generalized_coord": 0, "loss_func": "mse"},
     }
 
-    start_pref_e: NotNegative = key(0.02, "The weight of the energy at `start_lr`")
-    limit_pref_e: NotNegative = key(1.0, "Its limit as the rate tends to 0")
+    start_pref_e: NotNegative = key(0.02, "The energy's weight at `start_lr`, and at rate 0")
+    limit_pref_e: NotNegative = key(1.0, "")
     start_pref_f: NotNegative = key(1000.0, "Forces")
     limit_pref_f: NotNegative = key(1.0, "")
     start_pref_v: NotNegative = key(0.0, "Virial")
@@ -139,7 +139,7 @@ class OptimizerInput(Section):
     names = ("Adam",)
     unsupported = {"weight_decay": 0}
 
-    adam_beta1: _BelowOne = key(0.9, "")
+    adam_beta1: _BelowOne = key(0.9, "The decay of its moments")
     adam_beta2: _BelowOne = key(0.999, "")
     gradient_max_norm: float | None = None  # From ``training``.
 
@@ -253,7 +253,7 @@ class DataInput(Section):
 class ValidationInput(DataInput):
     path = "training.validation_data"
 
-    numb_btch: BatchCount = key(1, "The batches in each validation", "numb_batch")
+    numb_btch: BatchCount = key(1, "Only for validation: its batches", "numb_batch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,9 +272,9 @@ class RunInput(Section):
     }
 
     training_data: DataInput = key(REQUIRED, "See below")
-    validation_data: ValidationInput | None = key(None, "Likewise")
+    validation_data: ValidationInput | None = key(None, "")
     numb_steps: Index = key(
-        0, "", "stop_batch", "num_steps", "num_step", "numb_step", shown="required"
+        0, "The length", "stop_batch", "num_steps", "num_step", "numb_step", shown="required"
     )
     numb_epoch: Positive | None = key(
         None, "The length in epochs instead", "numb_epochs", "num_epoch", "num_epochs"
@@ -283,13 +283,13 @@ class RunInput(Section):
     gradient_max_norm: NotNegative | None = key(None, "Scale a longer gradient down to this norm")
     stat_file: Text | None = key(None, "Keeps a new model's statistics for later runs")
     stat_file_mode: Annotated[str, choice("update", "read")] = key("update", "Or `read`")
-    disp_file: Text = key("lcurve.out", "The learning curve")
-    disp_freq: Count = key(1000, "Steps between its rows")
-    disp_training: bool = key(True, "Write it")
-    time_training: bool = key(True, "Report the time")
-    save_ckpt: Text = key("model.ckpt", "The checkpoint")
-    save_freq: Count = key(1000, "Steps between checkpoints")
-    max_ckpt_keep: Count = key(5, "How many are kept")
+    disp_file: Text = key("lcurve.out", "The learning curve, and the steps between rows")
+    disp_freq: Count = key(1000, "")
+    disp_training: bool = key(True, "Write it, and report the time")
+    time_training: bool = key(True, "")
+    save_ckpt: Text = key("model.ckpt", "Checkpoints, the steps between, and how many stay")
+    save_freq: Count = key(1000, "")
+    max_ckpt_keep: Count = key(5, "")
 
     def faults(self, given: set[str]) -> Iterator[str]:
         if {"numb_steps", "numb_epoch"} <= given:

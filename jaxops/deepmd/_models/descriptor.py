@@ -70,7 +70,7 @@ class Descriptor(Net):
     exclude_types: TypePairs = key((), "Pairs of type indices that the descriptor does not see")
     set_davg_zero: bool = key(False, "Do not centre the descriptor's input")
     env_protection: NotNegative = key(0.0, "A length added to each distance before dividing by it")
-    trainable: bool = key(True, "")
+    trainable: bool = key(True, "False freezes it")
     sel_ratio: float = 1.1
 
     @property

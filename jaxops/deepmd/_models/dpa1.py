@@ -71,8 +71,10 @@ class DPA1(Angular):
     tebd_dim: Width = key(8, "The length of a type's vector")
     use_tebd_bias: bool = key(False, "Add one bias to those vectors")
     concat_output_tebd: bool = key(True, "Pass the centre's vector on to the fitting net")
-    attn_layer: Annotated[int, whole(0, network.MAX_LAYERS)] = key(2, "Attention layers")
-    attn: Width = key(128, "Their width")
+    attn_layer: Annotated[int, whole(0, network.MAX_LAYERS)] = key(
+        2, "Attention layers, and their width"
+    )
+    attn: Width = key(128, "")
     attn_dotr: bool = key(True, "Weigh attention by the cosine between two neighbours")
     normalize: bool = key(True, "Give queries, keys and values unit length")
     scaling_factor: Positive = key(1.0, "Logits are divided by √(`attn`·`scaling_factor`)")

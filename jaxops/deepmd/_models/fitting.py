@@ -41,7 +41,7 @@ class Fitting(Net):
     neuron: Annotated[tuple[network.Width, ...], Field(max_length=network.MAX_LAYERS)] = key(
         (120, 120, 120), "Hidden widths", "n_neuron"
     )
-    resnet_dt: bool = key(True, "A trained factor on each layer that has a shortcut")
+    resnet_dt: bool = key(True, "As in the descriptor")
     trainable: Annotated[bool | tuple[bool, ...], must_be("true or false, or a list of them")] = (
         key(True, "Or a flag for each hidden layer and one for the output")
     )
@@ -49,8 +49,8 @@ class Fitting(Net):
         None, "The relative cut-off for singular values in the fit of the bias", compare=False
     )
     atom_ener: tuple[Real | None, ...] = key((), "Each type's energy as an isolated atom, or null")
-    numb_fparam: _ParameterCount = key(0, "Inputs for each frame")
-    numb_aparam: _ParameterCount = key(0, "Inputs for each atom")
+    numb_fparam: _ParameterCount = key(0, "Parameters of each frame and atom")
+    numb_aparam: _ParameterCount = key(0, "")
     default_fparam: tuple[Real, ...] | None = key(None, "For frames that have no parameters")
     features: int = 0
     mixed_types: bool = False

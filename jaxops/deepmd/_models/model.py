@@ -63,7 +63,7 @@ class Architecture(ShortRangeKeys):
 
     type_map: _Names = key((), "The name of each type", shown="the data's")
     descriptor: Annotated[Descriptor, PlainValidator(_descriptor)] = key(REQUIRED, "See below")
-    fitting_net: Fitting = key(REQUIRED, "See below")
+    fitting_net: Fitting = key(REQUIRED, "")
     data_stat_nbatch: BatchCount = key(
         10, "Batches from each system for the statistics and the energy bias", compare=False
     )

@@ -65,10 +65,11 @@ class Net(Section):
     """What a descriptor and a fitting have in common."""
 
     activation_function: Annotated[str, choice(*ACTIVATIONS, **_SYNONYMS)] = key(
-        "tanh", "Or `relu`, `relu6`, `softplus`, `sigmoid`, `silu`, `gelu` (`gelu_tf`) or `none`"
+        "tanh",
+        "`relu`, `relu6`, `softplus`, `sigmoid`, `silu`, `gelu` (`gelu_tf`) or `none` (`linear`)",
     )
     precision: Annotated[str, choice("float64", "float32", default="float64")] = key(
-        "float64", "Or `float32`. The model computes in the wider of its two parts' precisions"
+        "float64", "Or `float32`, which counts if both parts have it"
     )
     seed: Seed | None = key(None, "For the initial weights; else `training.seed`", compare=False)
     ntypes: int = 0  # Until the type map, sel or the data tells.

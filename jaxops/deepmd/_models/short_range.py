@@ -50,8 +50,8 @@ class ShortRangeKeys(Section):
     path = "model"
 
     use_srtab: Text | None = key(None, '`"zbl"`, or the file of a short-range table', compare=False)
-    sw_rmin: NotNegative = key(0.0, "Where the net starts to take over", shown="needed by a table")
-    sw_rmax: NotNegative = key(0.0, "Where it has taken over", shown="needed by a table")
+    sw_rmin: NotNegative = key(0.0, "Between these the net takes over", shown="none")
+    sw_rmax: NotNegative = key(0.0, "", shown="none")
     smin_alpha: Positive = key(0.1, "The width of the soft minimum of distances", shown="0.1")
     srtab_add_bias: bool = key(True, "Add the energy bias to the table's too", compare=False)
 
