@@ -4,12 +4,14 @@ Each one's messages go to NAME.out, which ends in "finished" or "stopped".
 """
 
 import contextlib
+import logging
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
     from lammps import lammps, mliap
 
+    logging.basicConfig()  # So that jaxops makes no handler of a redirected stream.
     for name in sys.argv[1:]:
         with (
             Path(f"{name}.out").open("w") as output,

@@ -1,5 +1,6 @@
 """The whole loop, at its small size: as a script, and as the notebook that shows it."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,7 +9,6 @@ import ase.io
 import numpy as np
 import pytest
 
-from jaxops.deepmd._runtime.settings import cache_folder
 from tests.checkout import ROOT
 from tests.lammps.jobs import ENVIRONMENT, needs_lammps
 from tests.notebooks import WITH_LAMMPS, assert_runs_and_plots
@@ -20,7 +20,7 @@ pytestmark = needs_lammps
 def _environment(monkeypatch):
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", f"{os.environ['JAXOPS_CACHE_DIR']}/compiled")
 
 
 def test_the_error_on_hot_frames_falls(tmp_path):
@@ -36,7 +36,7 @@ def test_the_error_on_hot_frames_falls(tmp_path):
 
     # The command finds in LAMMPS's dump, which is rounded, the deviations that the run wrote.
     models = "-m", "round-0/0.dp", "round-0/1.dp"
-    run("-m", "jaxops.deepmd", "model-devi", *models, "-s", "round-0/explored.dump", "-f", "10")
+    run("-m", "jaxops.deepmd", "model-devi", *models, "-s", "round-0/explored.dump")
     during, after = (np.loadtxt(tmp_path / x / "model_devi.out") for x in ("round-0", "."))
     np.testing.assert_allclose(after[:, [0, 4, 6]], during[:, [0, 4, 6]], 2e-3)
 

@@ -15,11 +15,11 @@ import pytest
 from ase import Atoms, units
 from ase.neighborlist import neighbor_list
 
-from jaxops._launcher import main
 from jaxops.deepmd import DeepPot
 from tests.checkout import ROOT
 from tests.deepmd.model_by_hand import random_frame, random_model, write_model
 from tests.deepmd.potentials import assert_close
+from tests.deepmd.training_runs import command
 from tests.lammps.jobs import (
     BAR,
     ENVIRONMENT,
@@ -56,6 +56,11 @@ pair_style hybrid mliap unified ../model.pkl 0 zero 3.0
 pair_coeff * * mliap Cu NULL Au
 pair_coeff 1*2 2 zero
 pair_coeff 2 3 zero
+{SETUP}"""
+TWICE = f"""
+pair_style hybrid/overlay mliap unified ../model.pkl 0 mliap unified ../model.pkl 0
+pair_coeff * * mliap 1 Cu Ag Au
+pair_coeff * * mliap 2 Ag Au Cu
 {SETUP}"""
 BONDED = start("../bonded.data", "units metal\natom_style bond") + "bond_style zero\nbond_coeff *\n"
 # LAMMPS's own constants: 1 eV in kcal/mol, 1 kcal/mol/Å³ in atm, and mass times speed² in energy.
@@ -98,8 +103,8 @@ def probe(name):
 
 
 def printed_lines(folder, *arguments):
-    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as output:
-        assert main(["lammps", *arguments]) == 0
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert command(folder, "lammps", *arguments) == 0
     return output.getvalue()
 
 
@@ -144,7 +149,6 @@ def stages_for_any_ranks(folder):
         recorded("flux", "run 7", flux=True, every=7),
         start("../slab.data") + with_flux(OVERLAY) + WARM + recorded("overlay_flux", flux=True),
         start("../bulk.data") + with_flux(HYBRID) + WARM + recorded("hybrid_flux", flux=True),
-        start("../cluster.data") + with_flux(PLAIN) + WARM + recorded("cluster_flux", flux=True),
         BONDED + PLAIN + "special_bonds lj/coul 1 1 1\n" + recorded("bonded"),
     ]
 
@@ -159,6 +163,8 @@ def stages_of_dynamics():
         recorded("restarted", "run 50", every=50),
         start("../bulk.data") + PLAIN + WARM + "fix npt all npt temp 600 600 0.1 tri 2e4 2e4 0.3\n",
         recorded("npt", "run 40", every=40),
+        start("../cluster.data") + with_flux(PLAIN) + WARM + recorded("cluster_flux", flux=True),
+        start("../bulk.data") + with_flux(TWICE) + WARM + recorded("twice", "run 1", 1, flux=True),
         start("../bulk.data") + OVERLAY + recorded("minimized", "minimize 0 0 10 100", every=1),
     ]
 
@@ -379,6 +385,13 @@ def test_the_heat_flux_takes_in_another_potential(job, pots, ranks):
     assert_close(frame.flux, heat_flux(pots[0], frame) + springs, 10 * TOLERANCE)
 
 
+def test_the_heat_fluxes_of_two_files_add_up(job, pots):
+    frame = last_frame(job(2), "twice")
+    kinetic = KINETIC[1] * MASS * np.square(frame.velocity).sum(axis=1) / 2 @ frame.velocity
+    both = heat_flux(pots[0], frame) + heat_flux(pots[0], frame, types=[1, 2, 0])
+    assert_close(frame.flux, both - np.tile(kinetic, 2), 10 * TOLERANCE)
+
+
 def test_the_heat_flux_of_a_cluster_is_the_rate_of_its_energys_first_moment(job, pots):
     """This is the flux's definition, which needs no atomic virial."""
     frame, time = last_frame(job(2), "cluster_flux"), 1e-5
@@ -514,11 +527,6 @@ FLUX = ATOMIC + "compute J all heat/flux k p s\nthermo_style custom step c_J[1]\
 SUMS = ATOMIC + "compute J all reduce sum c_k c_p c_s[1]\nthermo_style custom step c_J[1]\n"
 GCMC = "fix gas all gcmc 1 4 0 1 5 300 -1 0.1\nrun 1\n"
 HIDDEN = "LAMMPS hides this pair from the model"
-TWO_FILES = """
-pair_style hybrid/overlay mliap unified ../model.pkl 0 mliap unified ../model.pkl 0
-pair_coeff * * mliap 1 Cu Ag Au
-pair_coeff * * mliap 2 Cu Ag Au
-"""
 SCALED = "pair_style hybrid/scaled 2 mliap unified ../model.pkl 0\npair_coeff * * mliap Cu Ag Au\n"
 BOND_IDS = sorted(2 * atom + 1 for atom in bond())
 
@@ -567,8 +575,6 @@ SCRIPTS = {
         "dump d all custom 1 atoms.dump c_k c_p c_s[*]\n",
         None,
     ),
-    "two files": (BULK + TWO_FILES + SETUP, None),
-    "the flux of two files": (BULK + TWO_FILES + with_flux(SETUP), "one file, not 2"),
     "the flux of a scaled model": (
         BULK + SCALED + with_flux(SETUP) + "thermo_style custom c_heat_flux[1]\n",
         "cannot see the factors",
@@ -594,14 +600,18 @@ SCRIPTS = {
 def outcomes(root, job):
     job(2)  # It fills the cache.
     (folder := root / "scripts").mkdir()
-    write_model(random_model(sel=(20,) * 3, type_map=ELEMENTS, atom_ener=(0,) * 3), folder / "z.dp")
+    change_bias = "change-bias", "../0.dp", "-o", "z.dp", "-b"
+    assert command(folder, *change_bias, 0, 0, 0) == 0
+    lone = Frame(20 * np.eye(3), 60 * np.eye(3), np.arange(3))
+    energies = predicted(DeepPot(folder / "z.dp", exact=True), lone)[0]
+    assert command(folder, *change_bias, *-energies) == 0
     printed_lines(folder, "-m", "z.dp", "-o", "zero.pkl")
     printed_lines(folder, "-m", "../0.dp", "../1.dp", "-o", "two.pkl")
     for number, (script, _) in enumerate(SCRIPTS.values()):
         (folder / f"{number}.in").write_text(script + "run 0\n")
-    command = [sys.executable, "-m", "tests.lammps.many_scripts", *map(str, range(len(SCRIPTS)))]
+    driver = [sys.executable, "-m", "tests.lammps.many_scripts", *map(str, range(len(SCRIPTS)))]
     environment = os.environ | ENVIRONMENT | {"JAXOPS_CACHE_DIR": str(root / "cache")}
-    subprocess.run(command, cwd=folder, env=environment, check=True, timeout=400)
+    subprocess.run(driver, cwd=folder, env=environment, check=True, timeout=400)
     return {name: (folder / f"{number}.out").read_text() for number, name in enumerate(SCRIPTS)}
 
 

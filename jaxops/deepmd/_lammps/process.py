@@ -7,7 +7,6 @@ partitions of a job need not all load a model.
 import atexit
 import contextlib
 import ctypes
-import functools
 import logging
 import math
 import os
@@ -39,7 +38,7 @@ _COMPILING = "/jax/core/compile/backend_compile_duration"  # It includes the use
 _LONGEST_WAIT = 120.0  # In seconds. The process that compiles may belong to a suspended job.
 
 _log = logging.getLogger("jaxops.deepmd")
-_warned: set[str] = set()
+_done: set[str] = set()  # What a process does only once.
 until_exit = contextlib.ExitStack()
 atexit.register(until_exit.close)
 
@@ -64,9 +63,11 @@ def find_place(rank: int | None = None, ranks: int | None = None) -> Place | Non
     return None
 
 
-@functools.cache
 def prepare_process(rank: int, ranks: int) -> None:
     """Call this before JAX starts a back end, which fixes its threads and its memory."""
+    if "prepared" in _done:
+        return
+    _done.add("prepared")
     if not _log.hasHandlers():  # A Python script's own logging wins.
         handler, speaker = logging.StreamHandler(), _speaker(rank, ranks)
         handler.setFormatter(logging.Formatter(f"{speaker}: %(levelname)s: %(message)s"))
@@ -117,8 +118,8 @@ def _speaker(rank: int, ranks: int) -> str:
 
 def warn_once(topic: str, message: str) -> None:
     """Once for all ranks of a machine, which have their launcher as their parent."""
-    if topic not in _warned:
-        _warned.add(topic)
+    if topic not in _done:
+        _done.add(topic)
         claim = Path(tempfile.gettempdir(), f"jaxops-{topic}-{os.getppid()}")
         if find_place() is None or until_exit.enter_context(locked(claim)):
             _log.warning("%s This is reported only once.", message)
@@ -130,7 +131,7 @@ def ending_job_on_error() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        world = _mpi_world()
+        world = mpi_world()
         rank, ranks = (world.rank, world.size) if world else (find_place() or (0, 1))[:2]
         if ranks == 1:
             if isinstance(error, InputError):
@@ -146,7 +147,7 @@ def ending_job_on_error() -> Iterator[None]:
             os._exit(1)  # A launcher ends the job of a rank that leaves without MPI_Finalize.
 
 
-def _mpi_world() -> Any:
+def mpi_world() -> Any:
     """None unless mpi4py is there and uses the MPI that LAMMPS has started."""
     try:
         import mpi4py

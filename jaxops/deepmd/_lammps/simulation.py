@@ -42,7 +42,7 @@ class Simulation:
         self.electron_volt = 1.0  # In LAMMPS's unit of energy.
         if setting("box_exist"):  # In other lengths than Å, the run may never reach the model.
             self._read_units()
-        self._bonds = 0
+        self._bonds, self._first_style = 0, None
         # Only a command tells the computes' styles, and LAMMPS takes none during a run.
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "computes")
@@ -154,7 +154,7 @@ class Simulation:
         sums = " ".join(f"v_{name}_{a}" for name in ("heat_flux", "jaxops_carried") for a in "xyz")
         self._lammps.commands_list([*lines, f"compute heat_flux all reduce sum {sums}"])
 
-    def tally_heat_flux(self, data: Any, gradient: np.ndarray) -> None:
+    def tally_heat_flux(self, style: Any, data: Any, gradient: np.ndarray) -> None:
         """Store for each atom the virial that a heat flux needs, less what ML-IAP gives it."""
         if not (data.vflag & _ATOM_VIRIAL and self._has_heat_flux()):
             return
@@ -168,8 +168,10 @@ class Simulation:
         # ML-IAP gives each atom half of the upper triangle, which LAMMPS takes as symmetric.
         given = (of_centre + of_neighbor)[:, [0, 1, 2, 1, 4, 5, 2, 5, 8]] / 2
         _, correction = self.sum_over_ghosts(of_neighbor - given)
+        self._first_style = self._first_style or style  # Any others of a hybrid add to its values.
         if len(correction):
-            self._lammps.numpy.extract_atom("d2_jaxops_virial")[: len(correction)] = correction
+            stored = self._lammps.numpy.extract_atom("d2_jaxops_virial")[: len(correction)]
+            stored[:] = correction if style is self._first_style else stored + correction
 
     def sum_over_ghosts(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From a row for each atom and ghost: the IDs of the rank's atoms, and their rows' sums."""

@@ -20,7 +20,13 @@ from jaxops.deepmd._inference.given_pairs import BadPair, PairEvaluator, PairLis
 from jaxops.deepmd._inference.model_devi import check_alike
 from jaxops.deepmd._lammps import FUNCTIONS, element_names, python_lines
 from jaxops.deepmd._lammps.deviation_file import DeviationFile, Keywords, parse_keywords
-from jaxops.deepmd._lammps.process import ending_job_on_error, warn_once
+from jaxops.deepmd._lammps.process import (
+    ending_job_on_error,
+    find_place,
+    mpi_world,
+    prepare_process,
+    warn_once,
+)
 from jaxops.deepmd._lammps.simulation import Simulation
 from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._runtime.settings import own_settings
@@ -52,6 +58,8 @@ def load(state: dict[str, Any]) -> "PairStyle":
             f"this file for LAMMPS has format version {state['format']}, and this jaxops reads up "
             f"to {FORMAT_VERSION}; upgrade jaxops, or write it again with `jaxops-dp lammps`"
         )
+    if find_place() and (world := mpi_world()):  # Reading some models starts JAX.
+        prepare_process(world.rank, world.size)
     models = [from_bytes(content) for content in state["models"]]
     style = PairStyle(models, state["exact"], state.get("fparam"), state.get("aparam"))
     _latest[:] = [*(other for other in _latest if other.simulation is None), style]
@@ -65,10 +73,11 @@ def load(state: dict[str, Any]) -> "PairStyle":
 def connect(pointer: Any, text: str = "") -> None:
     """Take the running LAMMPS, which the ``python`` command passes for ``SELF``, and keywords."""
     keywords = parse_keywords(text)
-    if keywords.heat_flux and len(_latest) > 1:
-        raise InputError(f"heat_flux needs a pair_style with one file, not {len(_latest)}")
+    simulation = Simulation(pointer, python_lines(max(len(x.models) for x in _latest))[1])
+    if keywords.heat_flux:
+        simulation.define_heat_flux()
     for style in _latest:
-        style.connect(pointer, keywords)
+        style.connect(simulation, keywords)
 
 
 class PairStyle:
@@ -81,23 +90,19 @@ class PairStyle:
         self.element_types = element_names(models[0].architecture)
         self.rcutfac = max(model.architecture.rcut for model in models) / 2
         self.simulation: Simulation | None = None
-        self._models, self._exact, self._parameters = models, exact, (fparam, aparam)
+        self.models, self._exact, self._parameters = models, exact, (fparam, aparam)
         self._evaluators: list[PairEvaluator] = []
         self._deviation: DeviationFile | None = None
 
-    def connect(self, pointer: Any, keywords: Keywords) -> None:
+    def connect(self, simulation: Simulation, keywords: Keywords) -> None:
         """A script may repeat this, to show its later computes or to change the keywords."""
-        self.simulation = simulation = Simulation(pointer, python_lines(len(self._models))[1])
-        if keywords.heat_flux:
-            simulation.define_heat_flux()
+        self.simulation = simulation
         if not self._evaluators:  # These start JAX, for which `Simulation` has set up the process.
-            self._evaluators = [
-                PairEvaluator(Evaluator(x, exact=self._exact)) for x in self._models
-            ]
-        if len(self._models) > 1 and not (self._deviation and self._deviation.keywords == keywords):
+            self._evaluators = [PairEvaluator(Evaluator(x, exact=self._exact)) for x in self.models]
+        if len(self.models) > 1 and not (self._deviation and self._deviation.keywords == keywords):
             self._deviation = DeviationFile(simulation, keywords)
             try:
-                check_alike([f"model {n}" for n in range(len(self._models))], self._models)
+                check_alike([f"model {n}" for n in range(len(self.models))], self.models)
             except InputError as error:  # The file is from an older release, and has to run.
                 _log.warning("%s", error)
 
@@ -118,13 +123,13 @@ class PairStyle:
         if (simulation := self.simulation) is None:
             raise InputError(
                 "a model has to see LAMMPS's units, bonds and computes. Add these lines after each "
-                "pair_style:\n" + "\n".join(python_lines(len(self._models)))
+                "pair_style:\n" + "\n".join(python_lines(len(self.models)))
             )
         pairs = _pair_list(data)
         simulation.check(data, pairs.centre, 2 * self.rcutfac, self._lone_atom_energies)
         deviation = self._deviation if self._deviation and self._deviation.is_due() else None
         try:
-            numbers = range(len(self._models) if deviation else 1)
+            numbers = range(len(self.models) if deviation else 1)
             results = [self._evaluate(n, pairs, simulation.electron_volt) for n in numbers]
         except BadPair as error:
             atoms = [] if error.centre is None else [data.iatoms[error.centre]]
@@ -138,11 +143,11 @@ class PairStyle:
             data.eatoms = energies
         if len(gradient):
             data.update_pair_forces(gradient)
-        simulation.tally_heat_flux(data, gradient)
+        simulation.tally_heat_flux(self, data, gradient)
 
     def _evaluate(self, number: int, pairs: PairList, unit: float) -> tuple[np.ndarray, np.ndarray]:
         """One model's atomic energies and its gradient in the pairs, times `unit`."""
-        a = self._models[number].architecture
+        a = self.models[number].architecture
         fparam, aparam = as_parameters(a, *self._parameters, 1, len(pairs.atom_types))
         results = self._evaluators[number](pairs._replace(fparam=fparam, aparam=aparam))
         if a.descriptor.needed_sel(results.counts) != a.descriptor.sel:
