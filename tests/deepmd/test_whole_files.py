@@ -1,8 +1,6 @@
 """A file is written whole or not at all, here under a real limit on the size of files."""
 
-import contextlib
 import os
-import resource
 import shutil
 from pathlib import Path
 
@@ -10,41 +8,23 @@ import pytest
 
 from jaxops.deepmd import InputError
 from jaxops.deepmd._runtime.outputs import whole_file, write_text
-from tests.deepmd.training_runs import command
+from tests.deepmd.training_runs import command, files_limited_to, tree
 
 STORED = Path(__file__).with_name("stored") / "format-1"
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    """As `ulimit -f`."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
-def contents(folder):
-    return {
-        str(path.relative_to(folder)): path.is_file() and path.read_bytes()
-        for path in folder.rglob("*")
-    }
 
 
 def test_a_backup_that_fails_midway_leaves_nothing(tmp_path, capsys):
     for name in ("model.ckpt", "model.dp"):
         shutil.copy(STORED / name, tmp_path)
-    before, written = contents(tmp_path), (tmp_path / "model.dp").stat().st_mtime_ns
+    before, written = tree(tmp_path), (tmp_path / "model.dp").stat().st_mtime_ns
     with files_limited_to(len(before["model.dp"]) // 2):
         status = command(tmp_path, "freeze", "-o", "model.dp")
     assert status != 0
     assert "cannot keep a copy of model.dp" in capsys.readouterr().err
-    assert contents(tmp_path) == before
+    assert tree(tmp_path) == before
 
     assert command(tmp_path, "freeze", "-o", "model.dp") == 0
-    assert contents(tmp_path)["backup-1/model.dp"] == before["model.dp"]
+    assert tree(tmp_path)["backup-1/model.dp"] == before["model.dp"]
     assert (tmp_path / "backup-1/model.dp").stat().st_mtime_ns == written
 
 
@@ -54,14 +34,14 @@ def test_text_that_does_not_fit_changes_nothing(tmp_path, name, append):
     (tmp_path / "earlier.out").write_text("0 1.5e+00\n")
     with pytest.raises(InputError, match=f"{name}: File too large"), files_limited_to(15):
         write_text(tmp_path / name, "1 2.5e-01\n2 1.5e-01\n", append)
-    assert contents(tmp_path) == {"earlier.out": b"0 1.5e+00\n"}
+    assert tree(tmp_path) == {"earlier.out": b"0 1.5e+00\n"}
 
 
 def test_an_interrupted_file_does_not_appear(tmp_path):
     with pytest.raises(KeyboardInterrupt), whole_file(tmp_path / "new.out") as file:
         file.write(b"half")
         raise KeyboardInterrupt
-    assert contents(tmp_path) == {}
+    assert tree(tmp_path) == {}
 
 
 def test_a_pipe_gets_the_text_and_stays_a_pipe(tmp_path):

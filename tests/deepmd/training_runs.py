@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -176,8 +177,27 @@ def saved(checkpoint, group):
         return flat(arrays(file[group]))
 
 
+@contextlib.contextmanager
+def files_limited_to(size):
+    """As `ulimit -f`."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def tree(folder):
+    """The contents of a folder at every depth."""
+    return {
+        str(path.relative_to(folder)): path.is_file() and path.read_bytes()
+        for path in folder.rglob("*")
+    }
 
 
 def flat(tree):

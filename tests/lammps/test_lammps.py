@@ -16,7 +16,7 @@ from ase import Atoms, units
 from ase.neighborlist import neighbor_list
 
 from jaxops.deepmd import DeepPot
-from tests.checkout import ROOT
+from tests.checkout import ROOT, titled_block
 from tests.deepmd.model_by_hand import random_frame, random_model, write_model
 from tests.deepmd.potentials import assert_close
 from tests.deepmd.training_runs import command
@@ -169,10 +169,18 @@ def stages_of_dynamics():
     ]
 
 
-def stages_of_restarts():
+def stages_of_restarts(folder):
     """As in DP-GEN. The first run goes on past its restart file, from which the third starts."""
-    committee = PLAIN.replace("../model", "three").replace("jaxops_setup", "model_devi")
-    lines = committee.replace('""', '"out_freq 2 out_file restarts/devi.out"') + "fix n all nve\n"
+    for seed in range(2):
+        (folder / f"../graph.00{seed}.savedmodel").symlink_to(f"{seed}.dp")
+    (folder / "input.lammps").write_text(
+        "variable THERMO_FREQ equal 2\npair_style      deepmd ../graph.000.savedmodel "
+        "../graph.001.savedmodel  out_freq ${THERMO_FREQ} out_file restarts/devi.out \n"
+        "pair_coeff      * *\nfix 1 all nve\n"
+    )
+    wrapper = ["sh", "-ec", titled_block("active-learning.md", "explore.sh"), "sh", "-help"]
+    subprocess.run(wrapper, cwd=folder, env=os.environ | ENVIRONMENT, check=True)
+    lines = "include input.lammps\n"
     keep = "shell cp restarts/devi.out restarts/{}\n".format
     return [
         "shell mkdir restarts\n" + start("../bulk.data") + lines + WARM,
@@ -186,8 +194,7 @@ def stages_of_restarts():
 
 def stages_of_the_manual(folder):
     """Its Green-Kubo script, shortened by its variable, and with a dump of the sampled steps."""
-    page = (ROOT / "docs/lammps.md").read_text()
-    (script,) = re.findall(r'(?s)title="in.conductivity"\n(.*?)```', page)
+    script = titled_block("lammps.md", "in.conductivity")
     shutil.copy(folder / "../model.pkl", folder)
     data = (folder / "../bulk.data").read_text()
     (folder / "start.data").write_text(f"{data}\nMasses\n\n1 {MASS}\n2 {MASS}\n3 {MASS}\n")
@@ -222,7 +229,8 @@ def job(root):
         if ranks == 1:
             stages = [probe("as_in_srun_shell"), *stages, *stages_of_stored_files(folder)]
         if ranks == 2:
-            stages += stages_of_dynamics() + stages_of_restarts() + stages_of_the_manual(folder)
+            stages += stages_of_dynamics() + stages_of_restarts(folder)
+            stages += stages_of_the_manual(folder)
         cache = root / "cache"
         status, output = run_lammps(folder, "".join(stages), ranks, JAXOPS_CACHE_DIR=str(cache))
         (folder / "output").write_text(output)

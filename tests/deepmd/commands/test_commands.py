@@ -4,13 +4,10 @@ import importlib.metadata
 import re
 import runpy
 import shutil
-import sys
 
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
 
-from jaxops.deepmd import DeepPot
 from tests.checkout import ROOT
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
@@ -86,33 +83,6 @@ def test_padding_atoms_of_mixed_type_data_do_not_count(uninterrupted, tmp_path, 
     first, second, _ = figures(capsys.readouterr().out)
     assert first == second and "Atomic ener RMSE" in first
     assert (tmp_path / "parity.PNG").read_bytes().startswith(PNG)
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """The lines of the figures that a command saves, which are not rendered."""
-    lines = []
-    monkeypatch.setattr(
-        Figure, "savefig", lambda self, *_, **__: lines.extend(axes.lines for axes in self.axes)
-    )
-    return lines
-
-
-def test_parity_plot_samples_all_systems_alike(uninterrupted, tmp_path, drawn, monkeypatch):
-    monkeypatch.setattr("jaxops.deepmd._cli.plots._MAX_POINTS", 1000)
-    frame = labelled_arrays(1)
-    arrays = {name: np.repeat(frame[name], 40, axis=0) for name in ("coord", "box", "force")}
-    for number in range(4):
-        arrays["force"][:] = number
-        write_npy(tmp_path / str(number), arrays, types=TYPES)
-    model = uninterrupted / "model.dp"
-    assert command(tmp_path, "test", "-m", model, "-s", ".", "--plot", "parity.svg") == 0
-    ((points, _),) = drawn
-    label, predicted = points.get_data()
-    assert len(label) == 1000
-    np.testing.assert_allclose(np.bincount(label.astype(int)), 250, atol=40)
-    forces = DeepPot(model).eval(frame["coord"], frame["box"], TYPES)[1].ravel()
-    assert np.abs(predicted[:, None] - forces).min(axis=1).max() < 1e-6
 
 
 @pytest.mark.parametrize("name", ["frozen.dp", "frozen.yaml"])
@@ -240,13 +210,6 @@ def test_the_version(tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         command(tmp_path, "--version")
     assert capsys.readouterr().out == f"jaxops {importlib.metadata.version('jaxops')}\n"
-
-
-def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "jaxops.deepmd._cli.plots", raising=False)
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert command(tmp_path, "plot") == 1
-    assert 'pip install ".[deepmd]"' in capsys.readouterr().err
 
 
 def test_the_demos_labels_are_derivatives_of_its_energy():

@@ -1,12 +1,13 @@
-"""The command lines of DP-GEN 0.14, and the files that it then fetches."""
+"""Active learning: the manual's committee, and DP-GEN 0.14's command lines and files."""
 
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
-from jaxops.deepmd._files.checkpoint import read_checkpoint
-from tests.deepmd.training_runs import command, flat, weights, write_job
+from tests.checkout import titled_block
+from tests.deepmd.training_runs import command, saved, train, weights, write_job
 
 FETCHED = {
     *("lcurve.out", "checkpoint", "model.ckpt.jax"),
@@ -48,8 +49,8 @@ def test_the_next_iteration_starts_from_them(first, tmp_path, start):
     (tmp_path / "old/model.ckpt.jax").symlink_to(first / "model.ckpt.jax")
     (tmp_path / "old/init.savedmodel").symlink_to(first / "frozen_model.savedmodel")
     assert dp(tmp_path, f"--jax train input.json {start}") == 0
-    found = read_checkpoint(tmp_path / "model.ckpt.jax").model.params
-    np.testing.assert_array_equal(flat(found), weights(first / "frozen_model.savedmodel"))
+    found, expected = (saved(folder / "model.ckpt.jax", "params") for folder in (tmp_path, first))
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_model_devi_takes_the_linked_models(first, tmp_path):
@@ -80,3 +81,15 @@ def test_a_real_saved_model_is_recognised(tmp_path, capsys):
     (tmp_path / "frozen_model.savedmodel").mkdir()
     assert dp(tmp_path, "--jax compress") == 1
     assert "dp convert-backend MODEL.savedmodel MODEL.dp" in capsys.readouterr().err
+
+
+def test_the_manuals_committee_gives_each_net_its_own_seed(tmp_path):
+    seeds = {"model__descriptor__seed": 1, "model__fitting_net__seed": 1}
+    data = {"training_data": {"systems": "../held out"}, "disp_training": False}
+    write_job(tmp_path, **seeds, training={**data, "numb_steps": 0, "seed": 1})
+    script = titled_block("active-learning.md", "round.sh").replace("jaxops-dp", "true")
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
+    assert [train(tmp_path / name) for name in "0123"] == [0] * 4
+    first, *others = (weights(tmp_path / name / "model.dp") for name in "0123")
+    assert all((first != other).all() for other in others)
+    assert command(tmp_path, "lammps", "-m", *tmp_path.glob("?/model.dp")) == 0

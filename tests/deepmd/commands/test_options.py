@@ -8,15 +8,16 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxops.deepmd._files.containers import read_model
 from tests.deepmd.commands.test_commands import figures
 from tests.deepmd.data_files import write_hdf5, write_npy
-from tests.deepmd.test_whole_files import contents, files_limited_to
 from tests.deepmd.training_runs import (
     TYPES,
     command,
+    files_limited_to,
     labelled_arrays,
+    saved,
     train,
+    tree,
     weights,
     write_input,
     write_job,
@@ -67,7 +68,7 @@ def test_copies_weigh_the_energy_bias_of_a_training(tmp_path):
     }
     write_input(tmp_path, training=run, model__data_stat_nbatch=6)
     assert train(tmp_path) == 0
-    bias = np.ravel(read_model(tmp_path / "model.dp").bias)
+    bias = saved(tmp_path / "model.ckpt", "statistics/bias")
     assert bias[list(TYPES)].sum() == pytest.approx(-(9 * 4 + 8 + 12 + 16) / 12)
 
 
@@ -164,11 +165,11 @@ def test_the_log_is_no_other_file_of_the_command(tmp_path, capsys, arguments, lo
     (tmp_path / "list").write_text("a.h5\n")
     (tmp_path / "soft").symlink_to("input.json")
     os.link(tmp_path / "input.json", tmp_path / "hard")
-    before = contents(tmp_path)
+    before = tree(tmp_path)
     for log_path in log_paths.split():
         assert command(tmp_path, *arguments.split(), "-l", log_path) == 1
         assert capsys.readouterr().err.startswith("jaxops-dp: error: --log-path ")
-        assert contents(tmp_path) == before
+        assert tree(tmp_path) == before
 
 
 def test_a_test_that_fails_midway_leaves_the_earlier_details(run_test, tmp_path, capsys):
@@ -176,10 +177,10 @@ def test_a_test_that_fails_midway_leaves_the_earlier_details(run_test, tmp_path,
     faulty["force"][1] = np.nan
     write_npy(tmp_path / "s", labelled_arrays(2), faulty, types=TYPES)
     (tmp_path / "x.e.out").write_text("earlier")
-    before = contents(tmp_path)
+    before = tree(tmp_path)
     assert run_test("-s", "s", "-d", "x") == 1
     assert "set.001/force.npy, frame 1" in capsys.readouterr().err
-    assert contents(tmp_path) == before
+    assert tree(tmp_path) == before
 
 
 @pytest.mark.parametrize(
@@ -189,13 +190,13 @@ def test_a_full_disk_leaves_the_earlier_files(uninterrupted, tmp_path, capsys, o
     write_npy(tmp_path / "s", labelled_arrays(2), types=TYPES)
     for name in ("x.e.out", "x.f.out", "x.png"):
         (tmp_path / name).write_text("earlier")
-    before = contents(tmp_path)
+    before = tree(tmp_path)
     tested = ("test", "-m", uninterrupted / "model.dp", "-s", "s", *options)
     arguments = tested if options else ("plot", uninterrupted / "lcurve.out", "-o", file)
     with files_limited_to(1000):
         status = command(tmp_path, *arguments)
     assert status == 1 and f"cannot write {file}: File too large" in capsys.readouterr().err
-    assert contents(tmp_path) == before
+    assert tree(tmp_path) == before
 
 
 def test_an_xyz_file_is_tested_as_one_system_in_its_own_order(run_test, tmp_path, capsys):
@@ -217,3 +218,15 @@ def test_an_xyz_file_is_tested_as_one_system_in_its_own_order(run_test, tmp_path
         found, expected = (np.loadtxt(tmp_path / f"{prefix}.{name}.out") for prefix in "xn")
         np.testing.assert_array_equal(found[:, 0], expected[:, 0])
         np.testing.assert_allclose(found[periodic], expected[periodic], atol=1e-6)
+
+
+def test_a_log_may_not_take_a_name_that_the_input_gives(tmp_path, capsys):
+    write_job(tmp_path, training__disp_file="curve.txt")
+    assert train(tmp_path, "-l", "curve.txt") == 1
+    assert "--log-path and training.disp_file are both curve.txt" in capsys.readouterr().err
+
+
+def test_negative_numbers_are_values_however_they_are_written(uninterrupted, tmp_path):
+    checkpoint = uninterrupted / "model.ckpt"
+    assert command(tmp_path, "change-bias", checkpoint, "-b", "-2e2", "-3.", "-o", "new") == 0
+    assert saved(tmp_path / "new", "statistics/bias").tolist() == [-200, -3]

@@ -157,6 +157,21 @@ def test_a_trajectory_of_several_sizes_keeps_its_order(folder, results, tmp_path
     np.testing.assert_allclose(rows[::2, 1:], [row_by_hand(*x)[:7] for x in results], rtol=1e-6)
 
 
+def test_a_dump_gives_its_own_steps(folder, results, tmp_path):
+    (x, _, _), (xy, y, _), (xz, yz, z) = BOX
+    cell = f"{xz} {x + xy} {xy}\n0 {y + yz} {xz}\n0 {z} {yz}\n"
+    with (tmp_path / "run.dump").open("w") as dump:
+        for step, frame in [(5000, 0), (5250, 1), (5500, 0)]:
+            dump.write(f"ITEM: TIMESTEP\n{step}\nITEM: NUMBER OF ATOMS\n6\n")
+            dump.write(f"ITEM: BOX BOUNDS xy xz yz pp pp pp\n{cell}ITEM: ATOMS id element x y z\n")
+            for number, (kind, position) in enumerate(zip(ATYPE, COORD[frame], strict=True), 1):
+                print(number, "CHO"[kind], *position, file=dump)
+    assert model_devi(folder, tmp_path, "-s", "run.dump", "-f", 7) == 0
+    rows = np.loadtxt(tmp_path / "model_devi.out")
+    assert rows[:, 0].tolist() == [5000, 5250, 5500]
+    np.testing.assert_allclose(rows[:2, 1:], [row_by_hand(*x)[:7] for x in results], rtol=1e-6)
+
+
 def test_no_other_file_is_appended_to(folder, tmp_path, capsys):
     before = (folder / "b.dp").read_bytes()
     assert model_devi(folder, tmp_path, "-o", folder / "b.dp") == 1
