@@ -41,7 +41,7 @@ def open_systems(options: Namespace, a: Architecture, labels: Iterable[str]) -> 
     if not locations:
         with reading(str(options.datafile), "a list of systems in UTF-8 text"):
             lines = options.datafile.read_text(encoding="utf-8-sig").splitlines()
-        entries = [line.strip().strip("\"'") for line in lines]
+        entries = [line.strip().strip("\"'\x1a") for line in lines]
         locations = [entry for entry in entries if entry and not entry.startswith("#")]
     if not locations:
         raise InputError(f"{options.datafile}: it lists no system; give one path on each line")

@@ -261,7 +261,8 @@ def _added(one: Prediction, other: Prediction) -> Prediction:
 
 def _thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS) if platform() == "cpu" else 1
+    cores = int(os.environ.get("PJRT_NPROC") or cores or 1)  # XLA's limit, as on a rank of LAMMPS.
+    return min(cores, _MAX_THREADS) if platform() == "cpu" else 1
 
 
 def _side_by_side(call: Callable[[int], Prediction], parts: int) -> list[Prediction]:

@@ -22,6 +22,7 @@ _BOLTZMANN = 8.617343e-5  # LAMMPS's value in eV/K. `pair_style deepmd` converts
 _ATOM_ENERGY, _ATOM_VIRIAL = 2, 4  # The bits of eflag and vflag on steps that need these.
 # Pairs this near the cutoff, in Å, weigh next to nothing, and a list with no skin may miss them.
 _MARGIN = 0.05
+_LONE_ENERGY = 1e-4  # In eV: above the rounding of float32, and far below kT.
 _FLUX_INPUTS = {"ke/atom", "pe/atom", "stress/atom"}
 _FLUX_ADVICE = (
     "it is wrong for a many-body model. Put the keyword heat_flux between the quotes of the python "
@@ -64,12 +65,13 @@ class Simulation:
     ) -> None:
         """Refuse a script that would give wrong physics, before the model takes ML-IAP's `data`."""
         lammps = self._lammps
+        # The flag of a run's first evaluation, which the Python module does not wrap.
         is_setup = ctypes.c_int.from_address(lammps.lib.lammps_last_thermo(lammps.lmp, b"setup", 0))
         if is_setup:
             self._read_units()
             groups = filter(None, lammps.available_ids("group"))
             has_deletions = any("gcmc_exclusion_group" in name for name in groups)
-            if has_deletions and np.abs(lone := lone_energies()).max() > 1e-6:  # The table's error.
+            if has_deletions and np.abs(lone := lone_energies()).max() > _LONE_ENERGY:
                 raise InputError(
                     "fix gcmc and charge/regulation delete an atom by hiding its neighbours, but a "
                     f"lone atom has {lone.round(6).tolist()} eV. Train with atom_ener 0 for each "
@@ -95,10 +97,8 @@ class Simulation:
         rij, neighbor = (data.rij, data.pair_j) if data.npairs else (np.zeros((0, 3)), centre)
         listed = np.bincount(centre, np.linalg.norm(rij, axis=1) < radius + 1e-6, len(atoms))
         # The tree counts an atom among its own neighbours.
-        (short,) = np.nonzero(
-            listed + 1 < tree.query_ball_point(x[atoms], radius, return_length=True)
-        )
-        if len(short):
+        present = tree.query_ball_point(x[atoms], radius, return_length=True) - 1
+        if len(short := np.flatnonzero(listed < present)):
             atom = atoms[short[0]]
             near = set(seen[tree.query_ball_point(x[atom], radius)])
             hidden = min(near - {atom, *neighbor[centre == short[0]]})
@@ -110,16 +110,16 @@ class Simulation:
 
     def _check_computes(self) -> None:
         """Refuse ``compute heat/flux``, and computes that came too late to rule it out."""
+        names = self._lammps.available_ids("compute")
+        for name in names:
+            if self._styles.get(name) == "heat/flux":
+                raise InputError(f"remove compute {name}: as a compute heat/flux, {_FLUX_ADVICE}")
         # jaxops and fixes such as npt define computes of their own.
         own = re.compile(r"jaxops_\w+|\w+_(temp|press)" + "|heat_flux" * self._has_heat_flux())
-        names = [name for name in self._lammps.available_ids("compute") if not own.fullmatch(name)]
-        styles = [self._styles.get(name) for name in names]
-        if "heat/flux" in styles:
-            name = names[styles.index("heat/flux")]
-            raise InputError(f"remove compute {name}: as a compute heat/flux, {_FLUX_ADVICE}")
+        styles = {name: self._styles.get(name) for name in names if not own.fullmatch(name)}
+        unknown = [name for name, style in styles.items() if style is None]
         # A compute heat/flux comes after those that it takes as inputs.
-        unknown = [name for name in names if name not in self._styles]
-        if suspects := unknown[len(_FLUX_INPUTS - set(styles)) :]:
+        if suspects := unknown[len(_FLUX_INPUTS - set(styles.values())) :]:
             raise InputError(
                 f"the model cannot see the style of compute {', '.join(suspects)}. If one is a "
                 f"compute heat/flux, {_FLUX_ADVICE}. If not, repeat this line after the computes:\n"
@@ -159,11 +159,12 @@ class Simulation:
         if not (data.vflag & _ATOM_VIRIAL and self._has_heat_flux()):
             return
         if self._lammps.extract_global("pair_style").startswith("hybrid/scaled"):
-            raise InputError("heat_flux cannot see the factors of pair_style hybrid/scaled")
+            raise InputError(
+                "heat_flux cannot see the factors of hybrid/scaled; use hybrid/overlay"
+            )
         rij = data.rij if data.npairs else gradient
-        of_centre, of_neighbor = pair_sums(
-            data, -(rij[:, :, None] * gradient[:, None]).reshape(-1, 9)
-        )
+        virials = -rij[:, :, None] * gradient[:, None]
+        of_centre, of_neighbor = pair_sums(data, virials.reshape(-1, 9))
         # A pair's energy flows as its neighbour moves, so all nine components belong to that atom.
         # ML-IAP gives each atom half of the upper triangle, which LAMMPS takes as symmetric.
         given = (of_centre + of_neighbor)[:, [0, 1, 2, 1, 4, 5, 2, 5, 8]] / 2
