@@ -39,7 +39,8 @@ def _output(result: Any, enabled: bool) -> Any:
     except (TypeError, ValueError):  # A dict whose keys cannot be sorted is no pytree.
         return result
     detached = list(map(stopped, leaves))
-    return result if all(map(operator.is_, leaves, detached)) else structure.unflatten(detached)
+    is_same = all(map(operator.is_, leaves, detached))
+    return result if is_same else jax.tree.unflatten(structure, detached)
 
 
 @types.coroutine

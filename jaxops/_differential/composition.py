@@ -27,9 +27,10 @@ Derivatives = Callable[[jax.Array, int], Sequence[Any]]
 def stand_in(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """Our operator for one of JAX's whose rule loses the tails, or is NaN at 0."""
     result: Any = equation.outvars[0].aval
-    if equation.primitive is lax.logistic_p:
-        return sigmoid if jnp.issubdtype(result.dtype, jnp.floating) else None
-    return {lax.tanh_p: tanh, lax.pow_p: power}.get(equation.primitive)
+    ours: dict[Primitive, Any] = {lax.tanh_p: tanh, lax.pow_p: power}
+    if equation.primitive is lax.logistic_p and jnp.issubdtype(result.dtype, jnp.floating):
+        return sigmoid
+    return ours.get(equation.primitive)
 
 
 def closed_form(equation: JaxprEqn) -> Derivatives | None:

@@ -198,7 +198,9 @@ def _one_pass(
         for x, seed in zip(point, seeds, strict=True)
     ]
     outputs, tree = evaluate_written(algebra, f.jaxpr, inputs), jax.tree.structure(f.shapes)
-    return tuple(tree.unflatten([_read(algebra, p, y) for y in outputs]) for p in polynomials)
+    return tuple(
+        jax.tree.unflatten(tree, [_read(algebra, p, y) for y in outputs]) for p in polynomials
+    )
 
 
 def _seeds(algebra: Algebra, leaves: Sequence[jax.Array]) -> list[dict[Block, jax.Array]]:

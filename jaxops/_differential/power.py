@@ -20,7 +20,7 @@ def _formula(x: jax.Array, y: jax.Array, *, in_x: int, in_y: int) -> jax.Array:
     # That factor and its derivatives in y, built up one term at a time.
     factors = [jnp.ones_like(y)] + [jnp.zeros_like(y)] * in_y
     for j in range(in_x):
-        lower = [0, *factors]
+        lower = [jnp.zeros_like(y), *factors]
         factors = [factor * (y - j) + k * lower[k] for k, factor in enumerate(factors)]
     log = jnp.log(jnp.where(x == 0, 1, x))
     weight = sum(math.comb(in_y, k) * f * log ** (in_y - k) for k, f in enumerate(factors))

@@ -132,7 +132,7 @@ class _Rewriter:
         if primitive in _POWERS and multiples[0].roots:
             x, exponent = (*operands, params.get("y", 2))[:2]
             # An array of exponents may have more elements than x.
-            number = None if jnp.ndim(exponent) else self._number(exponent)
+            number: Any = None if jnp.ndim(exponent) else self._number(exponent)
             if _is_whole(number):
                 return [self._whole_power(x, int(number))]
             if number is None and not jnp.iscomplexobj(exponent):
@@ -203,7 +203,7 @@ class _Rewriter:
                 _Root(*pair, *kind)
                 for pair in zip(move(i, "value"), move(i, "radicand"), strict=True)
             ]
-            for i, kind in enumerate(*kinds)
+            for i, kind in enumerate(kinds.pop())
         ]
         coefficients = _bind(equation, [m.coefficient for m in multiples])
         return [_Multiple(c, tuple(rest)) for c, *rest in zip(coefficients, *roots, strict=True)]
