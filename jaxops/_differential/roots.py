@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, primitives
 
 from jaxops._differential.equations import as_function, is_inexact, varying, walk
 from jaxops._differential.series import value_of, zeros
+from jaxops._dtypes import working_dtype
 from jaxops.primitives.rowwise.norm import norm_p
 
 # These act on a multiple of roots through its coefficient alone, which is their first operand.
@@ -62,7 +63,7 @@ def with_roots_cancelled(program: Any, operands: Sequence[Any]) -> Any:
 
 def _may_have_roots(program: Any) -> bool:
     return any(
-        _may_have_roots(e.params["jaxpr"]) if _is_call(e) else _may_be_root(e)
+        _may_be_root(e) or (_is_call(e) and _may_have_roots(e.params["jaxpr"]))
         for e in getattr(program, "jaxpr", program).eqns
     )
 
@@ -71,7 +72,17 @@ def _is_call(equation: JaxprEqn) -> bool:
     return equation.primitive in (primitives.jit_p, primitives.remat_p)
 
 
+def _is_hypot(equation: JaxprEqn) -> bool:
+    """``jnp.hypot`` is no primitive, and another function may share its name."""
+    if equation.params["name"] != "hypot" or len(equation.invars) != 2:
+        return False
+    known = jax.make_jaxpr(jnp.hypot)(*(v.aval for v in equation.invars)).eqns[-1]
+    return str(known.params["jaxpr"]) == str(equation.params["jaxpr"])
+
+
 def _may_be_root(equation: JaxprEqn) -> bool:
+    if equation.primitive is primitives.jit_p:
+        return _is_hypot(equation)
     if equation.primitive is lax.abs_p:
         return jnp.issubdtype(equation.invars[0].aval.dtype, jnp.complexfloating)  # type: ignore[attr-defined]
     return equation.primitive in (norm_p, lax.sqrt_p, lax.pow_p)
@@ -111,7 +122,7 @@ class _Rewriter:
         return self._results[key][1]
 
     def _apply(self, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-        if equation.primitive is primitives.jit_p:
+        if equation.primitive is primitives.jit_p and not _is_hypot(equation):
             return self.run(equation.params["jaxpr"], operands)
         results = self._once(self._rewritten, equation, operands)
         if self.varying.intersection(map(id, operands)):
@@ -129,6 +140,8 @@ class _Rewriter:
                 return inside
         if has_roots and primitive is lax.mul_p:
             return [self._product(equation, operands, *multiples)]
+        if primitive is lax.dot_general_p and _is_inner_product(equation, multiples):
+            return [self._call(lambda a, b: jnp.sum(a * b), *operands)]
         if primitive in _POWERS and multiples[0].roots:
             x, exponent = (*operands, params.get("y", 2))[:2]
             # An array of exponents may have more elements than x.
@@ -143,9 +156,8 @@ class _Rewriter:
         if primitive in (lax.convert_element_type_p, lax.broadcast_in_dim_p):
             self._numbers[id(results[0])] = self._number(operands[0])
         if _may_be_root(equation):
-            if id(operands[0]) in self.varying and (
-                root := self._root(equation, operands, *results)
-            ):
+            varies = self.varying.intersection(map(id, operands))
+            if varies and (root := self._root(equation, operands, *results)):
                 self._multiples[id(results[0])] = root
         elif primitive in _SCALINGS and multiples[0].roots:
             (coefficient,) = _bind(equation, [multiples[0].coefficient, *operands[1:]])
@@ -162,8 +174,9 @@ class _Rewriter:
 
     def _root(self, equation: JaxprEqn, operands: Sequence[Any], y: jax.Array) -> _Multiple | None:
         x, one = operands[0], zeros(y) + 1
-        if equation.primitive is lax.abs_p:
-            return _Multiple(one, (_Root(y, x.real**2 + x.imag**2, 2),))
+        if equation.primitive in (lax.abs_p, primitives.jit_p):
+            a, b = (x.real, x.imag) if len(operands) == 1 else (one * x, one * operands[1])
+            return _Multiple(one, (_Root(y, _widened(a) ** 2 + _widened(b) ** 2, 2),))
         if equation.primitive is not norm_p:
             is_square_root = equation.primitive is lax.sqrt_p or self._number(operands[1]) == 0.5
             if not is_square_root or jnp.iscomplexobj(x):
@@ -254,12 +267,24 @@ class _Rewriter:
         return jnp.where(cancels, cancelled, *_bind(equation, [x, exponent]))
 
 
+def _is_inner_product(equation: JaxprEqn, multiples: Sequence[_Multiple]) -> bool:
+    result: Any = equation.outvars[0].aval
+    return result.shape == () and all(
+        m.roots and m.coefficient.ndim == 1 and m.coefficient.dtype == result.dtype
+        for m in multiples
+    )
+
+
 def _bind(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return as_function(equation)(*operands)
 
 
 def _cast(x: jax.Array, like: jax.Array) -> jax.Array:
     return x if x.dtype == like.dtype else x.astype(like.dtype)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(working_dtype(x.dtype))
 
 
 def _is_literal(x: Any) -> bool:

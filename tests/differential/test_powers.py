@@ -74,6 +74,8 @@ SQUARES = {
     "calls": lambda x, two: jax.jit(jnp.square)(jax.checkpoint(norm)(x)),
     "branch": lambda x, two: lax.cond(two > 0, lambda: norm(x) ** 2, lambda: x[0]),
     "jax.numpy's": lambda x, two: jnp.linalg.norm(x) ** 2,
+    "hypot": lambda x, two: jnp.hypot(*x) ** 2,
+    "inner product": lambda x, two: (r := norm(x[:, None], axis=1)) @ r,
     "by hand": lambda x, two: ((x @ x) ** 0.5) ** 2,
 }
 
@@ -112,9 +114,16 @@ def test_training_a_centre_that_lies_on_the_point():
     ("p", "unit", "dtype"), [(2, 1e-10, "float32"), (4, 1e-12, "float32"), (2, 500, "float16")]
 )
 def test_a_scaled_norm_stays_in_range(p, unit, dtype):
-    got = quick_jit(partials(lambda x: (norm(x, p) / unit) ** 4, (0, 0), (1, 0)))
-    tolerance = 10 * np.finfo(dtype).eps
-    np.testing.assert_allclose(got(np.array([unit, 0], dtype)), [1, 4 / unit], rtol=tolerance)
+    function = partials(lambda x, unit: (norm(x, p) / unit) ** 4, (0, 0), (1, 0))
+    got = quick_jit(function)(np.array([unit, 0], dtype), np.array(unit, dtype))
+    np.testing.assert_allclose(got, [1, 4 / unit], rtol=10 * np.finfo(dtype).eps)
+
+
+def test_another_function_called_hypot_is_no_root():
+    def hypot(a, b):
+        return a + b
+
+    assert partials(lambda x: jax.jit(hypot)(*x) ** 2, (1, 1))(np.ones(2)) == (2,)
 
 
 def test_roots_that_do_not_cancel_or_only_in_part(x64):
