@@ -106,8 +106,9 @@ def _compare(potential: DeepPot, frames: Frames) -> Tables:
         "v": per_frame(frames.virial, virial),
         "v_peratom": per_frame(frames.virial, virial, atoms),
     }
-    if frames.box is not None:
-        tables["s"] = per_frame(frames.virial, virial, -np.abs(np.linalg.det(frames.box))[:, None])
+    if frames.box is not None and (frames.volume is None or frames.volume.all()):
+        volume = np.abs(np.linalg.det(frames.box)) if frames.volume is None else frames.volume
+        tables["s"] = per_frame(frames.virial, virial, -volume[:, None])
     if frames.atom_energy is not None:
         tables["ae"] = (frames.atom_energy[real][:, None], results[3][real])
     return tables

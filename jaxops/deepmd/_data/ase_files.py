@@ -1,4 +1,4 @@
-"""The frames of a file that ASE reads, one at a time.
+"""The frames of a file, one at a time, as ASE's `Atoms`.
 
 Extended XYZ files and LAMMPS dumps are cut into frames here, and ASE parses each. Left to itself,
 it ends an XYZ file at a blank line and shortens a dump's cut frame, both without a word.
@@ -12,76 +12,55 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 from ase.io import extxyz, formats, lammpsrun
 
-from jaxops.deepmd._data.raw_text import check_last_number
-from jaxops.deepmd._data.stored_arrays import reading
+from jaxops.deepmd._data.outputs import NAMES, Steps, opened, program_of
+from jaxops.deepmd._data.stored_arrays import check_last_number
 from jaxops.deepmd._errors import InputError
 
-# An entry of `Atoms.info`: the frame's ``numbers`` are LAMMPS's types, and not elements.
-NUMBERED_TYPES = "jaxops_numbered_types"
+NO_VIRIAL = "jaxops_no_virial"  # An entry of `Atoms.info`: why the frame's stress gives no virial.
 
 _XYZ_KEYS = {key.lower(): key for key in ("Lattice", "Properties", "pbc", "stress", "virial")}
 _TRUTH = {"t": True, "true": True, "f": False, "false": False}
+# A whole quoted value, or else a character with which ASE would swallow the keys that follow.
+_QUOTING = re.compile(
+    r"""(?<![^\s=])("(?:\\.|[^"\\])*"|'[^']*'|\{.*?\}|\[.*?\])(?![^\s=,])|["'{[\\]"""
+)
 
 _Lines = Iterator[tuple[int, str]]  # With their numbers, from 1.
 
 
-def read_atoms(path: Path) -> Iterator[Atoms]:
-    """Every frame, in order. A fault is an `InputError` that names the file and the frame."""
-    frames, count = _frames(path, _format(path)), 0
-    while True:
-        try:
-            atoms = next(frames, None)
-        except InputError as error:
-            raise InputError(f"{path}, frame {count}: {error}") from None
-        except MemoryError:
-            raise
-        except Exception as error:  # ASE's many parsers fail with any type.
-            cause = f"{type(error).__name__}: {str(error)[:200]}"
-            raise InputError(f"{path}, frame {count}: ASE cannot read it ({cause})") from None
-        if atoms is None:
-            break
-        count += 1
-        yield atoms
-    if not count:
-        raise InputError(f"{path}: the file has no frames")
-
-
-def _format(path: Path) -> str:
+def read_atoms(path: Path) -> Steps:
+    """Every frame in order. The ``numbers`` of LAMMPS's types are negative, and 0 is unknown."""
     name = str(path.absolute())  # ASE takes a name that starts with "mysql" for a server's.
     # ASE goes by the name's start first, and would take OUTCAR.xyz for VASP's output.
-    if formats.get_compression(name)[0].lower().endswith((".xyz", ".extxyz")):
-        return "extxyz"
-    with reading(str(path), "a whole file"):
-        if not path.stat().st_size:
-            raise InputError(f"{path}: the file is empty")
-        try:
-            found = formats.get_ioformat(formats.filetype(name)).name
-        except formats.UnknownFileTypeError:
-            with formats.open_with_compression(name, "rb") as file:
-                if b"ITEM: TIMESTEP" in file.read(1024):  # ASE misses it in Windows's line ends.
-                    return "lammps-dump-text"
-            raise InputError(
-                f"{path}: it is neither an HDF5 file nor in a format that ASE knows by its name "
-                "or content; extended XYZ is named *.xyz"
-            ) from None
+    is_xyz = formats.get_compression(name)[0].lower().endswith((".xyz", ".extxyz"))
+    with opened(path) as file:
+        if not is_xyz and (read_steps := program_of(path)):
+            yield from read_steps(file, path)
+            return
+        found = "extxyz" if is_xyz else _format(name, file.read(1024))
+        if split := {"extxyz": _xyz_frames, "lammps-dump-text": _dump_frames}.get(found):
+            file.seek(0)
+            yield from split(enumerate(file, 1))
+            return
+    yield from formats.iread(name, ":", found, False, do_not_split_by_at_sign=True)
+
+
+def _format(name: str, start: str) -> str:
+    if "ITEM: TIMESTEP" in start:
+        return "lammps-dump-text"
+    try:
+        found = formats.get_ioformat(formats.filetype(name)).name
+    except formats.UnknownFileTypeError:
+        found = None
     if found == "lammps-dump-binary":
-        raise InputError(f"{path}: a binary dump of LAMMPS cannot be read; write a text dump")
-    return found
-
-
-def _frames(path: Path, file_format: str) -> Iterator[Atoms]:
-    name = str(path.absolute())
-    split = {"extxyz": _xyz_frames, "lammps-dump-text": _dump_frames}.get(file_format)
-    if split is None:
-        yield from formats.iread(name, ":", file_format, False, do_not_split_by_at_sign=True)
-        return
-    stored: Any = formats.open_with_compression(name, "rb")
-    with io.TextIOWrapper(stored, "utf-8-sig", errors="replace") as file:
-        # Old Windows tools end a file with Ctrl-Z.
-        yield from split(enumerate((line.rstrip("\x1a") for line in file), 1))
+        raise InputError("a binary dump of LAMMPS cannot be read; write a text dump")
+    # ASE takes any *.log for Gaussian's and any *.out for Quantum ESPRESSO's.
+    if found in (None, "gaussian-out", "espresso-out", "vasp-out", "vasp-xml", "aims-output"):
+        raise InputError("its name and its first lines show no known format; XYZ is named *.xyz")
+    return str(found)
 
 
 def _xyz_frames(lines: _Lines) -> Iterator[Atoms]:
@@ -101,20 +80,34 @@ def _xyz_frames(lines: _Lines) -> Iterator[Atoms]:
             words = [word for _, row in rows[-3:] for word in row.split() if "." in word]
             if words and words[-1] == rows[-1][1].split()[-1]:
                 check_last_number(words, f"line {rows[-1][0]}")
+        layout = {key: info.pop(key) for key in ("Lattice", "Properties", "pbc") if key in info}
+        layout.setdefault("Properties", f"{NAMES}:S:1:pos:R:3")
         text = io.StringIO(f"{count}\nparsed\n" + "".join(row for _, row in rows))
-        yield next(extxyz.read_xyz(text, 0, properties_parser=lambda _, info=info: info))
+        atoms = next(extxyz.read_xyz(text, 0, properties_parser=lambda _, keys=layout: keys))
+        atoms.info = info
+        if "Stress" in info and ("Timestep" in info or "Potential_energy" in info):
+            _convert_lammps_stress(atoms)
+        elif "Stress" in info:
+            info.setdefault("stress", info.pop("Stress"))
+        yield atoms
 
 
 def _xyz_info(comment: str) -> dict[str, Any]:
     """The keys of a comment line, with those that ASE knows in any letter case."""
+    if "CELL(" in comment:
+        raise InputError("its cell and units are in i-PI's notation; convert it to extended XYZ")
+    # ASE would take the next key for an empty value.
+    comment = re.sub(r"""=(""|'')?\s+(?=[\w-]+=)""", "=_ ", comment)
+    comment = _QUOTING.sub(lambda found: found[1] or f"\\{found[0]}", comment)
     # Under their own names, ASE refuses the six numbers of Voigt's notation.
     comment = re.sub(r"(?<!\S)(stress|virial|Lattice)\b(?!-)", lambda key: key[0].upper(), comment)
     parsed = extxyz.key_val_str_to_dict(comment) if comment.strip() else {}
-    info = {_XYZ_KEYS.get(key.lower(), key): value for key, value in parsed.items()}
+    pressure = {"Stress": parsed.pop("Stress")} if "Stress" in parsed else {}  # Maybe LAMMPS's.
+    info = {_XYZ_KEYS.get(key.lower(), key): value for key, value in parsed.items()} | pressure
     for key in ("Lattice", "Properties"):
         if key not in info and re.search(rf"(?i)\b{key}\s*=", comment):
             raise InputError(f"{key} is inside quotes or part of another key in the comment line")
-    for key in ("Lattice", "stress", "virial"):
+    for key in ("Lattice", "stress", "Stress", "virial"):
         if info.get(key) is True:  # A bare word in a free comment.
             del info[key]
         elif np.shape(info.get(key, ())) == (9,):
@@ -128,22 +121,38 @@ def _xyz_info(comment: str) -> dict[str, Any]:
     if "Properties" in info:
         fields = str(info["Properties"]).split(":")
         fields[1::3] = [kind.upper() for kind in fields[1::3]]
-        fields[::3] = [n.lower() if n.lower() in ("species", "pos") else n for n in fields[::3]]
+        # ASE would refuse a species that is no element, such as D or OW.
+        known = {"species": NAMES, "symbols": NAMES, "pos": "pos"}
+        fields[::3] = [known.get(name.lower(), name) for name in fields[::3]]
         info["Properties"] = ":".join(fields)
         if {"pos", "positions"}.isdisjoint(fields):
-            raise InputError(f"Properties is {info['Properties'][:200]!r}, which has no pos")
+            raise InputError(f"Properties has the columns {fields[3::3]}, and no pos")
     return info
+
+
+def _convert_lammps_stress(atoms: Atoms) -> None:
+    """LAMMPS's ``Stress`` is a pressure in bar, of which the atoms' motion is a part."""
+    info, arrays = atoms.info, atoms.arrays
+    virial = np.reshape(info.pop("Stress"), (3, 3)) * units.bar * atoms.cell.volume
+    velocity = arrays["vel"] / (1000 * units.fs) if "vel" in arrays else None
+    if velocity is not None and "mass" in arrays:
+        virial -= (arrays["mass"] * velocity.T) @ velocity
+    elif info.get("Temperature") != 0 and (velocity is None or velocity.any()):
+        info[NO_VIRIAL] = "LAMMPS's Stress has a kinetic part, which needs dump_modify mass yes"
+        return
+    info.setdefault("stress", -virial / atoms.cell.volume)
 
 
 def _dump_frames(lines: _Lines) -> Iterator[Atoms]:
     filled = ((number, line) for number, line in lines if line.strip())
     header: list[str] = []
-    units, count = "metal", 0
+    style, count = "metal", 0
+    carbon_types: set[str] = set()
     for number, line in filled:
         item = header[-1].strip() if header else ""
         line = " ".join(line.split()) + "\n"
         if item == "ITEM: UNITS":
-            units = line.strip()
+            style = line.strip()
         elif item == "ITEM: NUMBER OF ATOMS":
             count = _atom_count(number, line)
         elif line.startswith("ITEM: BOX BOUNDS") and not re.search(r"( [pfsm]{2}){3}$", line):
@@ -158,18 +167,44 @@ def _dump_frames(lines: _Lines) -> Iterator[Atoms]:
         _check_rows(rows, count, len(columns))
         if rows and not rows[-1][1].endswith("\n"):
             raise InputError(f"the file is cut short in line {rows[-1][0]}, which has no line end")
-        is_numbered = "element" not in columns and "type" in columns
-        if is_numbered:  # ASE would guess elements from the masses.
-            columns = ["v_mass" if column == "mass" else column for column in columns]
-        text = [*header, f"ITEM: ATOMS {' '.join(columns)}\n", *(row for _, row in rows)]
-        atoms = lammpsrun.read_lammps_dump_text(io.StringIO("".join(text)), 0, units=units)
+        cells = zip(*(row.split() for _, row in rows), strict=True)
+        table = dict(zip(columns, cells, strict=False))
+        names = table.pop("element", None)
+        if names and set(names) == {"C"}:
+            _check_carbon(table, carbon_types)
+        is_numbered = "type" in table and not names
+        if names or is_numbered:  # ASE would guess elements from the masses.
+            table.pop("mass", None)
+            table.setdefault("type", ("1",) * count)
+        table["i_row"] = tuple(map(str, range(count)))  # ASE sorts the atoms by id.
+        text = [*header, f"ITEM: ATOMS {' '.join(table)}\n"]
+        text += (" ".join(row) + "\n" for row in zip(*table.values(), strict=True))
+        atoms = lammpsrun.read_lammps_dump_text(io.StringIO("".join(text)), 0, units=style)
+        order, atoms.info = atoms.arrays.pop("i_row"), {"Timestep": atoms.info["timestep"]}
         if atoms.calc:
             del atoms.calc.results["energy"]  # ASE makes up an energy of 0.
-        atoms.info[NUMBERED_TYPES] = is_numbered
+        if names:
+            atoms.arrays[NAMES], atoms.numbers[:] = np.array(names)[order], 0
+        elif is_numbered:
+            if atoms.numbers.min() < 1:
+                raise InputError(f"it has type {atoms.numbers.min()}, but LAMMPS counts from 1")
+            atoms.numbers *= -1
         yield atoms
         header, count = [], 0
     if header:
         raise InputError("the file is cut short before the frame's atoms")
+
+
+def _check_carbon(table: dict[str, tuple[str, ...]], types: set[str]) -> None:
+    """LAMMPS calls every atom C unless it is told the elements. ``types`` holds those met."""
+    types.update(table.get("type", ()))
+    masses = np.array(table.get("mass", ()), float)
+    if (abs(masses - 12.5) > 1.6).any() if len(masses) else len(types) > 1:  # From 11 to 14.
+        raise InputError(
+            "its element column calls atoms of several types or of other masses C, as LAMMPS does "
+            "without dump_modify element. Give that command, or dump type and no element; if all "
+            "atoms are carbon, dump mass too"
+        )
 
 
 def _atom_count(number: int, line: str) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxops.deepmd._config import Implied, TrainingInput
 from jaxops.deepmd._data import BatchStream, Frames, System, TrainingData
-from jaxops.deepmd._data.atom_types import type_by_name
+from jaxops.deepmd._data.folders import type_by_name
 from jaxops.deepmd._engine.survey import Survey
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files.checkpoint import (

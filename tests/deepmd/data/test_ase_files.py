@@ -97,7 +97,7 @@ def test_frames_of_any_kind_share_a_file_and_keep_their_order(tmp_path, monkeypa
         assert_allclose(frames.coord[0], atoms.positions, atol=1e-8)
         assert (frames.box is None, frames.force is None) == (number == 3, number == 5)
     chosen = [f.energy.tolist() for f in group.shuffled_chunks(np.random.RandomState(0), 3)]
-    assert np.concatenate(chosen).tolist() == sorted(np.random.RandomState(0).permutation(7)[:3])
+    assert sorted(np.concatenate(chosen)) == sorted(np.random.RandomState(0).permutation(7)[:3])
 
 
 def test_the_virial_is_minus_the_derivative_of_the_energy_by_strain(tmp_path):
@@ -122,7 +122,7 @@ def test_the_virial_is_minus_the_derivative_of_the_energy_by_strain(tmp_path):
     "resave",
     [
         lambda text: text,
-        lambda text: "\ufeff" + text.replace("\n", "\r\n") + "\x1a",
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: "# énergies\n\n" + text.replace("\n", "\n\n"),
         lambda text: text.replace(" ", "\t").rstrip(),
@@ -147,8 +147,8 @@ def test_xyz_as_people_save_it(tmp_path, resave):
         ("-1.5", "nan", "energy: nan is not a finite"),
         ("-1.5", "-1,5", r"the shape of energy is \(2,\)"),
         ("-1.5", "high", "energy: 'high' is not a number"),
-        ("0.50000000", "inf", "forces of atom 1: inf"),
-        ("0.50000000", "half", "ASE cannot read it .*half"),
+        ("0.50000000", "inf", "forces, atom 1: inf"),
+        ("0.50000000", "half", "it cannot be parsed .*half"),
         ("0.50000000", "", "line 9 has 6 entries, but each of the 3 atoms needs 7"),
         ("3\nL", "4\nL", "the file is cut short, after 3 of the frame's 4 atoms"),
         ("3\nL", "Water\nL", "line 6 is 'Water', but it must be the number of atoms"),
@@ -158,8 +158,8 @@ def test_xyz_as_people_save_it(tmp_path, resave):
         ("0 0 2", "", "Lattice is .* nine numbers"),
         ("Lattice", "Cell", r"pbc is \[True, True, True\], but the cell is"),
         ("T T T", "no", "pbc is 'no'"),
-        ("Lattice", "by=Bob's Lattice", "Lattice is inside quotes"),
-        ("pos", "coord", "Properties is .* no pos"),
+        ("Lattice", "by=Bob,Lattice", "Lattice is inside quotes or part of another key"),
+        ("pos", "coord", "Properties has .* no pos"),
     ],
 )
 def test_a_fault_names_the_file_and_the_frame(tmp_path, old, new, message):
@@ -170,8 +170,8 @@ def test_a_fault_names_the_file_and_the_frame(tmp_path, old, new, message):
 def test_files_without_frames(tmp_path):
     for name, text, message in (
         ("a.xyz", "\n", "a.xyz: the file has no frames"),
-        ("a.notes", "words", "a.notes: it is neither an HDF5 file nor in a format that ASE knows"),
-        ("a.traj", "words", "a.traj, frame 0: ASE cannot read it"),
+        ("a.notes", "words", "a.notes.* show no known format"),
+        ("a.traj", "words", "a.traj, frame 0: it cannot be parsed"),
     ):
         with pytest.raises(InputError, match=message):
             read(saved(tmp_path, text, name))
@@ -186,13 +186,13 @@ def test_labels_under_other_keys(tmp_path):
         load(systems=str(path), label_keys={"forces": "dft_forces"})
     with pytest.raises(InputError, match=r"training_data\.label_keys is .* any of energy, force"):
         load(systems=str(path), label_keys={"dipole": "mu"})
-    with pytest.warns(UserWarning, match=f"{found}, and so no force"):
+    with pytest.warns(UserWarning, match="no force in 1 frame .* there is REF_forces"):
         load(systems=str(path), label_keys={"energy": "REF_energy"})
     saved(tmp_path, path.read_text().replace("pbc", 'energy=9 virial="0 0 0 0 0 0" pbc'))
     data = load(
         systems=str(path), label_keys={"energy": ["E", "REF_energy"], "force": "ref_forces"}
     )
-    assert next(data.training).energy[0] == next(data.validation).energy[0] == -1.5
+    assert [s.read(np.array([0])).energy[0] for s in (data.training, data.validation)] == [-1.5] * 2
     keys = (("stress", ("REF_stress",)),)
     assert_allclose(read(path, labels={"virial"}, label_keys=keys)[0].virial[0], VIRIAL, 1e-14)
 

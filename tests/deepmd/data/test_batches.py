@@ -1,5 +1,4 @@
 from collections import Counter
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -32,13 +31,17 @@ def stream(path, seed=1, **options):
     return load({"seed": seed, "training_data": {"systems": str(path), **options}}).training
 
 
-def numbers(frames, count):
-    return [batch.energy.astype(int).tolist() for batch in islice(frames, count)]
+def energies(batches):
+    return [batch.energy.astype(int).tolist() for batch in batches]
+
+
+def numbers(walk, count, first=0):
+    return energies(map(walk.read, walk.draw(first, count)))
 
 
 def test_a_system_walks_its_sets_and_reshuffles(root):
     walk = stream(root / "a", batch_size=2)
-    epochs = [numbers(walk, 5) for _ in range(10)]
+    epochs = [numbers(walk, 5, 5 * epoch) for epoch in range(10)]
     for first, second, small, third, fourth in epochs:
         assert len({*first, *second} & {0, 1, 2, 3, 4}) == 4  # The remainder is dropped.
         assert small == [5]
@@ -84,21 +87,28 @@ def test_systems_are_drawn_as_often_as_asked(root):
     assert abs(drawn.count(0) - 80) < 4 * np.sqrt(400 * 0.2 * 0.8)
 
 
-def test_seeking_equals_drawing(root, monkeypatch):
+@pytest.mark.parametrize("size", [2, "mixed:3"])
+def test_any_position_gives_the_batches_of_one_long_draw(root, monkeypatch, size):
     monkeypatch.setattr(batches, "_DRAWS_PER_BLOCK", 8)
-    whole = numbers(stream(root, batch_size=2), 40)
-    resumed = stream(root, batch_size=2)
-    for position in (23, 0, 7, 8, 9, 16):
-        resumed.seek(position)
-        assert numbers(resumed, 12) == whole[position : position + 12]
-        assert resumed.position == position + 12
-    assert numbers(stream(root, seed=2, batch_size=2), 40) != whole
+    whole = numbers(stream(root, batch_size=size), 40)
+    resumed = stream(root, batch_size=size)
+    for first in (23, 0, 7, 8, 9, 16, 28, 27):
+        assert numbers(resumed, 12, first) == whole[first : first + 12]
+    assert numbers(stream(root, seed=2, batch_size=size), 40) != whole
+
+
+@pytest.mark.parametrize("size", [2, "mixed:3"])
+def test_frames_are_numbered_through_the_systems_and_their_sets(root, size):
+    walk = stream(root, batch_size=size)
+    in_order = np.array([*range(10), *range(100, 106), *range(200, 204)])
+    assert [in_order[batch].tolist() for batch in walk.draw(0, 30)] == numbers(walk, 30)
+    assert walk.where(7) == f"{root}/a/set.002, frame 1"
 
 
 def test_the_statistics_sample_covers_any_system_and_leaves_the_stream(root):
     options = {"batch_size": 1, "sys_probs": [0.5, 0, 0.5]}
     sampled = stream(root, **options)
-    assert sorted(numbers(sampled.sample(1, 12), 99)) == sorted([[n] for n in range(100, 106)] * 2)
+    assert sorted(energies(sampled.sample(1, 12))) == sorted([[n] for n in range(100, 106)] * 2)
     list(sampled.sample(0, 7))
     assert numbers(sampled, 20) == numbers(stream(root, **options), 20)
 
@@ -137,7 +147,7 @@ def test_options_that_do_not_fit_the_systems(root, options, message):
 
 def test_missing_labels(root):
     training = {"training_data": {"systems": str(root)}}
-    assert next(load(training, loss={"limit_pref_v": 1}).training).virial is None
+    assert load(training, loss={"limit_pref_v": 1}).training.read(np.array([0])).virial is None
     off = {f"{end}_pref_{term}": 0 for end in ("start", "limit") for term in "ef"}
     with pytest.raises(InputError, match="the loss needs virial labels"):
         load(training, loss={**off, "limit_pref_v": 1})
@@ -153,16 +163,16 @@ def with_copies(copies, first=0):
     return arrays | {"energy": arrays["energy"] + first, "numb_copy": np.array(copies)}
 
 
-def tally(frames, count):
-    return Counter(n for batch in numbers(frames, count) for n in batch)
+def tally(walk, count, first=0):
+    return Counter(n for batch in numbers(walk, count, first) for n in batch)
 
 
 @pytest.mark.parametrize("write", [write_npy, write_raw, write_hdf5])
 def test_a_frame_with_nine_of_twelve_copies_makes_three_quarters_of_the_draws(tmp_path, write):
     walk = stream(write(tmp_path / "s", with_copies([9, 1, 1, 1])), batch_size=2)
-    for _ in range(3):
-        assert tally(walk, 6) == {0: 9, 1: 1, 2: 1, 3: 1}
-    assert tally(walk.sample(0, 6), 6) == {0: 9, 1: 1, 2: 1, 3: 1}
+    for first in (0, 6, 12):
+        assert tally(walk, 6, first) == {0: 9, 1: 1, 2: 1, 3: 1}
+    assert Counter(np.ravel(energies(walk.sample(0, 6)))) == {0: 9, 1: 1, 2: 1, 3: 1}
 
 
 def test_copies_weigh_sets_and_validation_but_not_systems(tmp_path):
@@ -187,8 +197,7 @@ def test_copies_too_many_to_list_are_drawn_in_proportion(tmp_path):
     drawn = numbers(walk, 200)
     counts = Counter(np.ravel(drawn))
     assert set(counts) == {0, 2} and abs(counts[0] - 600) < 4 * np.sqrt(800 * 0.75 * 0.25)
-    walk.seek(150)
-    assert numbers(walk, 50) == drawn[150:]
+    assert numbers(walk, 50, 150) == drawn[150:]
 
 
 def test_a_system_without_any_copy_is_refused(tmp_path):

@@ -91,6 +91,7 @@ def test_a_lone_frame_needs_no_frame_axis(tmp_path, write):
         {"force": (-1, 3), "atom_ener": (-1, 1), "virial": (-1, 3), "energy": (1, -1)},
         {"force": -1, "atom_ener": -1, "virial": -1},
         {"coord": (-1, 3), "box": (-1, 3)},
+        {"force": (1, -1), "atom_ener": (1, -1), "virial": (1, -1), "box": (1, -1)},
     ],
 )
 def test_flat_arrays(tmp_path, write, shapes):
@@ -105,10 +106,7 @@ def test_flat_arrays(tmp_path, write, shapes):
 
 @pytest.mark.parametrize(
     "names",
-    [
-        *("['O', 'H']", '[\n  "O",\n  "H"\n]', "['O' 'H']", "type_map = ('O','H')", "'O', 'H'"),
-        *("[“O”, “H”]", "['O', 'H']".replace("'", "\N{RIGHT SINGLE QUOTATION MARK}")),
-    ],
+    [*("['O', 'H']", '[\n  "O",\n  "H"\n]', "['O' 'H']", "type_map = ('O','H')", "'O', 'H'")],
 )
 def test_types_typed_as_python_lists(tmp_path, names):
     (write_npy(tmp_path, random_arrays(1)) / "type_map.raw").write_text(names)
@@ -161,11 +159,6 @@ def test_text_cut_anywhere_in_its_last_number_is_refused(tmp_path, stem, form):
         lambda text: text.replace(" ", "; ").replace("\n", ";\n"),
         lambda text: "  " + text.replace(" ", "\t").replace("e", "D"),
         lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").replace("O", "o"),
-        lambda text: text + "\x1a",
-        lambda text: text.rstrip() + "\x1a",
-        lambda text: text.replace("-", "\N{MINUS SIGN}"),
-        lambda text: text.replace("-", "\N{EN DASH}"),
-        lambda text: text.replace("-", "\N{FULLWIDTH HYPHEN-MINUS}"),
     ],
 )
 def test_text_as_people_save_it(tmp_path, resave):
@@ -181,8 +174,8 @@ def test_chunks_respect_sets_and_the_limit(tmp_path, monkeypatch):
     without_forces = random_arrays(3)
     del without_forces["force"]
     write_npy(tmp_path, random_arrays(3), random_arrays(0), without_forces)
+    monkeypatch.setattr("jaxops.deepmd._data.frames._ATOMS_PER_CHUNK", 6)
     (system,) = find_systems(tmp_path)
-    monkeypatch.setattr("jaxops.deepmd._data.system._ATOMS_PER_CHUNK", 2 * system.natoms)
     chunks = list(system.chunks(limit=4))
     assert [frames.energy.tolist() for frames in chunks] == [[0, 1], [2], [0]]
     assert [frames.force is None for frames in chunks] == [False, False, True]
@@ -248,6 +241,17 @@ def test_atom_weights_may_be_repeated_for_each_component(tmp_path, write, repeat
     )
 
 
+@pytest.mark.parametrize("write", [write_npy, write_raw, write_hdf5])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_parameters_of_all_frames_may_share_a_row(tmp_path, write, count):
+    aparam = np.arange(12.0 * count).reshape(4, 3, count)
+    rows = {"aparam": aparam.reshape(1, -1), "fparam": aparam[:, 0].reshape(1, -1)}
+    (system,) = find_systems(write(tmp_path / "s", random_arrays() | rows), labels=rows)
+    assert_holds(
+        system.read(0, np.array([2, 1])), {"aparam": aparam, "fparam": aparam[:, 0]}, [2, 1]
+    )
+
+
 def test_type_maps(tmp_path):
     def system(name, **types):
         return write_npy(tmp_path / name, random_arrays(1), **types)
@@ -289,8 +293,8 @@ def with_value(stem, position, value):
         ({"energy": np.ones(3)}, "energy.npy has 3 frames, but .*coord.npy has 4"),
         ({"energy": np.array(list("abcd"))}, "energy.npy: holds <U1 values"),
         ({"energy": np.array([None] * 4)}, "energy.npy: not a whole .npy file of numbers"),
-        ({"atom_pref": -np.eye(4, 3, -1)}, r"atom_pref.npy, frame 1, atom 0: \[-1.0\], but"),
-        ({"atom_pref": np.eye(4, 9)}, r"atom 0: \[1.0, 0.0, 0.0\], but an atom has one weight"),
+        ({"atom_pref": -np.eye(4, 3, -1)}, "atom_pref.npy, frame 1, atom 0: -1.0 is not .* from 0"),
+        ({"atom_pref": np.eye(4, 9)}, r"atom 0: \[1. 0. 0.\], but an atom has one weight"),
         ({"force": np.ones((11, 3))}, r"force.npy: its shape is \(11, 3\)"),
         ({"force": np.ones((3, 12))}, r"force.npy: its shape is \(3, 12\)"),
         ({"force": np.ones((15, 3))}, "force.npy has 5 frames, but"),
@@ -318,18 +322,24 @@ def test_faulty_arrays(tmp_path, changes, message):
         ("energy.raw", "1,5\n2,5\n3,5\n4,5", "decimals take a point"),
         ("energy.raw", "1\n2,5\n3\n4", "decimals take a point"),
         ("energy.raw", "", "energy.raw has 0 frames"),
-        ("energy.raw", f"1\n{'7' * 5000}\n3\n4", r"line 2: .*\(5000 characters\) is too large"),
-        ("energy.raw", "1\n-1D999\n3\n4", "line 2: the number -1D999 is too large"),
+        ("energy.raw", f"1\n{'7' * 5000}\n3\n4", "frame 1: inf is not a finite number"),
+        ("energy.raw", "1\n-1D999\n3\n4", "frame 1: -inf is not a finite number"),
+        ("energy.raw", "1\n\N{MINUS SIGN}2\n3\n4", "line 2: .* Numbers must be ASCII"),
+        ("energy.raw", "1\n2\n3\n4\n\x1a", "line 5: .* is not a number"),
         ("energy.raw", "1\n-inf\n3\n4", "frame 1: -inf is not a finite number"),
         ("energy.raw", "1\n#DIV/0!\n3\n4", "line 2: '#DIV/0!' is not a number"),
         ("energy.raw", "0\n1.5\n2.5\n3.5\n4.5", "has 5 frames.*if line 1 is pandas' column"),
-        ("energy.raw", ",0\n0,1.5\n1,2.5\n2,3.5\n3,4.5", "if line 1 is pandas' column"),
-        ("force.raw", "1,,1,1,1,1,1,1,1\n" * 4, "a cell is empty"),
+        (
+            "energy.raw",
+            ",0\n0,1.5\n1,2.5\n2,3.5\n3,4.5",
+            "line 2: 2 numbers.* no cell may be empty",
+        ),
+        ("force.raw", "1,,1,1,1,1,1,1,1\n" * 4, "no cell may be empty"),
         ("type_map.raw", "0\nO\nH", "type_map.raw: it starts with 0, as pandas' header"),
         ("type_map.raw", "{'O': 0, 'H': 1}", "type_map.raw: it starts with {, as a Python dict"),
         ("type_map.raw", "{'O', 'H'}", "type_map.raw: it starts with {, as a Python dict or set"),
         ("type.raw", "0\n0\n1\n1", "4 atoms in type.raw .if that starts with pandas' header"),
-        ("type.raw", "7" * 5000, r"type.raw: .*\(5000 characters\) is too large"),
+        ("type.raw", "7" * 5000, "type.raw: atom 0 has type inf"),
         ("type.raw", "O H H", "type.raw: 'O' is not a number"),
         ("type.raw", "0 -1 1", "type.raw: atom 1 has type -1"),
         ("type.raw", "0 0.5 1", "type.raw: atom 1 has type 0.5"),
@@ -397,6 +407,15 @@ def test_whatever_looks_like_data_and_is_passed_over_is_named(tmp_path, caplog):
     names = [str(warning.message).partition(" is passed over")[0] for warning in caught]
     assert names == [str(tmp_path / name) for name in ("a/set.003", "a/set_001", "b")]
     assert caplog.messages == [f"no type_map.raw in {tmp_path / 'a'}; taking 0=O, 1=H"]
+
+
+@pytest.mark.parametrize("file", ["virial.raw", "virial.npy", "set.000/virial.raw"])
+def test_a_label_in_the_wrong_place_is_named(tmp_path, file):
+    (write_npy(tmp_path, random_arrays()) / file).touch()
+    (tmp_path / "force.raw").touch()  # What the set was made from.
+    with pytest.warns(UserWarning, match=f"{file} is passed over: .* needs virial.npy") as caught:
+        find_systems(tmp_path)
+    assert len(caught) == 1
 
 
 def test_a_system_that_is_listed_twice_is_named(tmp_path):
@@ -467,7 +486,6 @@ def test_locations_without_data(tmp_path):
 def test_data_stays_on_disk_and_no_file_stays_open(tmp_path, write):
     arrays = random_arrays(400, 100)
     path = write(tmp_path / "s", arrays, types=[0] * 100)
-    open_before = len(list(Path("/dev/fd").iterdir()))
     tracemalloc.start()
     try:
         (system,) = find_systems(path)
@@ -477,4 +495,4 @@ def test_data_stays_on_disk_and_no_file_stays_open(tmp_path, write):
         tracemalloc.stop()
     assert_holds(frames, arrays, [399, 7])
     assert peak < arrays["coord"].nbytes / 4
-    assert len(list(Path("/dev/fd").iterdir())) <= open_before
+    assert not any(link.resolve().is_relative_to(tmp_path) for link in Path("/dev/fd").iterdir())
