@@ -3,8 +3,3 @@
 
 class InputError(ValueError):
     """A fault in what the user supplied: an input file, data, a model or an argument."""
-
-
-def yaml_fault(error: Exception) -> str:
-    """PyYAML's message on one line."""
-    return " ".join(str(error).replace('in "<byte string>",', "at").split())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops.deepmd._config import parse_input, read_input
+from jaxops.deepmd._config.document import parse_input, read_input
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._runtime.outputs import check_distinct

@@ -14,7 +14,8 @@ import jax
 
 from jaxops.deepmd._cli import FAULTS, is_out_of_memory, log, report_fault
 from jaxops.deepmd._cli.commands import found_checkpoint
-from jaxops.deepmd._config import TrainingInput, read_input
+from jaxops.deepmd._config import TrainingInput
+from jaxops.deepmd._config.document import read_input
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._lammps.process import find_place
 from jaxops.deepmd._runtime.outputs import check_distinct, exclusive, write_text

@@ -1,7 +1,7 @@
 """From a JSON or YAML file of either version to a `TrainingInput`."""
 
+import functools
 import json
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,27 +10,15 @@ from typing import Any
 
 import yaml
 
-from jaxops.deepmd._config.sections import DataInput, TrainingInput
-from jaxops.deepmd._errors import InputError, yaml_fault
-from jaxops.deepmd._models.schema import (
-    MAX_DIGITS,
-    Faults,
-    closest,
-    lookalike_hint,
-    same_value,
-    two_names,
-)
+from jaxops.deepmd._config import DataInput, TrainingInput
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models.schema import TWO_NAMES, Faults, closest, lookalike_hint, same_value
 
 MAX_INPUT_BYTES = 64 * 2**20
 MAX_ALIASED_VALUES = 10**6
 # Keys of ``training`` before deepmd-kit 3.2, which still reads them there, and their new places.
-MOVED = {
-    name: f"learning_rate.{name}"
-    for name in ("warmup_steps", "warmup_ratio", "warmup_start_factor")
-}
-MOVED |= {name: f"optimizer.{name}" for name in ("adam_beta1", "adam_beta2")} | {
-    "opt_type": "optimizer.type"
-}
+MOVED = {f"warmup_{x}": f"learning_rate.warmup_{x}" for x in ("steps", "ratio", "start_factor")}
+MOVED |= {f"adam_beta{n}": f"optimizer.adam_beta{n}" for n in "12"} | {"opt_type": "optimizer.type"}
 
 # For "descriptor" and "fitting_net", values that take the place of the usual defaults.
 Implied = dict[str, dict[str, Any]]
@@ -57,10 +45,7 @@ def parse_input(document: Any, implied: Implied | None = None) -> TrainingInput:
     if layout.is_flat and rate.decay_rate is not None:
         rate = replace(rate, decay_rate_sets_stop_lr=True)
     elif rate.stop_lr > rate.start_lr:
-        raise InputError(
-            f"learning_rate.stop_lr is {rate.stop_lr}, but it cannot exceed "
-            f"start_lr, which is {rate.start_lr}"
-        )
+        raise InputError(f"learning_rate.stop_lr is {rate.stop_lr}, but it cannot exceed start_lr")
     optimizer = replace(config.optimizer, gradient_max_norm=run.gradient_max_norm or None)
     config = replace(config, version=layout.version, learning_rate=rate, optimizer=optimizer)
     return config if run.numb_epoch else config.with_steps(run.numb_steps)
@@ -76,10 +61,7 @@ class _Layout:
         training, self.version = self._section("training"), 2
         if {"systems", "training_data"} <= training.keys():
             del training["systems"]
-            self.faults.append(
-                "training.systems (version 1) cannot be combined with training.training_data "
-                "(version 2); move systems into training.training_data"
-            )
+            self.faults.append("training.systems cannot be combined with training_data; keep one")
         # A misspelt "systems" counts too, so that it is the key that gets reported.
         systems = closest("systems", map(str, training))
         self.is_flat = systems is not None and "training_data" not in training
@@ -95,7 +77,7 @@ class _Layout:
             if (section := self._section(home, create=True)).get(name) is None:
                 section[name], self._origins[MOVED[old]] = value, f"training.{old}"
             elif value is not None and not same_value(section[name], value):
-                self.faults.append(two_names(f"training.{old}", MOVED[old]))
+                self.faults.append(f"training.{old} and {MOVED[old]} {TWO_NAMES}")
         for part, defaults in implied.items():
             section = self._section("model", part)
             section |= {k: x for k, x in defaults.items() if not {k, f"n_{k}"} & section.keys()}
@@ -132,58 +114,51 @@ class _Layout:
 
 
 def _load(path: Path) -> Any:
-    """Parse ``path`` as YAML if its name says so, and as JSON otherwise."""
+    """Parse `path` as YAML if its name says so, and as JSON otherwise."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_INPUT_BYTES + 1)
+        if content.startswith(b"\x89HDF"):
+            raise InputError("this is a model, a checkpoint or data, and not a JSON or YAML input")
+        if not content.strip() or len(content) > MAX_INPUT_BYTES:
+            raise InputError(f"the file is empty, or larger than {MAX_INPUT_BYTES >> 20} MiB")
+        if path.suffix.lower() in (".yaml", ".yml"):
+            return parse_yaml(content, _TextLoader, MAX_ALIASED_VALUES)
+        return json.loads(content, object_pairs_hook=_without_conflicts, strict=False)
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror})") from None
-    if len(content) > MAX_INPUT_BYTES:
-        raise InputError(f"an input file may hold at most {MAX_INPUT_BYTES >> 20} MiB")
-    if not content.strip():
-        raise InputError("the file is empty")
-    if content.startswith(b"\x89HDF"):
-        raise InputError(
-            "this is a model, a checkpoint or data, but a JSON or YAML input is needed"
-        )
-    parse = _parse_yaml if path.suffix.lower() in (".yaml", ".yml") else _parse_json
-    try:
-        return parse(content)
     except RecursionError:
         raise InputError("the file is nested too deeply to be a training input") from None
-
-
-def _integer_or_text(digits: str) -> int | str:
-    """Python refuses to convert thousands of digits. As text, they are refused by their key."""
-    return int(digits) if len(digits) <= MAX_DIGITS else digits
-
-
-def _float_or_text(digits: str) -> float | str:
-    """A number that overflows stays as it was typed, for the message that refuses it."""
-    return digits if math.isinf(value := float(digits)) else value
-
-
-def _parse_json(content: bytes) -> Any:
-    try:
-        return json.loads(
-            content,
-            object_pairs_hook=_without_conflicts,
-            parse_int=_integer_or_text,
-            parse_float=_float_or_text,
-            strict=False,
-        )
-    except json.JSONDecodeError as error:
-        # Two characters, because the parser stops at the e of an exponent with a wrong sign.
-        hint = lookalike_hint(error.doc[error.pos : error.pos + 2]) or (
-            ". JSON takes double quotes, no comma after the last entry, and comments only as keys "
-            'such as "_comment"'
-        )
-        raise InputError(
-            f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}, at "
-            f"{error.doc[error.pos : error.pos + 20]!r}{hint}"
-        ) from None
     except UnicodeDecodeError as error:
         raise InputError(f"not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        # Two characters, because the parser stops at the e of an exponent with a wrong sign.
+        text = error.doc[error.pos : error.pos + 20]
+        rules = '. JSON has double quotes, no last comma, and comments only as keys like "_comment"'
+        hint = lookalike_hint(text[:2]) or rules
+        raise InputError(f"not valid JSON: {error}, at {text!r}{hint}") from None
+    except ValueError as error:  # Also that of a number with thousands of digits.
+        raise InputError(str(error)) from None
+
+
+def parse_yaml(content: bytes, loader_class: Any, most_values: int) -> Any:
+    """A YAML document. Nine lines of aliases can stand for a billion values, hence the limit."""
+
+    @functools.cache
+    def size(node: Any) -> int:
+        if isinstance(node, yaml.ScalarNode):
+            return 1
+        is_mapping = isinstance(node, yaml.MappingNode)
+        return 1 + sum(size(child[1] if is_mapping else child) for child in node.value)
+
+    try:
+        loader = loader_class(content)
+        if (root := loader.get_single_node()) is None or size(root) <= most_values:
+            return root and loader.construct_document(root)
+    except (yaml.YAMLError, ValueError) as error:  # The latter from explicit tags, as in !!int.
+        fault = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise InputError(f"not valid YAML, or cut short: {fault}{_yaml_hint(error)}") from None
+    raise InputError(f"the YAML aliases expand to more than {most_values:,} values")
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -192,56 +167,18 @@ class _TextLoader(yaml.SafeLoader):
     YAML's own guesses make 1e-3 a string, the element No false and the folder 010 eight.
     """
 
-    def __init__(self, stream: bytes) -> None:
-        super().__init__(stream)
-        self._written = self._aliased = 0
-        self._sizes: dict[yaml.Node, int] = {}  # In values, with aliases expanded.
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        """Count what aliases stand for: nine lines of them can hold a billion values."""
-        event: Any = self.peek_event()
-        line, before = event.start_mark.line + 1, self._written + self._aliased
-        node = super().compose_node(parent, index)
-        if not isinstance(event, yaml.AliasEvent):
-            self._written += 1
-            if event.anchor:
-                self._sizes[node] = self._written + self._aliased - before
-            return node
-        where = f"line {line}: the alias *{event.anchor}"
-        if node not in self._sizes:
-            raise InputError(f"{where} is nested inside the value that it stands for")
-        self._aliased += self._sizes[node]
-        if self._aliased > MAX_ALIASED_VALUES:
-            raise InputError(
-                f"{where} and those before it expand to more than {MAX_ALIASED_VALUES:,} values, "
-                "which is the limit; do not nest aliases so deeply"
-            )
-        return node
-
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)
         is_guess = kind is yaml.ScalarNode and not tag.endswith((":null", ":merge"))
         return self.DEFAULT_SCALAR_TAG if is_guess else tag
 
     def compose_mapping_node(self, anchor: Any) -> Any:
-        node = super().compose_mapping_node(anchor)
-        keys = set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value.startswith("_"):
-                continue
-            if key.value in keys:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen and not key.value.startswith("_"):
                 raise ValueError(f"line {key.start_mark.line + 1} gives {key.value} again")
-            keys.add(key.value)
+            seen.add(key.value)
         return node
-
-
-def _parse_yaml(content: bytes) -> Any:
-    try:
-        return yaml.load(content, _TextLoader)
-    except InputError:
-        raise
-    except (yaml.YAMLError, ValueError) as error:  # The latter from explicit tags, as in !!int.
-        raise InputError(f"not valid YAML: {yaml_fault(error)}{_yaml_hint(error)}") from None
 
 
 def _yaml_hint(error: Exception) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxops.deepmd._config import MAX_RCUT
+from jaxops.deepmd._models.descriptor import MAX_RCUT
 
 LABELS = ("energy", "force", "virial", "atom_energy")  # Those that a model predicts.
 ALL_LABELS = (*LABELS, "atom_pref")

@@ -11,11 +11,12 @@ from typing import Any
 
 import h5py
 
-from jaxops.deepmd._config import MAX_TYPES, LabelKeys
+from jaxops.deepmd._config import LabelKeys
 from jaxops.deepmd._data.folders import StoredSystem, folders_under, is_system, split_location
 from jaxops.deepmd._data.frames import LABELS, System
 from jaxops.deepmd._data.stored_arrays import Scratch, reading, some
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models.model import MAX_TYPES
 
 _log = logging.getLogger(__name__)
 

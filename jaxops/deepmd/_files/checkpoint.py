@@ -12,13 +12,14 @@ import numpy as np
 
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files import migrations
-from jaxops.deepmd._files.containers import check_trailer, has_trailer, with_trailer
+from jaxops.deepmd._files.containers import check_format, check_trailer, with_trailer
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._runtime.outputs import write_atomically
 
 FORMAT_KEY = "jaxops_checkpoint"
 FORMAT_VERSION = 4
+_MOMENTS = "first_moment", "second_moment"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +55,9 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 def numbered_checkpoints(path: Path) -> dict[Path, int]:
     """The copies of the checkpoint `path` on disk, with the steps that name them, in order."""
-    found = []
-    for other in path.parent.iterdir():
-        name, _, number = other.name.rpartition("-")
-        if name == path.name and number.isdecimal() and other.is_file():
-            found.append((int(number), other))
-    return {other: step for step, other in sorted(found)}
+    named = ((other, *other.name.rpartition("-")[::2]) for other in path.parent.iterdir())
+    found = [(int(n), x) for x, name, n in named if name == path.name and n.isdecimal()]
+    return {other: step for step, other in sorted(found) if other.is_file()}
 
 
 def checkpoint_file(path: Path) -> Path:
@@ -86,10 +84,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
         )
     content = path.read_bytes()
     try:
-        check_trailer(content)
+        has_checksum = check_trailer(content)
         with h5py.File(io.BytesIO(content)) as file:
-            _check_version(path, version := file.attrs.get(FORMAT_KEY))
-            if version > 1 and not has_trailer(content):
+            if (version := file.attrs.get(FORMAT_KEY)) is None:
+                raise InputError(f"{path} is not a checkpoint. For a model, use --init-model")
+            check_format(path, version, FORMAT_VERSION)
+            if version > 1 and not has_checksum:
                 raise ValueError("its checksum is missing")
             return _from_hdf5(file, version)
     except InputError:
@@ -105,39 +105,18 @@ def _numbered(path: Path, step: int) -> Path:
     return path.with_name(f"{path.name}-{step}")
 
 
-def _check_version(path: Path, version: int | None) -> None:
-    if version is None:
-        raise InputError(
-            f"{path} is not a checkpoint. If it is a model, train from it with --init-model"
-        )
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this jaxops reads up to {FORMAT_VERSION}; "
-            "upgrade jaxops"
-        )
-
-
 def _dataset_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _as_hdf5(checkpoint: Checkpoint) -> bytes:
     model = checkpoint.model
-    description = {
-        "step": checkpoint.step,
-        "model": model.architecture.as_json(stored=True),
-        "min_nbor_dist": model.min_nbor_dist,
-        "settings": checkpoint.settings,
-        "kept_steps": checkpoint.kept_steps,
-    }
-    arrays = {
-        "json": np.frombuffer(json.dumps(description).encode(), np.uint8),
-        "params": model.params,
-        "first_moment": checkpoint.first_moment,
-        "second_moment": checkpoint.second_moment,
-        "statistics": model.statistics,
-        "edges": checkpoint.edges,
-    }
+    description = {name: getattr(checkpoint, name) for name in ("step", "settings", "kept_steps")}
+    description["model"] = model.architecture.as_json(stored=True)
+    description["min_nbor_dist"] = model.min_nbor_dist
+    arrays = {name: getattr(checkpoint, name) for name in (*_MOMENTS, "edges")}
+    arrays |= {"params": model.params, "statistics": model.statistics}
+    arrays["json"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", libver=("v110", "v110")) as file:
         file.attrs[FORMAT_KEY] = FORMAT_VERSION
@@ -161,8 +140,7 @@ def _from_hdf5(file: h5py.File, version: int) -> Checkpoint:
     return Checkpoint(
         step=description["step"],
         model=migrations.model(model, version),
-        first_moment=like_params("first_moment"),
-        second_moment=like_params("second_moment"),
+        **{name: like_params(name) for name in _MOMENTS},
         edges=file["edges"][()] if "edges" in file else None,
         settings=description["settings"],
         kept_steps=tuple(description["kept_steps"]),

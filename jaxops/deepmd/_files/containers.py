@@ -20,7 +20,8 @@ import jax
 import numpy as np
 import yaml
 
-from jaxops.deepmd._errors import InputError, yaml_fault
+from jaxops.deepmd._config.document import parse_yaml
+from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files.tree import deserialize, serialize, why_not_tensorflow
 from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._models.network import Tree
@@ -49,7 +50,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
                 "this is not a .dp or .yaml model. If it is a model of one of deepmd-kit's back "
                 f"ends, convert it there with `dp convert-backend MODEL{suffix} MODEL.dp`"
             )
-        content = _read_bytes(path)
+        content = Path(path).read_bytes()
         tree = _parse_yaml(content) if suffix in _YAML else _parse_hdf5(content)
         return deserialize(tree, Path(path).parent)
     except InputError as error:
@@ -57,6 +58,8 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     except KeyError as error:
         raise InputError(f"{path}: the model is damaged or cut short: no {error}") from error
     except (AttributeError, IndexError, OSError, RuntimeError, TypeError, ValueError) as error:
+        if getattr(error, "filename", None):
+            raise InputError(f"{path}: cannot read the model: {error}") from error
         raise InputError(f"{path}: the model is damaged or cut short: {error}") from error
 
 
@@ -83,12 +86,8 @@ def from_bytes(content: bytes) -> Model:
 
 
 def _with_header(model: Model) -> Tree:
-    return {
-        "software": "jaxops",
-        "time": str(datetime.datetime.now(datetime.UTC)),
-        FORMAT_KEY: FORMAT_VERSION,
-        **serialize(model),
-    }
+    now = str(datetime.datetime.now(datetime.UTC))
+    return {"software": "jaxops", "time": now, FORMAT_KEY: FORMAT_VERSION, **serialize(model)}
 
 
 def check_model_path(
@@ -102,16 +101,11 @@ def check_model_path(
 def warn_if_not_portable(model: Model) -> None:
     """Say which of deepmd-kit's back ends will refuse the model's file."""
     if model.architecture.short_range and not model.architecture.descriptor.mixes_types:
-        warnings.warn(
-            "This model runs only in jaxops: deepmd-kit reads a short-range table from a .dp file "
-            "only with a descriptor that mixes types, such as se_atten_v2.",
-            stacklevel=2,
-        )
-    elif cause := why_not_tensorflow(model):
-        warnings.warn(
-            f"deepmd-kit will convert this model to .pth, but not to TensorFlow's .pb, as {cause}.",
-            stacklevel=2,
-        )
+        cause = "deepmd-kit reads a short-range table only with a descriptor such as se_atten_v2"
+        warnings.warn(f"This model runs only in jaxops: {cause}", stacklevel=2)
+    elif fault := why_not_tensorflow(model):
+        message = f"deepmd-kit converts this model to .pth, but not to TensorFlow's .pb, as {fault}"
+        warnings.warn(message, stacklevel=2)
 
 
 def with_trailer(content: bytes) -> bytes:
@@ -119,32 +113,24 @@ def with_trailer(content: bytes) -> bytes:
     return content + _MARK + hashlib.sha256(content).hexdigest().encode()
 
 
-def has_trailer(content: bytes) -> bool:
-    return content[-_TRAILER_SIZE:].startswith(_MARK)
-
-
-def check_trailer(content: bytes) -> None:
-    """Call this before HDF5 sees the content, as a damaged file can hang or crash it."""
-    if has_trailer(content) and with_trailer(content[:-_TRAILER_SIZE]) != content:
+def check_trailer(content: bytes) -> bool:
+    """Whether there is one. Call this first, as a damaged file can hang or crash HDF5."""
+    is_present = content[-_TRAILER_SIZE:].startswith(_MARK)
+    if is_present and with_trailer(content[:-_TRAILER_SIZE]) != content:
         raise ValueError("it does not match its checksum")
-
-
-def _read_bytes(path: str | os.PathLike[str]) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read the model: {error.strerror}") from error
+    return is_present
 
 
 def _check_header(tree: Any) -> None:
     # In YAML, "software" follows all that matters, so a file cut anywhere before it lacks it.
     if not isinstance(tree, dict) or "model" not in tree or "software" not in tree:
         raise InputError("this is not a model, or is cut short: it has no 'model' or 'software'")
-    if tree.get(FORMAT_KEY, 0) > FORMAT_VERSION:
-        raise InputError(
-            f"the model has format version {tree[FORMAT_KEY]}, and this jaxops reads up to "
-            f"{FORMAT_VERSION}; upgrade jaxops"
-        )
+    check_format("the model", tree.get(FORMAT_KEY, 0), FORMAT_VERSION)
+
+
+def check_format(what: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(f"{what} has format version {version}, beyond {newest}; upgrade jaxops")
 
 
 def _map_variables(convert: Callable[[Any], Any], node: Any, is_variable: bool = False) -> Any:
@@ -166,10 +152,7 @@ def _parse_hdf5(content: bytes) -> Tree:
         raise InputError(f"this is not a .dp model: it is {what}")
     with h5py.File(io.BytesIO(content)) as file:
         if "json" not in file.attrs:
-            raise InputError(
-                "this HDF5 file is not a .dp model. If it is a training checkpoint, "
-                "make a model of it with `jaxops-dp freeze`"
-            )
+            raise InputError("this is not a .dp model; `jaxops-dp freeze` converts checkpoints")
         tree = json.loads(file.attrs["json"])
         _check_header(tree)
         return _map_variables(lambda name: np.asarray(file[name][()]), tree)
@@ -193,14 +176,7 @@ def _parse_yaml(content: bytes) -> Tree:
         is_array = isinstance(stored, dict)
         return np.asarray(stored["value"], stored["dtype"]) if is_array else np.asarray(stored)
 
-    try:
-        tree = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except yaml.YAMLError as error:
-        raise InputError(
-            f"the model is not valid YAML, or is cut short: {yaml_fault(error)}"
-        ) from error
-    if _expanded_size(tree, {}) > len(content):
-        raise InputError("the YAML aliases expand to far more values than the file could hold")
+    tree = parse_yaml(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader), len(content))
     stored = re.search(rb"# jaxops sha256 ([0-9a-f]{64})", content)
     if stored and stored[1].decode() != _digest(tree):
         raise ValueError(
@@ -211,25 +187,10 @@ def _parse_yaml(content: bytes) -> Tree:
     return _map_variables(array, tree)
 
 
-def _expanded_size(node: Any, known: dict[int, int]) -> int:
-    """How many values there are with every alias written out, found without doing so."""
-    if not isinstance(node, dict | list | tuple):
-        return 0
-    if id(node) not in known:
-        children = node.values() if isinstance(node, dict) else node
-        known[id(node)] = len(node) + sum(_expanded_size(child, known) for child in children)
-    return known[id(node)]
-
-
 def _as_yaml(tree: Tree) -> bytes:
     def inline(array: np.ndarray) -> Tree:
-        return {
-            "@class": "np.ndarray",
-            "@is_variable": True,
-            "@version": 1,
-            "dtype": array.dtype.name,
-            "value": array.tolist(),
-        }
+        head = {"@class": "np.ndarray", "@is_variable": True, "@version": 1}
+        return head | {"dtype": array.dtype.name, "value": array.tolist()}
 
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     plain = _map_variables(inline, tree)

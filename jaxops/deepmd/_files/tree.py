@@ -14,7 +14,7 @@ import numpy as np
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models import short_range
 from jaxops.deepmd._models.descriptor import Descriptor
-from jaxops.deepmd._models.fitting import Fitting, drop_shortcuts_that_tensorflow_lacks
+from jaxops.deepmd._models.fitting import Fitting
 from jaxops.deepmd._models.model import DESCRIPTORS, Architecture, Model, Operands, isolated_outputs
 from jaxops.deepmd._models.network import Tree, as_dtype, check_version, read_array, refuse_settings
 from jaxops.deepmd._models.schema import kind_named
@@ -35,11 +35,12 @@ def deserialize(tree: Tree, folder: Path = Path()) -> Model:
     A part that is missing or of the wrong kind raises what indexing it raises.
     """
     outer, script = tree["model"], dict(tree.get("model_def_script") or {})
-    _check_supported(outer, script)
+    if (kind := outer["type"]) not in ("standard", "zbl"):
+        raise InputError(f"the model type {kind!r} is not supported, only 'standard' or 'zbl'")
+    check_version(outer, "model", newest=2)
+    refuse_settings(outer, "model", ("spin",))
     net, table = outer["models"] if outer["type"] == "zbl" else (outer, None)
-    if tree.get("backend") == "TensorFlow":
-        drop_shortcuts_that_tensorflow_lacks(net["fitting"])
-    a = _architecture(outer, net, script)
+    a = _architecture(outer, net, script, tree.get("backend"))
     params, statistics = a.fitting.read_tree(net["fitting"])
     params |= a.descriptor.read_weights(net["descriptor"])
     statistics |= a.descriptor.read_statistics(net["descriptor"])
@@ -103,7 +104,8 @@ def why_not_tensorflow(model: Model) -> str | None:
     a = model.architecture
     if not a.descriptor.stored_davg(model.statistics)[1]:
         return "it treats the empty slots of exclude_types differently"
-    if not (a.descriptor.mixes_types or a.fitting.suits_tensorflow):
+    there = replace(a.fitting, tensorflow_shortcuts=True)
+    if there.layers != a.fitting.layers and not a.descriptor.mixes_types:
         return "its fitting nets have no shortcut in the first layer, nor where a width doubles"
     return None
 
@@ -131,10 +133,9 @@ def _with_shifted_bias(model: Model, backend: str | None, sign: int) -> Model:
 
     @jax.jit
     def difference(operands: Operands) -> jax.Array:
-        theirs = a.fitting(
-            operands.params, jnp.zeros((len(types), 1, a.descriptor.width), a.dtype), types
-        )
-        return isolated_outputs(a, operands).at[types].add(-theirs[:, 0])
+        zeros = jnp.zeros((len(types), 1, a.descriptor.width), a.dtype)
+        theirs = a.fitting(operands.params, zeros, types)[:, 0]
+        return isolated_outputs(a, operands).at[types].add(-theirs)
 
     statistics = replace(model, architecture=a).compact_statistics()
     with jax.enable_x64(a.can_use_float64):
@@ -144,7 +145,7 @@ def _with_shifted_bias(model: Model, backend: str | None, sign: int) -> Model:
     return replace(model, statistics=model.statistics | shifted)
 
 
-def _architecture(outer: Tree, net: Tree, script: Tree) -> Architecture:
+def _architecture(outer: Tree, net: Tree, script: Tree, backend: str | None) -> Architecture:
     """The file's settings, checked as those of an input are."""
     descriptor, fitting = net["descriptor"], net["fitting"]
     kind = kind_named(Descriptor.path, descriptor["type"], DESCRIPTORS)
@@ -158,9 +159,10 @@ def _architecture(outer: Tree, net: Tree, script: Tree) -> Architecture:
     section = {name: outer.get(name) for name in ("type_map", *_EXCLUSIONS)}
     section["descriptor"] = kind.keys_in(descriptor) | {"sel": [*descriptor["sel"]]}
     section["descriptor"]["env_protection"] = 0 if protection == _BARS_TENSORFLOW else protection
-    section["fitting_net"] = Fitting.keys_in(fitting)
+    section["fitting_net"] = Fitting.keys_in(fitting, backend)
     section["fitting_net"]["rcond"] = script.get("fitting_net", {}).get("rcond")
-    section |= {name: script[name] for name in script.keys() & {"data_stat_protect"}}
+    only_there = {"data_stat_protect", "spin", "modifier", "bridging_method"}
+    section |= {name: script[name] for name in script.keys() & only_there}
     if outer["type"] == "zbl" or script.get("use_srtab"):
         switch = outer if outer["type"] == "zbl" else script
         section |= {name: switch.get(name) for name in short_range.SWITCH_KEYS}
@@ -176,30 +178,15 @@ def _architecture(outer: Tree, net: Tree, script: Tree) -> Architecture:
 
 def _common_keys(a: Architecture) -> Tree:
     """What a model of any type has, for one without exclusions or a bias."""
-    shape = 1, a.ntypes, 1
-    return {
-        **{"@class": "Model", "@version": 2, "type_map": list(a.type_map)},
-        **{name: [] for name in _EXCLUSIONS},
-        **{"rcond": None, "preset_out_bias": None},
-        "@variables": {"out_bias": np.zeros(shape), "out_std": np.ones(shape)},
-    }
+    variables = {"out_bias": np.zeros((1, a.ntypes, 1)), "out_std": np.ones((1, a.ntypes, 1))}
+    keys = {"@class": "Model", "@version": 2, "@variables": variables, "type_map": list(a.type_map)}
+    return keys | {"rcond": None, "preset_out_bias": None} | {name: [] for name in _EXCLUSIONS}
 
 
 def _out_bias(model: Tree, ntypes: int) -> np.ndarray:
     if model.get("@variables", {}).get("out_bias") is None:
         return np.zeros(ntypes)
     return read_array(model, "out_bias", (ntypes,), "the model")
-
-
-def _check_supported(model: Tree, script: Tree) -> None:
-    if model.get("spin") or script.get("spin"):
-        raise InputError("models with spin are not supported")
-    if (kind := model["type"]) not in ("standard", "zbl"):
-        raise InputError(f"the model type {kind!r} is not supported, only 'standard' or 'zbl'")
-    check_version(model, "model", newest=2)
-    refuse_settings(script, "model_def_script", ("modifier",))
-    if str(bridging := script.get("bridging_method")).lower() != "none":
-        raise InputError(f"model_def_script.bridging_method = {bridging!r} is not supported")
 
 
 def _check_part_of_mixture(part: Tree, kind: str, ntypes: int) -> None:

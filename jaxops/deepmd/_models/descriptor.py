@@ -6,7 +6,7 @@ empty slots are one more entry in a sum, weighted by their number.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import field, replace
 from typing import Annotated, Any, ClassVar, Self
 
 import jax
@@ -17,34 +17,27 @@ from pydantic import Field
 from jaxops._device import cpu_barrier
 from jaxops._neighbors.search import MAX_NEIGHBORS
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models import network
+from jaxops.deepmd._models import network, schema
 from jaxops.deepmd._models.embedding import Table, TableError
 from jaxops.deepmd._models.network import MAX_LAYERS, Layer, Net, Params, Statistics, Tree, Width
 from jaxops.deepmd._models.pairs import NeighborCounts, Pairs, auto_sel, pair_mask
-from jaxops.deepmd._models.schema import (
-    Index,
-    NotNegative,
-    TypePairs,
-    as_number,
-    key,
-    must_be,
-    number,
-    squeezed,
-)
+from jaxops.deepmd._models.schema import NotNegative, TypePairs, key
 from jaxops.primitives.environment.matrix import environment_columns, switch
 
 MAX_RCUT = 100.0
 _SMALLEST_DEVIATION = 0.01  # As in deepmd-kit.
+_Cutoff = Annotated[float, schema.number(f"above 0 and at most {MAX_RCUT:g} Å", gt=0, le=MAX_RCUT)]
+_Widths = Annotated[tuple[Width, ...], Field(min_length=1, max_length=MAX_LAYERS)]
 _SEL = 'a number of neighbours or a list of them, "auto", or "auto:ratio" as in auto:1.2'
+_Sel = Annotated[tuple[schema.Index, ...], schema.must_be(_SEL, schema.listed)]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Descriptor(Net):
     """From the pairs around an atom to features that rotating or reordering them leaves alone.
 
     A subclass gives its `names` and its own keys, and five members: `width`, `new_weights`,
     `__call__`, `read_weights` and `weights_tree`. It may also offer a table of its nets (with
-    `embedding_count` and `table_error`), a larger sel (`grown_from`) and new types (`with_types`).
+    `embedding_count` and `table_error`), a larger sel (`growth`) and new types (`with_types`).
     """
 
     path = "model.descriptor"
@@ -52,26 +45,17 @@ class Descriptor(Net):
     ncolumns: ClassVar[int] = 4  # davg and dstd are (T, K, ncolumns), by the centre's type.
     varies_by_slot: ClassVar[bool] = False  # Whether they may differ among a type's slots.
 
-    sel: Annotated[tuple[Index, ...], must_be(_SEL, lambda x: x if type(x) is list else [x])] = key(
-        (),
-        'Neighbour slots for each type, or for DPA-1 in all. `"auto:x"` is the largest count in '
-        "the data times x, raised to a multiple of 4",
-        shown='`"auto:1.1"`',
-    )
-    rcut: Annotated[float, number(f"above 0 and at most {MAX_RCUT:g} Å", gt=0, le=MAX_RCUT)] = key(
-        6.0, "The cutoff"
-    )
-    rcut_smth: NotNegative = key(0.5, "Where smoothing starts")
-    neuron: Annotated[tuple[Width, ...], Field(min_length=1, max_length=MAX_LAYERS)] = key(
-        (10, 20, 40), "Widths of the embedding net"
-    )
+    sel: _Sel = key((), "Neighbour slots for each type, or for DPA-1 in all", shown='"auto"')
+    rcut: _Cutoff = key(6.0, "The cutoff, and where smoothing starts")
+    rcut_smth: NotNegative = key(0.5, "")
+    neuron: _Widths = key((10, 20, 40), "Widths of the embedding net")
     resnet_dt: bool = key(False, "A trained factor on each layer that has a shortcut")
     type_one_side: bool = key(False, "The embedding does not see the centre's type")
     exclude_types: TypePairs = key((), "Pairs of type indices that the descriptor does not see")
     set_davg_zero: bool = key(False, "Do not centre the descriptor's input")
     env_protection: NotNegative = key(0.0, "A length added to each distance before dividing by it")
     trainable: bool = key(True, "False freezes it")
-    sel_ratio: float = 1.1
+    sel_ratio: float = field(default=1.1, compare=False)  # That of "auto:1.1".
 
     @property
     def width(self) -> int:
@@ -101,14 +85,9 @@ class Descriptor(Net):
         """The table's effect on the results, given the energy's gradient in the features."""
         raise NotImplementedError
 
-    def grown_from(
-        self, smaller: "Descriptor", statistics: Statistics
-    ) -> tuple[Statistics, np.ndarray, bool]:
-        """The statistics of a descriptor that differs only in a smaller ``sel``, extended.
-
-        Also the factor by which that changes each feature, and whether nothing else does.
-        """
-        raise InputError(f"{self.names[0]} cannot change its sel; give {list(smaller.sel)}")
+    def growth(self, ratio: float) -> tuple[np.ndarray, bool]:
+        """Each feature's factor if K grows by `ratio`, and whether rows of zeros add nothing."""
+        raise InputError(f"model.descriptor.sel cannot grow for {self.names[0]}")
 
     def with_types(
         self, earlier: np.ndarray, params: Params, statistics: Statistics, seed: int
@@ -120,11 +99,12 @@ class Descriptor(Net):
         raise NotImplementedError
 
     @classmethod
-    def prepared(cls, entries: Tree) -> Tree:
-        word, colon, ratio = squeezed(entries.get("sel")).partition(":")
-        if word == "auto" and (not colon or 0 < as_number(ratio) <= 100):
-            return entries | {"sel": []} | ({"sel_ratio": float(ratio)} if colon else {})
-        return entries
+    def sorted_out(cls, section: Tree, stored: bool) -> tuple[Tree, list[str]]:
+        entries, faults = super().sorted_out(section, stored)
+        word, _, ratio = schema.squeezed(entries.get("sel")).partition(":")
+        if word == "auto" and 0 < schema.as_number(ratio or cls.sel_ratio) <= 100:
+            entries |= {"sel": [], "sel_ratio": float(ratio or cls.sel_ratio)}
+        return entries, faults
 
     def faults(self, given: set[str]) -> Iterator[str]:
         if self.sel and not 0 < sum(self.sel) <= MAX_NEIGHBORS:
@@ -148,12 +128,23 @@ class Descriptor(Net):
         """An automatic ``sel`` filled in: an `earlier` one, grown where `counts` exceeds it."""
         sel = tuple(earlier)
         if counts is not None:
-            needed = self._most(counts)
-            choices = zip(
-                sel or [-1] * len(needed), needed, auto_sel(needed, self.sel_ratio), strict=True
-            )
-            sel = tuple(own if count <= own else max(own, auto) for own, count, auto in choices)
-        return replace(self, sel=self.sel or sel, sel_ratio=Descriptor.sel_ratio)
+            most = self._most(counts)
+            each = zip(sel or [-1] * len(most), most, auto_sel(most, self.sel_ratio), strict=True)
+            sel = tuple(own if count <= own else max(own, auto) for own, count, auto in each)
+        return replace(self, sel=self.sel or sel)
+
+    def grown_from(self, smaller: Self, statistics: Statistics) -> tuple[Statistics, Any, bool]:
+        """The statistics for a smaller ``sel``, with each type's last slot repeated.
+
+        Also the factor by which that changes each feature, and whether nothing else does.
+        """
+        place = np.concatenate([np.arange(slots) for slots in self.sel])
+        slots, end = (np.repeat(x, self.sel) for x in (smaller.sel, np.cumsum(smaller.sel)))
+        source = np.maximum(end - slots + np.minimum(place, slots - 1), 0)
+        longer = {name: statistics[name][:, source] for name in ("davg", "dstd")}
+        factors, is_exact = self.growth(sum(self.sel) / sum(smaller.sel))
+        are_zero = not longer["davg"][:, place >= slots].any()
+        return statistics | longer, factors, is_exact and are_zero
 
     def needed_sel(self, counts: NeighborCounts) -> tuple[int, ...]:
         """The least ``sel``, no smaller than its own, that drops none of so many neighbours."""
@@ -192,10 +183,8 @@ class Descriptor(Net):
 
     def columns(self, xyz: jax.Array, filled: jax.Array) -> list[jax.Array]:
         """The four columns of R."""
-        cutoffs = {"rcut": self.rcut, "rcut_smth": self.rcut_smth}
-        return environment_columns(
-            jnp.unstack(xyz), filled, protection=self.env_protection, **cutoffs
-        )
+        keys = {"rcut": self.rcut, "rcut_smth": self.rcut_smth, "protection": self.env_protection}
+        return environment_columns(jnp.unstack(xyz), filled, **keys)
 
     def switch(self, r: jax.Array) -> jax.Array:
         return switch(r, rcut=self.rcut, rcut_smth=self.rcut_smth)
@@ -238,33 +227,14 @@ class Descriptor(Net):
 
     def sample_key(self) -> Tree:
         """The settings that those sums depend on, as deepmd-kit's ``stat_file`` hashes them."""
-        return {
-            "type": "se_a" if self.ncolumns == 4 else "se_r",
-            "ntypes": self.ntypes,
-            "rcut": round(self.rcut, 2),
-            "rcut_smth": round(self.rcut_smth, 2),
-            "nsel": sum(self.sel),
-            "sel": self.sel,
-            "mixed_types": self.mixes_types,
-        }
+        head = {"type": "se_a" if self.ncolumns == 4 else "se_r", "ntypes": self.ntypes}
+        head |= {name: round(getattr(self, name), 2) for name in ("rcut", "rcut_smth")}
+        return head | {"nsel": sum(self.sel), "sel": self.sel, "mixed_types": self.mixes_types}
 
     def compact(self, statistics: Statistics) -> Statistics:
         """Its statistics as a call takes them: (T, an entry for each of ``sel``, ncolumns)."""
-        last = np.cumsum(self.sel) - 1
-        return {
-            "davg": statistics["davg"][:, last],
-            "inverse_dstd": 1 / statistics["dstd"][:, last],
-        }
-
-    def with_more_slots(
-        self, earlier_sel: Sequence[int], statistics: Statistics
-    ) -> tuple[Statistics, bool]:
-        """With each type's last slot repeated, and whether the added ones hold zeros if empty."""
-        place = np.concatenate([np.arange(slots) for slots in self.sel])
-        slots, end = (np.repeat(x, self.sel) for x in (earlier_sel, np.cumsum(earlier_sel)))
-        source = np.maximum(end - slots + np.minimum(place, slots - 1), 0)
-        longer = {name: statistics[name][:, source] for name in ("davg", "dstd")}
-        return statistics | longer, not longer["davg"][:, place >= slots].any()
+        davg, dstd = (statistics[name][:, np.cumsum(self.sel) - 1] for name in ("davg", "dstd"))
+        return {"davg": davg, "inverse_dstd": 1 / dstd}
 
     @property
     def excluded_slots(self) -> np.ndarray:
@@ -297,7 +267,6 @@ class Descriptor(Net):
         return statistics
 
 
-@dataclass(frozen=True, kw_only=True)
 class NetsByType(Descriptor):
     """One with an embedding net for each neighbour type, or for each pair of types."""
 
@@ -315,11 +284,9 @@ class NetsByType(Descriptor):
         return {"embedding": network.new_nets(self.layers, self.net_count, seed, 0, idt_mean=1)}
 
     def read_weights(self, tree: Tree) -> Params:
-        used = self.net_of_pair[~pair_mask(self.exclude_types, self.ntypes)]
-        unused = set(range(self.net_count)) - set(used.tolist())
-        nets = network.read_nets(
-            tree["embeddings"], "embedding", self.layers, self.net_count, unused
-        )
+        count, hidden = self.net_count, pair_mask(self.exclude_types, self.ntypes)
+        unused = np.setdiff1d(range(count), self.net_of_pair[~hidden])
+        nets = network.read_nets(tree["embeddings"], "embedding", self.layers, count, unused)
         return {"embedding": network.stack_nets(nets)}
 
     def weights_tree(self, params: Params, type_map: Sequence[str]) -> Tree:
@@ -328,7 +295,6 @@ class NetsByType(Descriptor):
         return {"embeddings": network.nets_tree("embedding", ndim, self, self.layers, nets)}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Angular(Descriptor):
     """One whose features hold angles. With G a slot's embedding, and p below ``axis_neuron``,
 
@@ -339,11 +305,12 @@ class Angular(Descriptor):
 
     def faults(self, given: set[str]) -> Iterator[str]:
         yield from super().faults(given)
-        if self.axis_neuron > self.neuron[-1]:
-            yield (
-                f"axis_neuron is {self.axis_neuron}, but it cannot exceed the last width in "
-                f"neuron, which is {self.neuron[-1]}"
-            )
+        if self.axis_neuron > (width := self.neuron[-1]):
+            yield f"axis_neuron is {self.axis_neuron}, but it cannot exceed the last width, {width}"
+
+    @property
+    def width(self) -> int:
+        return self.neuron[-1] * self.axis_neuron
 
     def features(self, sums: jax.Array) -> jax.Array:
         """From K·A, (B, Z, 4, M)."""
@@ -351,12 +318,9 @@ class Angular(Descriptor):
         features = jnp.einsum("bzcm,bzcp->bzmp", a, a[..., : self.axis_neuron], precision="highest")
         return features.reshape(*sums.shape[:2], -1)
 
-    def grown_from(
-        self, smaller: Descriptor, statistics: Statistics
-    ) -> tuple[Statistics, np.ndarray, bool]:
-        longer, are_zero = self.with_more_slots(smaller.sel, statistics)
+    def growth(self, ratio: float) -> tuple[np.ndarray, bool]:
         is_scaled = np.arange(self.width) < self.neuron[-1] * self.axis_neuron
-        return longer, np.where(is_scaled, (sum(smaller.sel) / sum(self.sel)) ** 2, 1.0), are_zero
+        return np.where(is_scaled, ratio**-2, 1.0), True
 
 
 def extended(slots: jax.Array, more: Any, count: int = 1) -> jax.Array:

@@ -10,7 +10,7 @@ of it is summed over the neighbours of each type before the factor for that type
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple, Self
 
 import jax
@@ -22,22 +22,15 @@ from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models import network
-from jaxops.deepmd._models.descriptor import Angular, Descriptor, extended
+from jaxops.deepmd._models.descriptor import Angular, extended
 from jaxops.deepmd._models.embedding import Table, TableError, estimate_error, sum_each_group
-from jaxops.deepmd._models.network import (
-    Layer,
-    Params,
-    Statistics,
-    Tree,
-    Width,
-    apply_net,
-    select_nets,
-)
+from jaxops.deepmd._models.network import Layer, Params, Statistics, Tree, apply_net, select_nets
 from jaxops.deepmd._models.pairs import Pairs, renumbered_pairs
 from jaxops.deepmd._models.schema import NotNegative, Positive, Real, choice, key, whole
 from jaxops.primitives.matmul import batched_matmul
 
-_SMALLEST_NORM = 1e-12
+_Mode = Annotated[str, choice("concat", "strip")]
+_SMALLEST_NORM = 1e-12  # As in deepmd-kit.
 _OFF = -20.0  # The logit of a slot whose switch is off, in the smooth form.
 # The keys of a stored attention layer, with their names in an input.
 _ATTENTION_KEYS = {"hidden_dim": "attn", "dotr": "attn_dotr", "smooth": "smooth_type_embedding"}
@@ -54,27 +47,20 @@ class _Entries(NamedTuple):
     r: jax.Array
 
 
-@dataclass(frozen=True, kw_only=True)
 class DPA1(Angular):
     names = ("se_atten", "dpa1")
     unsupported = {"attn_mask": False, "use_econf_tebd": False, "lmax": 1}
     mixes_types = True
 
     set_davg_zero: bool = key(True, "False needs `strip` and `smooth_type_embedding`")
-    tebd_input_mode: Annotated[str, choice("concat", "strip")] = key(
-        "concat", "The types' vectors enter the embedding net, or with `strip` a net of their own"
-    )
+    tebd_input_mode: _Mode = key("concat", "`strip` gives the types' vectors their own net")
     stripped_type_embedding: bool | None = key(None, "True selects `strip`", compare=False)
-    smooth_type_embedding: bool = key(
-        False, "Fade that net and the attention towards the cutoff", "smooth_type_embdding"
-    )
-    tebd_dim: Width = key(8, "The length of a type's vector")
+    smooth_type_embedding: bool = key(False, "Fade it and attention", "smooth_type_embdding")
+    tebd_dim: network.Width = key(8, "The length of a type's vector")
     use_tebd_bias: bool = key(False, "Add one bias to those vectors")
     concat_output_tebd: bool = key(True, "Pass the centre's vector on to the fitting net")
-    attn_layer: Annotated[int, whole(0, network.MAX_LAYERS)] = key(
-        2, "Attention layers, and their width"
-    )
-    attn: Width = key(128, "")
+    attn_layer: Annotated[int, whole(0, network.MAX_LAYERS)] = key(2, "Attention's depth and width")
+    attn: network.Width = key(128, "")
     attn_dotr: bool = key(True, "Weigh attention by the cosine between two neighbours")
     normalize: bool = key(True, "Give queries, keys and values unit length")
     scaling_factor: Positive = key(1.0, "Logits are divided by √(`attn`·`scaling_factor`)")
@@ -100,8 +86,7 @@ class DPA1(Angular):
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        is_stripped = self.tebd_input_mode == "strip"
-        return self.embedding_layers(1 if is_stripped else 1 + self.pair_vector_width)
+        return self.embedding_layers(1 + self.pair_vector_width * (self.tebd_input_mode != "strip"))
 
     @property
     def strip_layers(self) -> tuple[Layer, ...]:
@@ -110,7 +95,7 @@ class DPA1(Angular):
 
     @property
     def width(self) -> int:
-        return self.neuron[-1] * self.axis_neuron + self.tebd_dim * self.concat_output_tebd
+        return super().width + self.tebd_dim * self.concat_output_tebd
 
     @property
     def embedding_count(self) -> int:
@@ -164,11 +149,8 @@ class DPA1(Angular):
     def compact(self, statistics: Statistics) -> Statistics:
         return {name: x[:, 0].T for name, x in super().compact(statistics).items()}
 
-    def grown_from(
-        self, smaller: Descriptor, statistics: Statistics
-    ) -> tuple[Statistics, np.ndarray, bool]:
-        longer, factors, are_zero = super().grown_from(smaller, statistics)
-        return longer, factors, are_zero and not (self.attn_layer and self.smooth_type_embedding)
+    def growth(self, ratio: float) -> tuple[np.ndarray, bool]:
+        return super().growth(ratio)[0], not (self.attn_layer and self.smooth_type_embedding)
 
     def with_types(
         self, earlier: np.ndarray, params: Params, statistics: Statistics, seed: int
@@ -177,10 +159,8 @@ class DPA1(Angular):
         vectors["w"] = vectors["w"][earlier]
         drawn = np.random.default_rng(seed).random((is_new.sum(), self.tebd_dim))
         vectors["w"][is_new] = drawn - vectors.get("b", 0)
-        moved = {
-            name: np.where(is_new[:, None, None], np.nan, statistics[name][earlier])
-            for name in ("davg", "dstd")
-        }
+        unknown = np.where(is_new, np.nan, 0)[:, None, None]
+        moved = {name: statistics[name][earlier] + unknown for name in ("davg", "dstd")}
         excluded = renumbered_pairs(self.exclude_types, earlier)
         descriptor = replace(self, ntypes=len(earlier), exclude_types=excluded)
         return descriptor, params | {"type_embedding": vectors}, statistics | moved
@@ -344,13 +324,12 @@ class DPA1(Angular):
             [strip] = network.read_nets(tree["embeddings_strip"], "strip", self.strip_layers, 1)
 
         def attention(stored: Tree) -> Params:
-            norm, shape = stored["attn_layer_norm"], (self.neuron[-1],)
-            return {
-                name: network.read_layer(
-                    stored["attention_layer"][f"{name}_proj"], x, f"{name}_proj"
-                )
-                for name, x in self.projections.items()
-            } | {"norm": {x: network.read_array(norm, x, shape, "attn_layer_norm") for x in "wb"}}
+            inner, norm = stored["attention_layer"], stored["attn_layer_norm"]
+            weights = {x: network.read_array(norm, x, self.neuron[-1:], "a norm") for x in "wb"}
+            return {"norm": weights} | {
+                name: network.read_layer(inner[f"{name}_proj"], layer, f"{name}_proj")
+                for name, layer in self.projections.items()
+            }
 
         return {
             "embedding": network.stack_nets(nets),
@@ -363,54 +342,40 @@ class DPA1(Angular):
         def collection(layers: Sequence[Layer], net: Any) -> Tree:
             return network.nets_tree("embedding", 0, self, layers, [net])
 
-        vectors = params["type_embedding"] | {
-            "w": params["type_embedding"]["w"] - self.type_shortcut
-        }
+        vectors = dict(params["type_embedding"])
+        vectors["w"] = vectors["w"] - self.type_shortcut
         layer = Layer(self.ntypes, self.tebd_dim, "Linear", shortcut=True, trainable=self.trainable)
         net = collection([layer], [vectors])["networks"][0] | {"bias": self.use_tebd_bias}
-        shared = ("ntypes", "precision", "trainable", "use_tebd_bias")
-        type_embedding = {"@class": "TypeEmbedNet", "@version": 2, **network.net_settings([layer])}
-        type_embedding |= {name: getattr(self, name) for name in shared} | {"embedding": net}
-        type_embedding |= {"padding": True, "use_econf_tebd": False, "type_map": list(type_map)}
-        tree = {
-            "type": self.names[-1],
-            "ntypes": self.ntypes,
-            "attn_mask": False,
-            "use_econf_tebd": False,
-            "embeddings": collection(self.layers, select_nets(params["embedding"], 0)),
-            "type_embedding": type_embedding,
-            "attention_layers": self._attention_tree(params["attention"]),
-        }
+        shared: Tree = {"ntypes": self.ntypes, "use_econf_tebd": False}
+        types = shared | {"@class": "TypeEmbedNet", "@version": 2, **network.net_settings([layer])}
+        types |= {name: getattr(self, name) for name in ("precision", "trainable", "use_tebd_bias")}
+        types |= {"embedding": net, "padding": True, "type_map": list(type_map)}
+        tree = shared | {"type": self.names[-1], "attn_mask": False, "type_embedding": types}
+        tree["embeddings"] = collection(self.layers, select_nets(params["embedding"], 0))
         if self.strip_layers:
             tree["embeddings_strip"] = collection(self.strip_layers, params["strip"])
-        return tree
+        return tree | {"attention_layers": self._attention_tree(params["attention"])}
 
     def _attention_tree(self, layers: list[Params]) -> Tree:
-        dtype = self.precision
         inner = {stored: getattr(self, name) for stored, name in _ATTENTION_KEYS.items()}
         inner |= {"nnei": self.sel[0], "embed_dim": self.neuron[-1], "do_mask": False}
-        inner |= {"precision": dtype}
+        inner["precision"] = dtype = self.precision
         outer = inner | {"trainable_ln": self.trainable_ln, "ln_eps": self.ln_eps}
         del outer["smooth"]
-        norm = {"@class": "LayerNorm", "@version": 1, "eps": self.ln_eps, "precision": dtype}
 
         def tree(weights: Params) -> Tree:
-            projections = {
-                f"{name}_proj": network.layer_tree(x, weights[name], dtype) | {"resnet": False}
-                for name, x in self.projections.items()
-            }
-            own = {
-                "trainable": self.trainable_ln,
-                "@variables": network.as_dtype(weights["norm"], dtype),
-            }
-            attention = inner | {"num_heads": 1, "bias": True} | projections
-            return outer | {"attention_layer": attention, "attn_layer_norm": norm | own}
+            own = inner | {"num_heads": 1, "bias": True}
+            for name, layer in self.projections.items():
+                own[f"{name}_proj"] = network.layer_tree(layer, weights[name], dtype)
+                own[f"{name}_proj"]["resnet"] = False
+            norm = {"@class": "LayerNorm", "@version": 1, "eps": self.ln_eps, "precision": dtype}
+            norm |= {"trainable": self.trainable_ln, "@variables": weights["norm"]}
+            return outer | {"attention_layer": own, "attn_layer_norm": norm}
 
         head = {"@class": "NeighborGatedAttention", "@version": 1, "layer_num": self.attn_layer}
         return head | outer | {"attention_layers": list(map(tree, layers))}
 
 
-@dataclass(frozen=True, kw_only=True)
 class DPA1V2(DPA1):
     names = ("se_atten_v2",)
 
@@ -433,7 +398,7 @@ def attend(d: DPA1, layers: list[Any], g: jax.Array, slots: Slots) -> jax.Array:
     both = slots.weight[:, :, None] * slots.weight[:, None, :]
     gate = both
     if d.attn_dotr:
-        direction = _unit(slots.vector)
+        direction = slots.vector * _inverse_length(slots.vector)
         gate *= batched_matmul(direction, direction.mT)
     multiplicity = jnp.log(slots.number)[:, None, :]
     scale = (d.attn * d.scaling_factor) ** -0.5 if d.temperature is None else d.temperature
@@ -465,7 +430,3 @@ def _project(x: jax.Array, w: jax.Array, b: jax.Array) -> jax.Array:
 
 def _inverse_length(x: jax.Array) -> jax.Array:
     return 1 / jnp.maximum(norm(x, axis=-1, keepdim=True), _SMALLEST_NORM)
-
-
-def _unit(x: jax.Array) -> jax.Array:
-    return x * _inverse_length(x)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import jax
@@ -14,23 +14,15 @@ from pydantic import Field
 
 from jaxops._device import cpu_barrier
 from jaxops.deepmd._models import network
-from jaxops.deepmd._models.network import (
-    Layer,
-    Net,
-    Params,
-    Statistics,
-    Tree,
-    apply_net,
-    select_nets,
-    stack_nets,
-)
+from jaxops.deepmd._models.network import Layer, Net, Params, Statistics, Tree, apply_net
 from jaxops.deepmd._models.schema import NotNegative, Real, key, must_be, whole
 
 _STACKED = "stacked_fitting"
+_Widths = Annotated[tuple[network.Width, ...], Field(max_length=network.MAX_LAYERS)]
+_Flags = Annotated[bool | tuple[bool, ...], must_be("true or false, or a list of them")]
 _ParameterCount = Annotated[int, whole(0, network.MAX_WIDTH)]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Fitting(Net):
     """From an atom's features to its energy. Its statistic "bias" (T,) is added on the host."""
 
@@ -38,16 +30,10 @@ class Fitting(Net):
     names = ("ener",)
     unsupported = {"dim_case_embd": 0, "layer_name": None, "use_aparam_as_mask": False}
 
-    neuron: Annotated[tuple[network.Width, ...], Field(max_length=network.MAX_LAYERS)] = key(
-        (120, 120, 120), "Hidden widths", "n_neuron"
-    )
+    neuron: _Widths = key((120, 120, 120), "Hidden widths", "n_neuron")
     resnet_dt: bool = key(True, "As in the descriptor")
-    trainable: Annotated[bool | tuple[bool, ...], must_be("true or false, or a list of them")] = (
-        key(True, "Or a flag for each hidden layer and one for the output")
-    )
-    rcond: NotNegative | None = key(
-        None, "The relative cut-off for singular values in the fit of the bias", compare=False
-    )
+    trainable: _Flags = key(True, "Or a flag for each hidden layer and one for the output")
+    rcond: NotNegative | None = key(None, "Cuts singular values in the bias's fit", compare=False)
     atom_ener: tuple[Real | None, ...] = key((), "Each type's energy as an isolated atom, or null")
     numb_fparam: _ParameterCount = key(0, "Parameters of each frame and atom")
     numb_aparam: _ParameterCount = key(0, "")
@@ -57,37 +43,22 @@ class Fitting(Net):
     tensorflow_shortcuts: bool = False  # Only a model that was trained there has them.
 
     def faults(self, given: set[str]) -> Iterator[str]:
-        if isinstance(self.trainable, tuple) and len(self.trainable) != len(self.neuron) + 1:
-            yield (
-                f"trainable has {len(self.trainable)} entries, but it needs "
-                f"{len(self.neuron) + 1}: one for each hidden layer and one for the output"
-            )
+        if isinstance(flags := self.trainable, tuple) and len(flags) != (n := len(self.neuron) + 1):
+            yield f"trainable has {len(flags)} flags, but it needs {n}, with one for the output"
         if (default := self.default_fparam) is not None and len(default) != self.numb_fparam:
             yield f"default_fparam is {list(default)}, but numb_fparam is {self.numb_fparam}"
         if self.numb_fparam + self.numb_aparam and {*self.atom_ener} - {None}:
-            yield (
-                f"atom_ener is {list(self.atom_ener)}, which is not supported together with "
-                "numb_fparam or numb_aparam"
-            )
+            yield "atom_ener is not supported together with numb_fparam or numb_aparam"
 
     @property
     def layers(self) -> tuple[Layer, ...]:
         widths = self.features + self.numb_fparam + self.numb_aparam, *self.neuron
         *flags, last = np.resize(self.trainable, len(widths)).tolist()
-        hidden = list(
-            network.hidden_layers(widths, self.activation_function, self.resnet_dt, flags)
-        )
-        for index in self._unlike_tensorflow() if self.tensorflow_shortcuts else ():
-            hidden[index] = replace(hidden[index], shortcut=False, timestep=False)
+        hidden = [*network.hidden_layers(widths, self.activation_function, self.resnet_dt, flags)]
+        for index, layer in enumerate(hidden):
+            if self.tensorflow_shortcuts and not _tensorflow_allows(index, layer.n_in, layer.n_out):
+                hidden[index] = replace(layer, shortcut=False, timestep=False)
         return *hidden, Layer(widths[-1], 1, "none", trainable=last)
-
-    @property
-    def suits_tensorflow(self) -> bool:
-        return self.tensorflow_shortcuts or not self._unlike_tensorflow()
-
-    def _unlike_tensorflow(self) -> list[int]:
-        widths = self.features + self.numb_fparam + self.numb_aparam, *self.neuron
-        return [i for i, x in enumerate(itertools.pairwise(widths)) if _is_disputed(i, *x)]
 
     @property
     def net_count(self) -> int:
@@ -95,7 +66,7 @@ class Fitting(Net):
 
     def new_weights(self, seed: int | None) -> Params:
         stack = network.new_nets(self.layers, self.net_count, seed, 1)
-        return {"fitting": [select_nets(stack, index) for index in range(self.net_count)]}
+        return {"fitting": [network.select_nets(stack, index) for index in range(self.net_count)]}
 
     def trainable_flags(self) -> Params:
         flags = [dict.fromkeys(layer.shapes, layer.trainable) for layer in self.layers]
@@ -113,13 +84,15 @@ class Fitting(Net):
         if self.mixed_types:
             return params
         others = {key: value for key, value in params.items() if key != "fitting"}
-        return others | {_STACKED: stack_nets(params["fitting"], xp)}
+        return others | {_STACKED: network.stack_nets(params["fitting"], xp)}
 
     def unstacked(self, params: Params) -> Params:
         if _STACKED not in params:
             return params
         others = {key: value for key, value in params.items() if key != _STACKED}
-        return others | {"fitting": [select_nets(params[_STACKED], t) for t in range(self.ntypes)]}
+        return others | {
+            "fitting": [network.select_nets(params[_STACKED], t) for t in range(self.ntypes)]
+        }
 
     def __call__(self, params: Params, features: jax.Array, centre_type: Any) -> jax.Array:
         """The energies (B, Z) of tiles of atoms, each of one type."""
@@ -127,7 +100,7 @@ class Fitting(Net):
             rows = features.reshape(-1, features.shape[-1])
             return apply_net(self.layers, params["fitting"][0], rows).reshape(features.shape[:2])
         if _STACKED in params:
-            nets = select_nets(params[_STACKED], centre_type)
+            nets = network.select_nets(params[_STACKED], centre_type)
             return apply_net(self.layers, nets, features)[..., 0]
         # With the types fixed, no weights are copied, and each net runs once on all its tiles.
         runs = [(kind, len(list(run))) for kind, run in itertools.groupby(centre_type.tolist())]
@@ -168,9 +141,16 @@ class Fitting(Net):
         return replace(self, ntypes=len(earlier), atom_ener=tuple(energies))
 
     @classmethod
-    def keys_in(cls, tree: Tree) -> Tree:
-        layers = tree["nets"]["networks"][0]["layers"][:-1]
-        has_fewer = any(not x["resnet"] for x in _disputed(layers))
+    def keys_in(cls, tree: Tree, backend: str | None = None) -> Tree:
+        """TensorFlow's conversion marks layers by the others' rule, so this corrects the tree."""
+        has_fewer = False
+        for net in tree["nets"]["networks"]:
+            for index, layer in enumerate(net["layers"][:-1]):
+                widths = layer["@variables"]["w"].shape
+                if network.allows_shortcut(*widths) and not _tensorflow_allows(index, *widths):
+                    if backend == "TensorFlow":
+                        layer["resnet"], layer["@variables"]["idt"] = False, None
+                    has_fewer |= not layer["resnet"]
         return super().keys_in(tree) | {"tensorflow_shortcuts": has_fewer}
 
     def _statistic_sizes(self) -> dict[str, int]:
@@ -189,19 +169,14 @@ class Fitting(Net):
         return {"fitting": nets}, statistics
 
     def to_tree(self, params: Params, statistics: Statistics, bias: np.ndarray) -> Tree:
+        tree = {"@class": "Fitting", "@version": 4, **self.settings(), **self.unsupported}
+        tree |= {name: getattr(self, name) for name in ("ntypes", "mixed_types", "rcond")}
+        tree |= {"var_name": "energy", "dim_descrpt": self.features, "dim_out": 1, "spin": None}
         variables = {name: statistics.get(name) for name in self._statistic_sizes()}
-        ndim = 0 if self.mixed_types else 1
-        return {
-            "@class": "Fitting",
-            "@version": 4,
-            **self.settings(),
-            **self.unsupported,
-            **{name: getattr(self, name) for name in ("ntypes", "mixed_types", "rcond")},
-            **{"var_name": "energy", "dim_descrpt": self.features, "dim_out": 1},
-            **{"tot_ener_zero": False, "spin": None},
-            "nets": network.nets_tree("fitting", ndim, self, self.layers, params["fitting"]),
-            "@variables": variables | {"bias_atom_e": bias[:, None], "case_embd": None},
-        }
+        tree["@variables"] = variables | {"bias_atom_e": bias[:, None], "case_embd": None}
+        nets = self.layers, params["fitting"]
+        tree["nets"] = network.nets_tree("fitting", int(not self.mixed_types), self, *nets)
+        return tree | {"tot_ener_zero": False}
 
 
 def parameter_names(fitting: Fitting) -> frozenset[str]:
@@ -210,20 +185,9 @@ def parameter_names(fitting: Fitting) -> frozenset[str]:
     return frozenset(name for name, count in counts.items() if count)
 
 
-def drop_shortcuts_that_tensorflow_lacks(tree: Tree) -> None:
-    """Its conversion marks the layers of a stored fitting by the other back ends' rule."""
-    for net in tree["nets"]["networks"]:
-        for layer in _disputed(net["layers"][:-1]):
-            layer["resnet"], layer["@variables"]["idt"] = False, None
-
-
-def _disputed(hidden: list[Tree]) -> list[Tree]:
-    return [x for index, x in enumerate(hidden) if _is_disputed(index, *x["@variables"]["w"].shape)]
-
-
-def _is_disputed(index: int, n_in: int, n_out: int) -> bool:
+def _tensorflow_allows(index: int, n_in: int, n_out: int) -> bool:
     """TensorFlow's fitting has no shortcut in its first layer, nor in one that doubles."""
-    return network.allows_shortcut(n_in, n_out) and (index == 0 or n_in != n_out)
+    return index > 0 and n_in == n_out
 
 
 def _largest(w: jax.Array) -> jax.Array:

@@ -12,22 +12,14 @@ from pydantic import AfterValidator, Field, PlainValidator
 
 from jaxops._neighbors.bits import take
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models import schema
 from jaxops.deepmd._models.descriptor import Descriptor
 from jaxops.deepmd._models.dpa1 import DPA1, DPA1V2
 from jaxops.deepmd._models.embedding import Table, TableError
 from jaxops.deepmd._models.fitting import Fitting
 from jaxops.deepmd._models.network import Params, Statistics, Tree, as_dtype
 from jaxops.deepmd._models.pairs import NeighborCounts, Pairs
-from jaxops.deepmd._models.schema import (
-    REQUIRED,
-    Index,
-    NotNegative,
-    Text,
-    TypePairs,
-    key,
-    kind_named,
-    whole,
-)
+from jaxops.deepmd._models.schema import REQUIRED, NotNegative, Text, TypePairs, key
 from jaxops.deepmd._models.se_a import SeA
 from jaxops.deepmd._models.se_r import SeR
 from jaxops.deepmd._models.short_range import ShortRangeKeys, compact_table
@@ -36,19 +28,18 @@ DESCRIPTORS = (SeA, SeR, DPA1V2, DPA1)  # The first is the default.
 MAX_TYPES = 256
 MAX_WEIGHTS = 10**9
 
-BatchCount = Annotated[int, whole(1, 100_000)]
-_Names = Annotated[
-    tuple[Annotated[Text, AfterValidator(str.strip)], ...], Field(max_length=MAX_TYPES)
-]
+BatchCount = Annotated[int, schema.whole(1, 100_000)]
+_Name = Annotated[Text, AfterValidator(str.strip)]
+_Names = Annotated[tuple[_Name, ...], Field(max_length=MAX_TYPES)]
+_Types = Annotated[tuple[schema.Index, ...], AfterValidator(lambda x: tuple(sorted(set(x))))]
 
 
 def _descriptor(section: Any, info: Any) -> Descriptor:
     default = DESCRIPTORS[0].names[0]
     name = section.get("type", default) if isinstance(section, dict) else default
-    return kind_named(Descriptor.path, name, DESCRIPTORS).read(section, info.context)
+    return schema.kind_named(Descriptor.path, name, DESCRIPTORS).read(section, info.context)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Architecture(ShortRangeKeys):
     """The ``model`` section. Once `completed`, it is all of a model that is static under `jit`."""
 
@@ -64,16 +55,10 @@ class Architecture(ShortRangeKeys):
     type_map: _Names = key((), "The name of each type", shown="the data's")
     descriptor: Annotated[Descriptor, PlainValidator(_descriptor)] = key(REQUIRED, "See below")
     fitting_net: Fitting = key(REQUIRED, "")
-    data_stat_nbatch: BatchCount = key(
-        10, "Batches from each system for the statistics and the energy bias", compare=False
-    )
-    data_stat_protect: NotNegative = key(
-        0.01, "The least standard deviation of a frame or atomic parameter", compare=False
-    )
+    data_stat_nbatch: BatchCount = key(10, "Batches of each system for statistics", compare=False)
+    data_stat_protect: NotNegative = key(0.01, "A parameter's least deviation", compare=False)
     pair_exclude_types: TypePairs = key((), "Pairs of type indices that do not interact at all")
-    atom_exclude_types: Annotated[tuple[Index, ...], AfterValidator(lambda x: (*sorted({*x}),))] = (
-        key((), "Types that have no energy, but are still neighbours")
-    )
+    atom_exclude_types: _Types = key((), "Types that have no energy, but are still neighbours")
 
     def __post_init__(self) -> None:
         """Tell the parts what they need to know of the whole, also after `replace`."""
@@ -90,10 +75,7 @@ class Architecture(ShortRangeKeys):
     def _faults_for_types(self) -> Iterator[str]:
         d, ntypes = self.descriptor, self.ntypes
         if d.sel and not d.mixes_types and len(d.sel) != ntypes:
-            yield (
-                f"descriptor.sel is {list(d.sel)}, but it needs one entry for each of the "
-                f"{ntypes} types in type_map, {list(self.type_map)}"
-            )
+            yield f"descriptor.sel is {list(d.sel)}, but model.type_map has {ntypes} types"
         if (count := len(self.fitting.atom_ener)) > ntypes:
             yield f"fitting_net.atom_ener has {count} entries, but there are {ntypes} types"
         for name, listed in [
@@ -104,22 +86,16 @@ class Architecture(ShortRangeKeys):
             if (kind := np.max(listed, initial=0)) >= ntypes:
                 yield f"{name} holds {kind:.0f}, but the types are numbered from 0 to {ntypes - 1}"
         if (weights := self.count_weights()) > MAX_WEIGHTS:
-            yield (
-                f"fitting_net.neuron and descriptor.neuron give {weights:,} weights for {ntypes} "
-                f"types, but the limit is {MAX_WEIGHTS:,}"
-            )
+            yield f"fitting_net.neuron gives {weights:,} weights; the limit is {MAX_WEIGHTS:,}"
 
     def completed(
-        self,
-        type_map: tuple[str, ...],
-        counts: NeighborCounts | None = None,
-        earlier: Self | None = None,
+        self, names: tuple[str, ...], counts: NeighborCounts | None, earlier: Self | None = None
     ) -> Self:
         """With these types, and what the input leaves to the data and to any `earlier` model."""
         d = self.descriptor.with_sel(counts, earlier.descriptor.sel if earlier else ())
         d, rule = replace(d, ntypes=(earlier or d).ntypes), (earlier or self).fitting
         fitting = replace(self.fitting, tensorflow_shortcuts=rule.tensorflow_shortcuts)
-        result = replace(self, type_map=type_map, descriptor=d, fitting_net=fitting)
+        result = replace(self, type_map=names, descriptor=d, fitting_net=fitting)
         if faults := "; ".join(f"model.{line}" for line in result._faults_for_types()):
             raise InputError(faults)
         return result

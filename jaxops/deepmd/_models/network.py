@@ -40,6 +40,8 @@ _DRAW_SIZE = 1 << 16  # Draws of one size share one compilation, whatever the la
 MAX_LAYERS, MAX_WIDTH = 64, 16_384
 
 Width = Annotated[int, whole(1, MAX_WIDTH)]
+_Activation = Annotated[str, choice(*ACTIVATIONS, **_SYNONYMS)]
+_Precision = Annotated[str, choice("float64", "float32", default="float64")]
 
 
 @dataclass(frozen=True)
@@ -60,17 +62,13 @@ class Layer:
         return {"w": (self.n_in, self.n_out), "b": (self.n_out,), **timestep}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Net(Section):
     """What a descriptor and a fitting have in common."""
 
-    activation_function: Annotated[str, choice(*ACTIVATIONS, **_SYNONYMS)] = key(
-        "tanh",
-        "`relu`, `relu6`, `softplus`, `sigmoid`, `silu`, `gelu` (`gelu_tf`) or `none` (`linear`)",
+    activation_function: _Activation = key(
+        "tanh", f"One of `{'`, `'.join(ACTIVATIONS | _SYNONYMS)}`"
     )
-    precision: Annotated[str, choice("float64", "float32", default="float64")] = key(
-        "float64", "Or `float32`, which counts if both parts have it"
-    )
+    precision: _Precision = key("float64", "Or `float32`, which counts if both parts have it")
     seed: Seed | None = key(None, "For the initial weights; else `training.seed`", compare=False)
     ntypes: int = 0  # Until the type map, sel or the data tells.
 
@@ -191,11 +189,8 @@ def refuse_settings(part: Tree, where: str, keys: Iterable[str]) -> None:
 
 
 def check_version(part: Tree, where: str, newest: int) -> None:
-    if part.get("@version", 1) > newest:
-        raise InputError(
-            f"{where} has @version {part['@version']}, from a newer deepmd-kit; "
-            f"this jaxops reads up to {newest}"
-        )
+    if (version := part.get("@version", 1)) > newest:
+        raise InputError(f"{where} has @version {version}, but this jaxops reads up to {newest}")
 
 
 def read_array(part: Tree, name: str, shape: tuple[int, ...], where: str) -> np.ndarray:

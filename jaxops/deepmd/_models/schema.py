@@ -14,24 +14,17 @@ import re
 import reprlib
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, dataclass_transform
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    GetPydanticSchema,
-    PlainValidator,
-    TypeAdapter,
-    ValidationError,
-    WrapValidator,
-)
+import pydantic
+from pydantic import AfterValidator, Field, GetPydanticSchema, PlainValidator, ValidationError
 from pydantic_core import core_schema
 
 from jaxops.deepmd._errors import InputError
 
 MAX_INTEGER = 2**31 - 1
-MAX_DIGITS = 308  # Those of the largest float64.
 REQUIRED = dataclasses.MISSING
+TWO_NAMES = "are two names of one setting, but their values differ; keep one"
 _EMPTY = None, (), REQUIRED
 
 # What pydantic's own kinds of error say that a value must be.
@@ -64,7 +57,7 @@ def squeezed(value: Any) -> str:
     return "".join(value.split()).lower() if isinstance(value, str) else ""
 
 
-def must_be(wanted: str, convert: Callable[[Any], Any] = lambda x: x) -> WrapValidator:
+def must_be(wanted: str, convert: Callable[[Any], Any] = lambda x: x) -> Any:
     """Say what a value must be, whichever of its checks fails."""
 
     def check(value: Any, handler: Callable[[Any], Any]) -> Any:
@@ -73,7 +66,7 @@ def must_be(wanted: str, convert: Callable[[Any], Any] = lambda x: x) -> WrapVal
         except (ValueError, OverflowError):
             raise ValueError(wanted) from None
 
-    return WrapValidator(check)
+    return pydantic.WrapValidator(check)
 
 
 def number(wanted: str, **bounds: Any) -> GetPydanticSchema:
@@ -81,22 +74,25 @@ def number(wanted: str, **bounds: Any) -> GetPydanticSchema:
     return GetPydanticSchema(lambda kind, handler: handler(Annotated[kind, *checks]))
 
 
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def whole(low: int, high: int = MAX_INTEGER) -> GetPydanticSchema:
     return number(f"a whole number from {low} to {high}", ge=low, le=high)
 
 
-def one_of(value: Any, *names: str, **aliases: str) -> str:
-    """The one of `names` that `value` spells, in any letter case."""
-    meanings = {name.lower(): name for name in names} | aliases
-    if squeezed(value) not in meanings:
-        guess = closest(squeezed(value), meanings)
-        hint = f" (did you mean {guess}?)" if guess else ""
-        raise ValueError(f"{' or '.join(meanings)}; nothing else is supported{hint}")
-    return meanings[squeezed(value)]
-
-
 def choice(*names: str, **aliases: str) -> PlainValidator:
-    return PlainValidator(lambda value: one_of(value, *names, **aliases))
+    """One of `names` in any letter case, or an alias of one."""
+    meanings = {name: name for name in names} | aliases
+
+    def check(value: Any) -> str:
+        if squeezed(value) not in meanings:
+            hint = f" (did you mean {x}?)" if (x := closest(squeezed(value), meanings)) else ""
+            raise ValueError(f"{' or '.join(meanings)}; nothing else is supported{hint}")
+        return meanings[squeezed(value)]
+
+    return PlainValidator(check)
 
 
 def _seed(value: Any) -> int:
@@ -131,7 +127,7 @@ class Faults(InputError):
         super().__init__("\n  ".join(title + self.lines))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 class Section:
     """A field that is no `key` follows from the others, and only stored files may give it."""
 
@@ -139,10 +135,11 @@ class Section:
     names: ClassVar[tuple[str, ...]] = ()  # What its "type" may be, the main name first.
     without_effect: ClassVar[tuple[str, ...]] = ()  # Keys that cannot change the trained model.
     unsupported: ClassVar[dict[str, Any]] = {}  # Each with the value that, like null, means off.
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     known: ClassVar[list[type["Section"]]] = []
 
     def __init_subclass__(cls) -> None:
-        cls.known.append(cls)
+        cls.known.append(dataclasses.dataclass(cls, frozen=True, kw_only=True))
 
     @classmethod
     def read(cls, section: Any, stored: bool = False) -> Self:
@@ -151,11 +148,6 @@ class Section:
             return _adapter(cls).validate_python(section, context=stored)
         except ValidationError as error:
             raise error.errors()[0]["ctx"]["error"] from None
-
-    @classmethod
-    def prepared(cls, entries: dict[str, Any]) -> dict[str, Any]:
-        """The entries under their main names, as pydantic is to check them."""
-        return entries
 
     def faults(self, given: set[str]) -> Iterator[str]:
         """What breaks a rule that ties one key to another. Each sentence starts with a key."""
@@ -166,10 +158,12 @@ class Section:
         return self
 
     @classmethod
+    @functools.cache
     def fields(cls) -> dict[str, dataclasses.Field[Any]]:
         return {field.name: field for field in dataclasses.fields(cls) if field.metadata}
 
     @classmethod
+    @functools.cache
     def spellings(cls) -> dict[str, str]:
         """Every key that an input may give, with its main name."""
         aliases = {
@@ -191,15 +185,14 @@ class Section:
     @classmethod
     def _checked(cls, section: Any, handler: Callable[[Any], Self], info: Any) -> Self:
         if not isinstance(section, dict | None):
-            where = cls.path or "the input"
-            raise Faults([fault(where, section, "a section of keys and values")])
+            raise Faults([f"{cls.path or 'the input'} is {shown(section)}, but must be a section"])
         prefix, section = cls.path and f"{cls.path}.", section or {}
         if cls.names and "type" in section:  # Another type's keys would all look misspelt.
             kind_named(cls.path, section["type"], [cls])
-        entries, faults = cls._sorted_out(section, stored=bool(info.context))
+        entries, faults = cls.sorted_out(section, stored=bool(info.context))
         faults = [prefix + line for line in faults]
         try:
-            result = handler(cls.prepared(entries))
+            result = handler(entries)
             faults += [prefix + line for line in result.faults(set(entries))]
         except ValidationError as error:
             written = {name: prefix + x for x, name in cls.spellings().items() if x in section}
@@ -210,7 +203,8 @@ class Section:
         return result.finished()
 
     @classmethod
-    def _sorted_out(cls, section: dict[str, Any], stored: bool) -> tuple[dict[str, Any], list[str]]:
+    def sorted_out(cls, section: dict[str, Any], stored: bool) -> tuple[dict[str, Any], list[str]]:
+        """The entries that pydantic is to check, by their main names, and the others' faults."""
         keys, spellings = cls.fields(), cls.spellings()
         entries: dict[str, Any] = {}
         faults = []
@@ -221,7 +215,7 @@ class Section:
                     continue
                 if not same_value(entries.setdefault(name, value), value):
                     first = next(x for x in section if spellings.get(x) == name)
-                    faults.append(two_names(first, f"{cls.path}.{spelling}"))
+                    faults.append(f"{first} and {cls.path}.{spelling} {TWO_NAMES}")
             elif name in cls.unsupported:
                 if value is not None and not same_value(value, cls.unsupported[name]):
                     faults.append(f"{name} is {shown(value)}, which is not supported")
@@ -243,7 +237,7 @@ class Section:
         return f"the keys here are {', '.join(cls.fields())}, and comments start with _"
 
 
-_adapter = functools.cache(TypeAdapter)
+_adapter = functools.cache(pydantic.TypeAdapter)
 
 
 def kind_named(path: str, name: Any, kinds: Iterable[Any]) -> Any:
@@ -252,7 +246,7 @@ def kind_named(path: str, name: Any, kinds: Iterable[Any]) -> Any:
     if (word := squeezed(name)) not in by_name:
         title = re.sub(r"^dpa-?(\d)$", r"DPA-\1", word[:40]) or "that"
         problem = f"{title} is not supported, only {' or '.join(by_name)}"
-        raise Faults([f"{path}.type is {shown(name)}, but {problem}{_cause(name)}"])
+        raise Faults([f"{path}.type is {shown(name)}, but {problem}{lookalike_hint(str(name))}"])
     return by_name[word]
 
 
@@ -264,23 +258,13 @@ def same_value(one: Any, other: Any) -> bool:
     return one == other or as_number(one) == as_number(other) or squeezed(one) == other != ""
 
 
-def two_names(one: str, other: str) -> str:
-    return f"{one} and {other} are two names of one setting, but their values differ; keep one"
-
-
 def closest(word: str, candidates: Iterable[str]) -> str | None:
     """The candidate of which `word` is most likely a misspelling."""
     return next(iter(difflib.get_close_matches(word.strip().lower(), list(candidates), 1)), None)
 
 
-def fault(path: str, value: Any, wanted: str) -> str:
-    return f"{path} is {shown(value)}, but it must be {wanted}{_cause(value)}"
-
-
 def shown(value: Any) -> str:
-    shortener = reprlib.Repr()
-    shortener.maxlevel = 2
-    return json.dumps(value) if isinstance(value, bool | None) else shortener.repr(value)
+    return json.dumps(value) if isinstance(value, bool | None) else reprlib.repr(value)
 
 
 def lookalike_hint(text: str, subject: str = "It") -> str:
@@ -304,12 +288,5 @@ def _described(path: str, error: Any) -> list[str]:
     if error["type"] == "missing":
         return [f"{path} is missing, but it is required"]
     wanted = context.get("error") or _WANTED.get(error["type"], error["msg"]).format(**context)
-    return [fault(path, error["input"], str(wanted))]
-
-
-def _cause(value: Any) -> str:
-    """A sentence on what is wrong with text that looks right, or is too long to show."""
-    text = " ".join(x for x in (value if type(value) is list else [value]) if isinstance(x, str))
-    if (digits := max(map(len, re.findall(r"\d+", text)), default=0)) >= MAX_DIGITS:
-        return f". A number of {digits:,} digits is too long"
-    return lookalike_hint(text)
+    value = shown(error["input"])
+    return [f"{path} is {value}, but it must be {wanted}{lookalike_hint(value)}"]

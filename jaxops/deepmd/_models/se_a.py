@@ -1,6 +1,5 @@
 """se_e2_a: ``sel[t]`` slots for the neighbours of type t, and a net for each."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -10,22 +9,11 @@ from jax import lax
 
 from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
+from jaxops.deepmd._models import embedding
 from jaxops.deepmd._models.descriptor import Angular, NetsByType, extended
-from jaxops.deepmd._models.embedding import (
-    Table,
-    TableError,
-    embed_directly,
-    estimate_error,
-    sum_by_table,
-)
-from jaxops.deepmd._models.network import (
-    Params,
-    Statistics,
-)
-from jaxops.deepmd._models.pairs import (
-    Pairs,
-    rank_in_group,
-)
+from jaxops.deepmd._models.embedding import Table, TableError
+from jaxops.deepmd._models.network import Params, Statistics
+from jaxops.deepmd._models.pairs import Pairs, rank_in_group
 
 
 class _Entries(NamedTuple):
@@ -37,14 +25,9 @@ class _Entries(NamedTuple):
     scale: jax.Array  # (B,) the largest 1 / dstd.
 
 
-@dataclass(frozen=True, kw_only=True)
 class SeA(NetsByType, Angular):
     names = ("se_e2_a", "se_a")
     varies_by_slot = True
-
-    @property
-    def width(self) -> int:
-        return self.neuron[-1] * self.axis_neuron
 
     @property
     def embedding_count(self) -> int:
@@ -58,18 +41,18 @@ class SeA(NetsByType, Angular):
         if table is None:
             own = jnp.take_along_axis(nets[:, None], entries.types, axis=-1, mode="clip")
             s, rows = entries.values[0], entries.values[1:]
-            embedded = embed_directly(self.layers, params["embedding"], own, s, nets.size)
+            embedded = embedding.embed_directly(self.layers, params["embedding"], own, s, nets.size)
             sums = jnp.einsum("cbzk,bzkm->bzcm", rows, embedded, precision="highest")
         else:
             coefficients = take(table.coefficients, nets)
-            sums = sum_by_table(table.edges, coefficients, entries.types, entries.values)
+            sums = embedding.sum_by_table(table.edges, coefficients, entries.types, entries.values)
         return self.features(sums), (entries, sums)
 
     def table_error(self, table: Table, kept: Any, sensitivity: jax.Array) -> TableError:
         (values, _, r, scale), sums = kept
         gain = jnp.linalg.norm(jax.vjp(self.features, sums)[1](sensitivity)[0], axis=(2, 3))
         steepness = scale[:, None, None] * self.steepness(r)[0]
-        return estimate_error(table, values, r, steepness, gain)
+        return embedding.estimate_error(table, values, r, steepness, gain)
 
     def compact(self, statistics: Statistics) -> Statistics:
         """As (4, centre type, neighbour type, place). Last axes along which nothing varies go."""

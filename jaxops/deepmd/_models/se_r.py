@@ -4,7 +4,6 @@ features = Σ_k G_k(s_k) / (5·K)
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._neighbors.bits import take
-from jaxops.deepmd._models.descriptor import Descriptor, NetsByType, extended
+from jaxops.deepmd._models.descriptor import NetsByType, extended
 from jaxops.deepmd._models.embedding import Table, embed_directly
 from jaxops.deepmd._models.network import Params, Statistics, Tree
 from jaxops.deepmd._models.pairs import Pairs, pair_mask
 
 
-@dataclass(frozen=True, kw_only=True)
 class SeR(NetsByType):
     names = ("se_e2_r", "se_r")
     ncolumns = 1
@@ -57,8 +55,5 @@ class SeR(NetsByType):
     def weights_tree(self, params: Params, type_map: Sequence[str]) -> Tree:
         return super().weights_tree(params, type_map) | {"type": "se_r"}
 
-    def grown_from(
-        self, smaller: Descriptor, statistics: Statistics
-    ) -> tuple[Statistics, np.ndarray, bool]:
-        longer, _ = self.with_more_slots(smaller.sel, statistics)
-        return longer, np.full(self.width, sum(smaller.sel) / sum(self.sel)), False
+    def growth(self, ratio: float) -> tuple[np.ndarray, bool]:
+        return np.full(self.width, 1 / ratio), False  # An empty slot adds G(s), whatever s is.

@@ -10,7 +10,6 @@ types 0-0, 0-1, ..., 1-1, .... "table_shift" (T,) is what the table's term lacks
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,7 @@ from jaxops._neighbors.bits import take
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models.network import Statistics, Tree, read_array
 from jaxops.deepmd._models.pairs import Pairs
-from jaxops.deepmd._models.schema import NotNegative, Positive, Section, Text, key
+from jaxops.deepmd._models.schema import NotNegative, Positive, Section, Text, key, squeezed
 from jaxops.primitives.environment.matrix import switch
 
 if TYPE_CHECKING:
@@ -31,8 +30,7 @@ if TYPE_CHECKING:
 
 MAX_VALUES = 2**24
 SWITCH_KEYS = ("sw_rmin", "sw_rmax", "smin_alpha")
-# In eV. A table that stops short of the cutoff gets a made-up tail, so it must have decayed.
-_NEGLIGIBLE = 1e-3
+_NEGLIGIBLE = 1e-3  # eV, about what a good model misses an atom's energy by.
 
 _COULOMB = 14.399645  # eV·Å
 # The universal screening function of Ziegler, Biersack and Littmark: amplitudes and decay rates.
@@ -43,7 +41,6 @@ _ZBL_SPACING = 0.005  # Å
 _ZBL_CORE = 0.03
 
 
-@dataclass(frozen=True, kw_only=True)
 class ShortRangeKeys(Section):
     """The table's share of the ``model`` section."""
 
@@ -96,13 +93,9 @@ class ShortRangeKeys(Section):
 
 
 def compact_table(statistics: Statistics) -> Statistics:
-    table = statistics["pair_table"]
+    table, shift = statistics["pair_table"], statistics["table_shift"]
     grid = np.array([table[0, 0], table[1, 0] - table[0, 0]])
-    return {
-        "spline": spline_of(table),
-        "spline_grid": grid,
-        "table_shift": statistics["table_shift"],
-    }
+    return {"spline": spline_of(table), "spline_grid": grid, "table_shift": shift}
 
 
 def spline_of(table: np.ndarray) -> np.ndarray:
@@ -114,44 +107,30 @@ def spline_of(table: np.ndarray) -> np.ndarray:
 
 def load_pair_table(a: "Architecture") -> Statistics:
     """The table that ``use_srtab`` names, out to the cutoff, and the last r that its source has."""
-    source = str(a.use_srtab)
     if a.sw_rmax >= a.rcut:
         raise InputError(f"model.sw_rmax is {a.sw_rmax}, but it must be below rcut, {a.rcut}")
-    table = _zbl(a) if _is_zbl(source) else _read(Path(source), a)
-    end, last = table[-1, 0], np.abs(table[-1, 1:]).max()
-    table[:, 0] = np.linspace(table[0, 0], end, len(table))  # A file's r may be rounded.
-    if end + (table[1, 0] - table[0, 0]) < a.rcut and last > _NEGLIGIBLE:
-        raise InputError(
-            f"{source} ends at {end:g} Å with {last:g} eV, but pairs count out to rcut, {a.rcut:g} "
-            f"Å. Extend it that far, or until it falls below {_NEGLIGIBLE:g} eV"
-        )
-    return _statistics(table, a)
+    table = _zbl(a) if squeezed(a.use_srtab) == "zbl" else _read(Path(str(a.use_srtab)), a)
+    table[:, 0] = np.linspace(table[0, 0], table[-1, 0], len(table))  # A file's r may be rounded.
+    return _extended(table, a, a.rcut)
 
 
 def find_dropped_table(a: "Architecture", folder: Path, closest: float | None) -> Statistics:
     """deepmd-kit's conversion from TensorFlow keeps only the name of the table's file."""
-    if _is_zbl(name := str(a.use_srtab)):
+    if squeezed(name := str(a.use_srtab)) == "zbl":
         return load_pair_table(a)
     places = folder / name, folder / Path(name).name, Path(name)
     found = {path.resolve(): _read(path, a) for path in places if path.is_file()}
     dropped = f"model_def_script.use_srtab is {name!r}, but the conversion dropped that table"
     if not found:
-        raise InputError(
-            f"{dropped}, and the model would be wrong without it. Put it beside the model"
-        )
+        raise InputError(f"{dropped}, and the model needs it. Put it beside the model")
     path, table = next(iter(found.items()))
-    if not all(np.array_equal(table, other) for other in found.values()):
-        raise InputError(
-            f"{dropped}, and {' and '.join(map(str, found))} differ. Keep the right one"
-        )
+    for other in (x for x in found if not np.array_equal(table, found[x])):
+        raise InputError(f"{dropped}, and {path} and {other} differ. Keep the right one")
     if closest is not None and table[0, 0] > closest:
         raise InputError(f"{dropped}. It cannot be {path}: the data had a pair at {closest:g} Å")
-    warnings.warn(
-        f"{dropped}, so it is read from {path}. If that is the table that the model was trained "
-        "with, `jaxops-dp compress` writes a model that holds it",
-        stacklevel=1,
-    )
-    return _statistics(table, a)
+    advice = "If the model was trained with it, `jaxops-dp compress` makes one that holds it"
+    warnings.warn(f"{dropped}, so it is read from {path}. {advice}", stacklevel=1)
+    return _extended(table, a, a.sw_rmax)  # Its net was trained with any tail beyond.
 
 
 def read_table_tree(tree: Tree, a: "Architecture") -> Statistics:
@@ -181,10 +160,6 @@ def table_tree(a: "Architecture", statistics: Statistics) -> Tree:
     return {"type": "pairtab", "tab": tab, "rcut": a.rcut, "sel": sum(a.descriptor.sel)}
 
 
-def _is_zbl(source: str) -> bool:
-    return source.strip().lower() == "zbl"
-
-
 def _read(path: Path, a: "Architecture") -> np.ndarray:
     if not path.is_file():
         raise InputError(f'use_srtab: there is no file {path}. "zbl" selects the built-in table')
@@ -193,9 +168,7 @@ def _read(path: Path, a: "Architecture") -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):  # That the file is empty.
             table = np.loadtxt(text.splitlines(), ndmin=2)
     except ValueError as error:
-        raise InputError(
-            f"{path} is not a table of numbers; comments start with #: {error}"
-        ) from None
+        raise InputError(f"{path} may hold only numbers and # comments: {error}") from None
     if len(table) < 2 or table.shape[1] != (columns := 1 + a.ntypes * (a.ntypes + 1) // 2):
         raise InputError(
             f"{path} has {len(table)} rows of {table.shape[1]} numbers, but it needs two or "
@@ -208,28 +181,26 @@ def _read(path: Path, a: "Architecture") -> np.ndarray:
         raise InputError(f"{path}: r must rise from 0 or more, but it starts {r[0]:g}, {r[1]:g}")
     grid = np.linspace(r[0], r[-1], len(r))
     if abs(r - grid)[row := abs(r - grid).argmax()] > (r[1] - r[0]) / 10:
-        raise InputError(
-            f"{path}, row {row + 1}: r is {r[row]:g}, but an even grid has {grid[row]:g}"
-        )
-    if r[-1] < a.sw_rmax and np.abs(table[-1, 1:]).max() > _NEGLIGIBLE:
-        raise InputError(f"{path} ends at {r[-1]:g} Å, but it must reach sw_rmax, {a.sw_rmax:g} Å")
+        raise InputError(f"{path}, row {row + 1}: r is {r[row]:g}, which is off the even grid")
     return table
 
 
-def _statistics(table: np.ndarray, a: "Architecture") -> Statistics:
-    """A table that ends short of the cutoff gets a tail that falls to 0, as in deepmd-kit."""
+def _extended(table: np.ndarray, a: "Architecture", reach: float) -> Statistics:
+    """With deepmd-kit's made-up tail out to the cutoff, which must be negligible within `reach`."""
     start, spacing, last = table[0, 0], table[1, 0] - table[0, 0], table[-1, 1:]
     end, missing = table[-1, 0], math.ceil(a.rcut / spacing - start / spacing) - (len(table) - 1)
-    if (values := (len(table) + max(missing, 0)) * table.shape[1]) > MAX_VALUES:
-        raise InputError(
-            f"the table {a.use_srtab} would hold {values:,} numbers out to the cutoff, but the "
-            f"limit is {MAX_VALUES:,}"
-        )
+    if (size := (len(table) + max(missing, 0)) * table.shape[1]) > MAX_VALUES:
+        raise InputError(f"{a.use_srtab} needs {size:,} numbers, but the limit is {MAX_VALUES:,}")
     if end < a.rcut and missing > 0:
         rows = max(missing - 1, 1) if last.any() else missing
         s, slope = np.arange(1, rows + 1)[:, None] / rows, (last - table[-2, 1:]) * last.any()
         tail = (1 - s) ** 2 * (last * (1 + 2 * s) + slope * rows * spacing * s)
         r = start + spacing * (len(table) + np.arange(rows))
+        if (abs(tail[r < reach]) > _NEGLIGIBLE).any():
+            raise InputError(
+                f"{a.use_srtab} ends at {end:g} Å with {abs(last).max():g} eV, but it must reach "
+                f"sw_rmax, and go on to {reach:g} Å or until it is level below {_NEGLIGIBLE:g} eV"
+            )
         table = np.vstack([table, np.column_stack([r, tail])])
     return {"pair_table": table, "table_end": np.array(end)}
 

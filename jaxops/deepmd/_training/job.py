@@ -113,7 +113,7 @@ def _prepare(
             f"{config.training.numb_steps}; raise that, or use `freeze` or --init-model"
         )
     if model is None:
-        check_model_fits(config.model.completed(data.type_map), devices)
+        check_model_fits(config.model.completed(data.type_map, None), devices)
     systems = [*data.training.systems, *(data.validation.systems if data.validation else ())]
     check_parameters(config.model.fitting, systems)
     surveys = survey_each(systems, config.model.descriptor.rcut, quiet=not devices.writes_files)

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.deepmd._config import Implied, TrainingInput
+from jaxops.deepmd._config import TrainingInput
+from jaxops.deepmd._config.document import Implied
 from jaxops.deepmd._data import BatchStream, Frames, System, TrainingData
 from jaxops.deepmd._data.folders import type_by_name
 from jaxops.deepmd._engine.survey import Survey

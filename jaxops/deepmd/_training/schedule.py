@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.deepmd._config import MAX_INTEGER, TERMS, LearningRateInput, TrainingInput
+from jaxops.deepmd._config import TERMS, LearningRateInput, TrainingInput
 from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._models.schema import MAX_INTEGER
 
 
 def steps_of_epochs(epochs: float, stream: BatchStream) -> int:

@@ -14,7 +14,7 @@ from ase.constraints import FixAtoms
 from ase.neighborlist import neighbor_list
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxops.deepmd._config import parse_input
+from jaxops.deepmd._config.document import parse_input
 from jaxops.deepmd._data import find_systems, load_data, system_groups
 from jaxops.deepmd._errors import InputError
 from tests.deepmd.data_files import random_arrays, write_npy

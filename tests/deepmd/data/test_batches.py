@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxops.deepmd._config import parse_input
+from jaxops.deepmd._config.document import parse_input
 from jaxops.deepmd._data import batches, load_data
 from jaxops.deepmd._errors import InputError
 from tests.deepmd.data_files import random_arrays, write_counted, write_hdf5, write_npy, write_raw

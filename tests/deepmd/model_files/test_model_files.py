@@ -132,7 +132,7 @@ LAYER = "model.fitting.nets.networks.1.layers.0"
         ("model.descriptor.axis_neuron", 3, r"\(8, 6\), but \(12, 6\)"),
         ("model.descriptor.exclude_types", [[0, 2]], "exclude_types"),
         ("model.descriptor.embeddings.networks.0", None, "embedding net 0 is missing"),
-        ("model.type_map", ["O"], "each of the 1 types in type_map"),
+        ("model.type_map", ["O"], "type_map has 1 types"),
         ("model.type_map", ["O", False], "type_map.1. is false, but it must be text"),
         ("model.fitting", None, "damaged"),
     ],

@@ -7,14 +7,15 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from jaxops.deepmd._training.loss import curve_errors, mean_factors, squared_errors, weighted_mean
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._config import LearningRateInput, LossInput, read_input
+from jaxops.deepmd._config import LearningRateInput, LossInput
+from jaxops.deepmd._config.document import read_input
 from jaxops.deepmd._data import LABELS, Frames, load_data
 from jaxops.deepmd._files.checkpoint import read_checkpoint
 from jaxops.deepmd._files.containers import read_model, write_model
 from jaxops.deepmd._training.curve import read_curve
-from jaxops.deepmd._training.loss import curve_errors, mean_factors, squared_errors, weighted_mean
 from jaxops.deepmd._training.schedule import learning_rate
 from jaxops.deepmd._training.statistics import sample_data
 from tests.deepmd.data_files import write_npy

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxops.deepmd._config import parse_input
+from jaxops.deepmd._config.document import parse_input
 from jaxops.deepmd._files.checkpoint import read_checkpoint, save_checkpoint
 from jaxops.deepmd._training.curve import read_curve
 from jaxops.deepmd._training.schedule import learning_rate
