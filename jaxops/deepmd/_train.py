@@ -23,8 +23,7 @@ class TrainingResult(NamedTuple):
 
     Attributes:
         model: The trained model, which is also in the output file.
-        curve: The columns of the learning curve by name, such as ``step`` and ``rmse_f_trn``. It is
-            empty if the input writes no curve.
+        curve: The learning curve's columns by name, such as ``rmse_f_trn``; empty without one.
     """
 
     model: DeepPot
@@ -52,8 +51,7 @@ def train(
         input: The path of a JSON or YAML input, or its content as a dict.
         output: The model file to write.
         restart: A checkpoint to go on from.
-        init_model: A model or checkpoint whose weights start a new run. The input may have a
-            larger ``sel``.
+        init_model: A model or checkpoint whose weights start a new run; ``sel`` may grow.
         finetune: Likewise, and the energy bias is first fitted to the new data.
         use_pretrain_script: Take ``descriptor`` and ``fitting_net`` from that model.
         model_branch: "RANDOM" keeps only the descriptor of ``finetune``, under a new fitting net.
@@ -65,36 +63,32 @@ def train(
         FloatingPointError: If the loss stops being finite. The last checkpoint is kept.
     """
     # optax is slow to import, and inference has no need of it.
-    from jaxops.deepmd._training import job
-    from jaxops.deepmd._training.curve import read_curve
+    from jaxops.deepmd._training import curve, job, origin
     from jaxops.deepmd._training.devices import Devices
-    from jaxops.deepmd._training.origin import Source, implied_keys
-    from jaxops.deepmd._training.run_files import named_paths
 
     resumed, initial, tuned = (Path(x) if x else None for x in (restart, init_model, finetune))
-    source = Source(resumed, initial, tuned, use_pretrain_script, model_branch)
+    source = origin.Source(resumed, initial, tuned, use_pretrain_script, model_branch)
     if devices is not None and not (isinstance(devices, int) and devices > 0):
         raise InputError(f"devices must be a whole number above 0, got {devices!r}")
+    implied = origin.implied_keys(source)
     if isinstance(input, Mapping):
-        config = parse_input(json.loads(json.dumps(input, default=_as_json)), implied_keys(source))
+        config = parse_input(json.loads(json.dumps(input, default=_as_json)), implied)
     else:
-        config = read_input(input, implied_keys(source))
-        check_distinct({"the input": Path(input), **named_paths(config, Path(output))})
+        config = read_input(input, implied)
+        check_distinct({"the input": Path(input), **job.named_paths(config, Path(output))})
     with own_settings(), announced_compilations():
         stop_signal = job.train(config, Path(output), Devices(devices), source, exact=exact)
     if stop_signal:
         raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)
     file = Path(config.training.disp_file)
     has_rows = config.training.disp_training and file.is_file()
-    return TrainingResult(DeepPot(output, exact=exact), read_curve(file) if has_rows else {})
+    return TrainingResult(DeepPot(output, exact=exact), curve.read_curve(file) if has_rows else {})
 
 
 def _as_json(value: Any) -> Any:
     """What a Python program naturally holds in place of JSON's values."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
+    if isinstance(value, Mapping) or hasattr(value, "tolist"):
+        return dict(value) if isinstance(value, Mapping) else value.tolist()
     raise InputError(f"the input holds {value!r}, which is no number, text, path, list or dict")

@@ -120,7 +120,7 @@ def test_a_slow_compilation_is_announced_while_it_lasts(monkeypatch, caplog):
             jax.monitoring.unregister_scalar_listener(hold_up)
     cache_hits()
     first, second = caplog.messages
-    assert first == "compiling slow_step ..." and second.startswith("compiled slow_step in ")
+    assert first == "compiling jit(slow_step) ..." and "compiled jit(slow_step) in " in second
 
 
 def test_out_of_memory_is_told_by_its_status_and_not_by_its_words(caplog):

@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
 from jaxops.deepmd import InputError
-from jaxops.deepmd._runtime.outputs import whole_file, write_text
+from jaxops.deepmd._runtime.outputs import write_text
 from tests.deepmd.training_runs import command, files_limited_to, tree
 
 STORED = Path(__file__).with_name("stored") / "format-1"
@@ -37,10 +38,10 @@ def test_text_that_does_not_fit_changes_nothing(tmp_path, name, append):
     assert tree(tmp_path) == {"earlier.out": b"0 1.5e+00\n"}
 
 
-def test_an_interrupted_file_does_not_appear(tmp_path):
-    with pytest.raises(KeyboardInterrupt), whole_file(tmp_path / "new.out") as file:
-        file.write(b"half")
-        raise KeyboardInterrupt
+def test_an_interrupted_file_does_not_appear(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        write_text(tmp_path / "new.out", "whole", append=False)
     assert tree(tmp_path) == {}
 
 

@@ -183,8 +183,7 @@ def _fitted_bias(model: Model, options: Namespace) -> Model:
         least_std = model.architecture.data_stat_protect
         measured = parameter_statistics(model.architecture.fitting, frames(), least_std)
         model = replace(model, statistics=model.statistics | measured)
-    rcond = model.architecture.fitting.rcond
-    fit = fit_bias(model, frames(), options.mode, rcond, exact=options.exact)
+    fit = fit_bias(model, frames(), options.mode, exact=options.exact)
     if not len(fit.counts):
         raise InputError(f"{systems[0].name} has no energies to fit the bias to")
     for kind in np.flatnonzero(~fit.counts.any(axis=0)):

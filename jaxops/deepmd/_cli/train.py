@@ -20,9 +20,8 @@ from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._lammps.process import find_place
 from jaxops.deepmd._runtime.outputs import check_distinct, exclusive, write_text
 from jaxops.deepmd._training.devices import Devices, connect_processes, fatal_interrupts
-from jaxops.deepmd._training.job import train
+from jaxops.deepmd._training.job import named_paths, train
 from jaxops.deepmd._training.origin import Source, implied_keys
-from jaxops.deepmd._training.run_files import named_paths
 
 _POINTER = Path("checkpoint")  # With --jax, this holds the newest checkpoint's name for DP-GEN.
 

@@ -27,34 +27,24 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-@contextlib.contextmanager
-def whole_file(path: str | os.PathLike[str], *, through_link: bool = True) -> Iterator[BinaryIO]:
-    """Write `path` in pieces, so that a crash or a full disk leaves any earlier file whole."""
-    target = Path(os.path.realpath(path) if through_link else path)
-    try:
-        # A pipe or a device, such as /dev/null, must not be replaced.
-        is_stream = Path(path).is_fifo() or Path(path).is_char_device()
-        with Path(path).open("wb") if is_stream else _replacing(target) as file:
-            yield file
-    except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror}. Any earlier file of that name is unchanged."
-        ) from error
+        _remove(partial)
 
 
 def write_atomically(
     path: str | os.PathLike[str], content: bytes | memoryview, *, through_link: bool = True
 ) -> None:
-    """Write all of `content` to `path`, or nothing.
+    """Write all of `content` or nothing, so that a crash or a full disk leaves a file whole.
 
     Callers build the content in memory: HDF5 does not recover from a failed write of its own.
     """
-    with whole_file(path, through_link=through_link) as file:
-        file.write(content)
+    target = Path(os.path.realpath(path) if through_link else path)
+    try:
+        # A pipe or a device, such as /dev/null, must not be replaced.
+        is_stream = Path(path).is_fifo() or Path(path).is_char_device()
+        with Path(path).open("wb") if is_stream else _replacing(target) as file:
+            file.write(content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; nothing is lost") from error
 
 
 def check_writable(path: Path) -> None:
@@ -105,7 +95,12 @@ class Backup:
             try:
                 # At first the names are taken by the files themselves.
                 if any((folder / name).exists() for name in names) or not folder.is_dir():
-                    folder = self._folders[parent] = _new_folder(parent)
+                    for number in itertools.count(1):
+                        with contextlib.suppress(FileExistsError):
+                            # Making it claims its name, against another command.
+                            (folder := parent / f"backup-{number}").mkdir()
+                            break
+                    self._folders[parent] = folder
                 for name in names:
                     with _replacing(folder / name) as copy:
                         shutil.copy2(parent / name, copy.name)
@@ -117,15 +112,6 @@ class Backup:
                     f"{error.strerror}. Nothing has changed; move them away to go on"
                 ) from error
             _log.info("kept the earlier %s in %s", ", ".join(names), folder)
-
-
-def _new_folder(parent: Path) -> Path:
-    """Making it is what claims its name, against a command that runs at the same time."""
-    for number in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            (folder := parent / f"backup-{number}").mkdir()
-            break
-    return folder
 
 
 @contextlib.contextmanager
@@ -148,10 +134,8 @@ def locked(path: Path, wait: float = 0) -> Iterator[bool]:
         except filelock.Timeout:
             is_ours = False
         except OSError as error:  # Some cluster file systems are mounted without locks.
-            warnings.warn(
-                f"cannot lock {name} ({error.strerror}), so a second run here would go unnoticed",
-                stacklevel=1,
-            )
+            fault = f"cannot lock {name} ({error.strerror})"
+            warnings.warn(f"{fault}, so a second run here would go unnoticed", stacklevel=1)
         yield is_ours
 
 

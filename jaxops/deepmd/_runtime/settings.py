@@ -21,8 +21,7 @@ _log = logging.getLogger(__name__)
 MAX_CACHE_BYTES = 2**30  # A training step takes a few MB, so this holds hundreds of runs.
 SLOW_SECONDS = 2.0  # A longer silence looks like a hang.
 COMPILING = "/jax/core/compile/backend_compile_duration"  # JAX's event at both ends of XLA's work.
-# The parameters of mallopt, from glibc's malloc.h.
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # mallopt's parameters, from glibc's malloc.h.
 
 
 @contextlib.contextmanager
@@ -57,12 +56,6 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
-def cache_folder() -> Path:
-    """Where compiled programs are kept, unless JAX has been given a folder."""
-    root = os.environ.get("JAXOPS_CACHE_DIR") or platformdirs.user_cache_dir("jaxops")
-    return Path(os.path.expanduser(root)).absolute() / "compiled"  # noqa: PTH111 (never raises)
-
-
 @contextlib.contextmanager
 def compilation_cache(enabled: bool = True, *, default_folder: bool = True) -> Iterator[None]:
     """Keep every compilation of the block on disk, and then restore JAX's settings.
@@ -79,7 +72,7 @@ def compilation_cache(enabled: bool = True, *, default_folder: bool = True) -> I
         if not (enabled and values["jax_enable_compilation_cache"]):
             settings["jax_enable_compilation_cache"] = False
         elif default_folder and not values["jax_compilation_cache_dir"]:
-            settings["jax_compilation_cache_dir"] = stack.enter_context(_maintained(cache_folder()))
+            settings["jax_compilation_cache_dir"] = stack.enter_context(_own_cache())
         stack.callback(_configure, {name: values[name] for name in settings})
         _configure(settings)
         yield
@@ -92,12 +85,14 @@ def _configure(settings: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _maintained(folder: Path) -> Iterator[str | None]:
+def _own_cache() -> Iterator[str | None]:
     """Make a cache, hold it to its size, and empty it if an entry proves to be damaged.
 
     JAX's own size limit is not used. It takes a file lock for each read and scans the folder for
     each write, and after a process is killed within a write, every later write fails.
     """
+    root = os.environ.get("JAXOPS_CACHE_DIR") or platformdirs.user_cache_dir("jaxops")
+    folder = Path(os.path.expanduser(root), "compiled").absolute()  # noqa: PTH111 (never raises)
     with contextlib.suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)  # Entries are code, so keep others out.
     if not (folder.is_dir() and os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
@@ -134,12 +129,9 @@ def announced_compilations() -> Iterator[None]:
     """Log each compilation that passes `SLOW_SECONDS`, at that moment and again when it ends."""
     timers: dict[int, threading.Timer] = {}  # By the thread that compiles.
 
-    def name(details: dict[str, Any]) -> str:
-        return str(details.get("fun_name")).removeprefix("jit(").removesuffix(")")
-
     def start(event: str, value: float, **details: Any) -> None:
         if event == COMPILING:
-            message = "compiling %s ...", name(details)
+            message = "compiling %s ...", details.get("fun_name")
             timers[threading.get_ident()] = threading.Timer(SLOW_SECONDS, _log.info, message)
             timers[threading.get_ident()].start()
 
@@ -147,7 +139,7 @@ def announced_compilations() -> Iterator[None]:
         if event == COMPILING and (timer := timers.pop(threading.get_ident(), None)):
             timer.cancel()
             if duration_secs >= SLOW_SECONDS:
-                _log.info("compiled %s in %.1f s", name(details), duration_secs)
+                _log.info("compiled %s in %.1f s", details.get("fun_name"), duration_secs)
 
     jax.monitoring.register_scalar_listener(start)
     jax.monitoring.register_event_duration_secs_listener(stop)

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -55,22 +56,18 @@ def energy_rows(frames: Frames, ntypes: int) -> np.ndarray:
 
 
 def bias_shift(
-    a: Architecture, bias: np.ndarray, counts: np.ndarray, errors: np.ndarray, rcond: float | None
+    a: Architecture, bias: np.ndarray, counts: np.ndarray, errors: np.ndarray
 ) -> np.ndarray:
     """What to add to `bias` to fit these errors. It logs what the compositions leave open."""
-    is_free = a.has_free_bias & counts.any(axis=0)
+    is_free, rcond = a.has_free_bias & counts.any(axis=0), a.fitting.rcond
     free, is_open = counts[:, is_free], np.zeros(a.ntypes, bool)
     is_open[is_free] = np.diag(np.linalg.pinv(free, rcond or 1e-10) @ free) < 1 - 1e-9
     if is_open.any():
         names = np.array(a.type_map or range(a.ntypes), str)
         new, known = (", ".join(names[is_open & x]) for x in (_is_new(bias), ~_is_new(bias)))
-        _log.info(
-            "the data's compositions leave the energy bias of %s undetermined, so %s",
-            ", ".join(names[is_open]),
-            f"the open part goes to the new types ({new}) and not to the known ones ({known})"
-            if new and known
-            else "it moves as little as fits",
-        )
+        rule = f"the open part goes to the new types ({new}) and not to the known ones ({known})"
+        fact = f"the compositions leave the energy bias of {', '.join(names[is_open])} undetermined"
+        _log.info("%s, so %s", fact, rule if new and known else "it moves as little as fits")
     return _least_squares(counts, errors, is_free, _is_new(bias), rcond)
 
 
@@ -95,9 +92,7 @@ def _least_squares(
     return shift
 
 
-def _errors(
-    model: Model, data: Iterable[Frames], mode: Mode, exact: bool
-) -> tuple[np.ndarray, np.ndarray]:
+def _errors(model: Model, data: Iterable[Frames], mode: Mode, exact: bool) -> list[np.ndarray]:
     """The counts (F, T), and the labels (F,) less the model's energies, or for "set" its bias."""
     a, previous = model.architecture, None
     evaluators = [Evaluator(model, exact=exact)] if mode == "change" else []
@@ -112,49 +107,51 @@ def _errors(
                 rows[:, -1] -= rows[:, :-1] @ model.bias
         parts.append(rows[~np.isnan(rows[:, -1])])
     rows = np.concatenate(parts)
-    return rows[:, :-1], rows[:, -1]
+    return [rows[:, :-1], rows[:, -1]]
 
 
-def fit_bias(
-    model: Model, data: Iterable[Frames], mode: Mode, rcond: float | None, *, exact: bool
-) -> BiasFit:
+def fit_bias(model: Model, data: Iterable[Frames], mode: Mode, *, exact: bool = True) -> BiasFit:
     """Fit the bias to the model's errors ("change"), or to the labels themselves ("set").
 
     The types that are absent, excluded, or pinned by ``atom_ener`` keep theirs.
     """
     counts, errors = _errors(model, data, mode, exact)
-    shift = bias_shift(model.architecture, model.bias, counts, errors, rcond)
+    shift = bias_shift(model.architecture, model.bias, counts, errors)
     return BiasFit(with_bias(model, model.bias + shift), counts, errors - counts @ shift)
 
 
 def check_bias(
-    model: Model, data: Callable[[], Iterable[Frames]], is_trained: bool, source: str, remedy: str
+    model: Model, data: Callable[[], Iterable[Frames]], source: Path | None, stat_file: str | None
 ) -> None:
     """Refuse a bias that a fit would greatly improve: the net would learn that, and not forces."""
-    is_new = _is_new(model.bias)
+    a, is_new, giver = model.architecture, _is_new(model.bias), source or stat_file
+    if not (giver or a.pinned_types):
+        return
 
     def miss(is_free: np.ndarray) -> np.ndarray:
         """By type, after a fit. The upper quartile passes over a few frames of collisions."""
-        rest = errors - counts @ _least_squares(counts, errors, is_free, is_new, None)
+        rest = errors - counts @ _least_squares(counts, errors, is_free, is_new, a.fitting.rcond)
         natoms = counts.sum(axis=1, keepdims=True)
         # A few atoms that have no bias yet must not hide among many that have one.
         atoms = np.where(counts > 0, np.where(is_new, np.sqrt(natoms * counts), natoms), np.nan)
         return np.nanquantile(np.abs(rest)[:, None] / atoms[:, counts.any(axis=0)], 0.75, axis=0)
 
-    for mode in ("set", "change") if is_trained else ("set",):
+    for mode in ("set", "change") if source else ("set",):
         counts, errors = _errors(model, data(), mode, exact=True)
         if not counts.any():
             return
-        given, fitted = miss(is_new & False), miss(model.architecture.has_free_bias)
-        is_missed = (given - fitted).max() > _LARGEST_MISS
+        given, fitted = miss(is_new & False), miss(a.has_free_bias)
+        # Where labels disagree, fits that weigh them differently leave different misses.
+        is_missed = giver and (given - 1.5 * fitted).max() > _LARGEST_MISS
         # Running the model costs a compilation, which is spared if the bias alone suits the labels.
         if not (is_missed or counts[:, is_new].any()):
             break
     size = np.max(np.abs(errors) / np.maximum(counts.sum(axis=1), 1))
     fault = f"misses the training data by up to {size:.3g} eV an atom, which spoils the forces"
     if is_missed:
-        raise InputError(f"the energy bias of {source} {fault}; {remedy}")
-    if (fitted - miss(is_new | True)).max() > _LARGEST_BINDING:
+        remedy = "start from it with --finetune" if source else "name another training.stat_file"
+        raise InputError(f"the energy bias of {giver} {fault}; {remedy}")
+    if a.pinned_types and (fitted - miss(is_new | True)).max() > _LARGEST_BINDING:
         warnings.warn(f"atom_ener {fault}; is it from the labels' method?", stacklevel=1)
 
 

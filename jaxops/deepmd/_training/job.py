@@ -1,6 +1,8 @@
-"""A whole training job: check the data, make or load the model, train it and write it."""
+"""A whole training job: claim its files, check the data, get the model, train it and write it."""
 
 import contextlib
+import filecmp
+import functools
 import json
 import logging
 import math
@@ -15,60 +17,55 @@ import jax
 import numpy as np
 
 from jaxops._device import platform
-from jaxops.deepmd._config import (
-    LearningRateInput,
-    LossInput,
-    OptimizerInput,
-    TrainingInput,
-)
-from jaxops.deepmd._data import TrainingData, load_data
+from jaxops.deepmd._config import TrainingInput
+from jaxops.deepmd._data import BatchStream, TrainingData, load_data
+from jaxops.deepmd._data.folders import split_location
 from jaxops.deepmd._engine.parameters import check_parameters
 from jaxops.deepmd._engine.refiner import Refiner
 from jaxops.deepmd._engine.survey import Survey, combined, survey_each
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._files.checkpoint import Checkpoint, read_checkpoint
-from jaxops.deepmd._files.containers import warn_if_not_portable, write_model
+from jaxops.deepmd._files import checkpoint
+from jaxops.deepmd._files.checkpoint import Checkpoint
+from jaxops.deepmd._files.containers import check_model_path, warn_if_not_portable, write_model
+from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
 from jaxops.deepmd._models.model import Architecture, Model
-from jaxops.deepmd._runtime.outputs import Backup
-from jaxops.deepmd._training import origin
+from jaxops.deepmd._runtime.outputs import Backup, check_distinct, check_writable, exclusive
+from jaxops.deepmd._training import bias, origin, statistics
+from jaxops.deepmd._training.curve import last_step
 from jaxops.deepmd._training.devices import Devices, check_processes_agree, deferred_interrupts
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.loop import Loop
 from jaxops.deepmd._training.origin import Source
-from jaxops.deepmd._training.run_files import claimed_outputs, set_aside
 from jaxops.deepmd._training.schedule import steps_of_epochs
 
 _log = logging.getLogger(__name__)
+
+_warn = functools.partial(warnings.warn, stacklevel=1)
+_DECISIVE_SECTIONS = ("learning_rate", "loss", "optimizer")
 
 
 def train(
     config: TrainingInput, output: Path, devices: Devices, source: Source, *, exact: bool = False
 ) -> int:
     """Train, and write the model to `output`. Return the signal that stopped it early, or 0."""
-    backup = Backup()
-    with (
-        claimed_outputs(config, output) if devices.writes_files else contextlib.nullcontext(),
-        contextlib.ExitStack() as precision,
-    ):
-        config, model, resumed = _read_source(config, source)
+    with contextlib.ExitStack() as stack:
+        if devices.writes_files:
+            _claim_outputs(config, output, stack)
+        config, earlier = _read_source(config, source)
         # Positions are float64 wherever the hardware has it, also for a float32 model.
-        precision.enter_context(
-            jax.enable_x64(config.model.dtype == "float64" or platform() != "tpu")
-        )
-        config, start, feed = _prepare(config, devices, source, model, resumed, exact)
-        del model, resumed
-        run, loop = config.training, Loop(config, start, feed, devices)
-        del start  # The devices have their own copy.
+        stack.enter_context(jax.enable_x64(config.model.dtype == "float64" or platform() != "tpu"))
+        config, start, feed = _prepare(config, devices, source, earlier, exact)
+        run, loop, backup = config.training, Loop(config, start, feed, devices), Backup()
+        del earlier, start  # The devices have their own copy.
         with contextlib.closing(feed), deferred_interrupts() as stop:
-            cleared = set_aside(config, source.restart, loop.step, backup)
-            # Saving at once lets a run that is killed early restart, and not from another's file.
-            with cleared if devices.writes_files else contextlib.nullcontext():
+            if devices.writes_files:
+                _save_first(loop, config, source.restart, backup)
+            else:
                 loop.save()
             loop.run(stop)
-            step = loop.step
-            if step < run.numb_steps:
-                checkpoint = shlex.quote(run.save_ckpt)
-                _log.info("stopped at step %d; go on with --restart %s", step, checkpoint)
+            if loop.step < run.numb_steps:
+                name = shlex.quote(run.save_ckpt)
+                _log.info("stopped at step %d; go on with --restart %s", loop.step, name)
                 return loop.signal
             if devices.writes_files:
                 backup.keep(output)
@@ -77,62 +74,66 @@ def train(
     return 0
 
 
-def _read_source(
-    config: TrainingInput, source: Source
-) -> tuple[TrainingInput, Model | None, Checkpoint | None]:
-    """The input, the model to start from and a restart's checkpoint, checked before any data."""
-    if (path := source.path) is None:
-        return config, None, None
-    resumed = read_checkpoint(path) if source.restart else None
-    model = resumed.model if resumed else origin.read_model_or_checkpoint(path)
-    config = replace(config, model=origin.with_model_spelling(config.model, model, path))
-    if source.finetune and config.model.type_map:
-        model = origin.with_type_map(model, config.model.type_map, path, config.training.seed or 0)
-    if source.use_pretrain_script:
-        config = replace(config, model=origin.with_stored_sections(config.model, model))
-    origin.check_described(config.model, model, path, source)
-    return config, model, resumed
+def _read_source(config: TrainingInput, source: Source) -> tuple[TrainingInput, Checkpoint | None]:
+    """The input and the state to start from, matched before any data is read."""
+    if source.path is None:
+        return config, None
+    if source.restart:
+        earlier = checkpoint.read_checkpoint(source.path)
+    else:
+        earlier = Checkpoint(0, origin.read_model_or_checkpoint(source.path), {}, {}, None, {})
+    section, model = origin.matched(config, earlier.model, source)
+    return replace(config, model=section), replace(earlier, model=model)
 
 
 def _prepare(
-    config: TrainingInput,
-    devices: Devices,
-    source: Source,
-    model: Model | None,
-    resumed: Checkpoint | None,
-    exact: bool,
+    config: TrainingInput, devices: Devices, source: Source, earlier: Checkpoint | None, exact: bool
 ) -> tuple[TrainingInput, Checkpoint, Feed]:
-    """The input with its number of steps, the state to start from, and the batches."""
-    data = load_data(config, model.architecture.type_map if model else None)
+    """The input with all that it leaves to the data, the state to start from, and the batches."""
+    old = earlier.model.architecture if earlier else None
+    data = load_data(config, old.type_map if old else None)
+    stream, type_map = data.training, (old or data).type_map
     if epochs := config.training.numb_epoch:
-        config = config.with_steps(steps_of_epochs(epochs, data.training))
+        config = config.with_steps(steps_of_epochs(epochs, stream))
         _log.info("numb_epoch %g is %d steps", epochs, config.training.numb_steps)
-    if resumed and resumed.step > config.training.numb_steps:
+    if earlier and earlier.step > config.training.numb_steps:
         raise InputError(
-            f"{source.restart} is at step {resumed.step}, past the input's numb_steps of "
+            f"{source.restart} is at step {earlier.step}, past the input's numb_steps of "
             f"{config.training.numb_steps}; raise that, or use `freeze` or --init-model"
         )
-    if model is None:
-        check_model_fits(config.model.completed(data.type_map, None), devices)
-    systems = [*data.training.systems, *(data.validation.systems if data.validation else ())]
+    _check_memory(config.model.completed(type_map, None, old), devices)
+    systems = [*stream.systems, *(data.validation.systems if data.validation else ())]
     check_parameters(config.model.fitting, systems)
-    surveys = survey_each(systems, config.model.descriptor.rcut, quiet=not devices.writes_files)
-    count = len(data.training.systems)
-    training, validation = surveys[:count], surveys[count:]
-    if model is None:
-        model = origin.fresh_model(config, data, combined(training), devices.writes_files)
-    else:
-        model = origin.inherited_model(config, data, combined(training), model, source, exact)
-    origin.check_table_covers(model, systems, surveys)
-    origin.check_energies(config, data.training, model, source)
-    start = _starting_point(config, data, combined(training), model, resumed, exact)
-    feed = Feed(config, data, (training, validation), model, devices.count)
+    surveys = survey_each(systems, config.model.rcut, quiet=not devices.writes_files)
+    by_role = surveys[: len(stream.systems)], surveys[len(stream.systems) :]
+    survey = combined(by_role[0])
+    counts = None if source.restart else survey.neighbors
+    config = replace(config, model=config.model.completed(type_map, counts, old))
 
-    model.architecture.warn_if_truncated(combined(surveys).neighbors)
-    _warn_about_absent_types(model.architecture, combined(training))
-    _warn_about_labels(config, data)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "sel = ")  # It is checked once below, for all the data.
+        if earlier is None:
+            model = origin.fresh_model(config, stream, devices.writes_files)
+        elif source.restart:
+            model = origin.resumed_model(config.model, earlier.model)
+        else:
+            model = origin.inherited_model(earlier.model, config, stream, survey, source)
+        # A pair may lie below the start of a short-range table. Running the model names the frame.
+        for system, own in zip(systems, surveys, strict=True) if config.model.short_range else ():
+            if own.min_distance < model.statistics["pair_table"][0, 0]:
+                for frames in system.chunks():
+                    evaluate_frames([Evaluator(model, exact=True)], frames)
+        if {"energy", "atom_energy"} & {*config.loss.terms}:
+            sample = functools.partial(statistics.sample, config.model, stream)
+            bias.check_bias(model, sample, source.path, config.training.stat_file)
+    closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
+    model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
+    start = _starting_point(config, stream, model, earlier if source.restart else None, exact)
+    feed = Feed(config, data, by_role, model, devices.count)
+
+    config.model.warn_if_truncated(combined(surveys).neighbors)
     warn_if_not_portable(model)
-    _describe(data, model.architecture, start.step, devices)
+    _describe(config, data, survey, f"{config.model.dtype} on {devices}, from step {start.step}")
     schedule = (config.training.disp_training, config.training.disp_freq, config.training.save_freq)
     agreed = [start.step, start.settings, schedule, start.edges is None]
     # These differ if only some processes find the stat_file.
@@ -141,115 +142,120 @@ def _prepare(
     return config, start, feed
 
 
-def _warn_about_absent_types(architecture: Architecture, survey: Survey) -> None:
-    counts = zip(architecture.type_map, survey.max_type_counts, strict=False)
-    if absent := [name for name, count in counts if not count]:
-        warnings.warn(
-            f"the training data has no atoms of the types {', '.join(absent)}, so the model learns "
-            "nothing about them; check each system's type.raw and type_map.raw",
-            stacklevel=1,
-        )
-
-
-def _warn_about_labels(config: TrainingInput, data: TrainingData) -> None:
-    sets = [frame_set for system in data.training.systems for frame_set in system.sets]
-    for label in sorted({label for term in config.loss.terms for label in config.loss.needs(term)}):
-        if lacking := [frame_set.name for frame_set in sets if label not in frame_set.labels]:
-            warnings.warn(
-                f"{len(lacking)} of the {len(sets)} training sets have no {label} labels, so that "
-                f"term of the loss is zero on them (the first is {lacking[0]})",
-                stacklevel=1,
-            )
-
-
-def _describe(data: TrainingData, architecture: Architecture, step: int, devices: Devices) -> None:
-    for role, stream in (("training", data.training), ("validation", data.validation)):
-        if stream:
-            frames = sum(system.nframes for system in stream.systems)
-            systems = f"{len(stream.systems)} system{'s' * (len(stream.systems) > 1)}"
-            _log.info("%s data: %d frames in %s", role, frames, systems)
-    names = ("all types",) if architecture.descriptor.mixes_types else architecture.type_map
-    slots = ", ".join(map("{} {}".format, names, architecture.descriptor.sel))
-    _log.info("sel: %s; %s on %s, from step %d", slots, architecture.dtype, devices, step)
-
-
-_STATE_COPIES = 3  # The weights, and Adam's two moments.
-
-
-def check_model_fits(section: Architecture, devices: Devices) -> None:
-    """Ask the system for the least memory that training will need, and give it back untouched."""
-    # While a checkpoint is saved, the host holds the state as arrays and as the file's bytes.
-    holders = 2 + sum(device.platform == "cpu" for device in devices.mesh.local_devices)
-    weights, ntypes = section.count_weights(), section.ntypes
-    size = weights * np.dtype(section.dtype).itemsize * _STATE_COPIES * holders
+def _check_memory(a: Architecture, devices: Devices) -> None:
+    """Ask for the least memory that training will need, since XLA would abort without a word."""
+    # The weights and Adam's two moments, on each device, and twice more while they are saved.
+    copies = 3 * (2 + sum(device.platform == "cpu" for device in devices.mesh.local_devices))
+    size = a.count_weights() * np.dtype(a.dtype).itemsize * copies
     try:
         np.empty(size, np.uint8)
     except MemoryError:
         raise InputError(
-            f"out of memory: model.fitting_net.neuron {list(section.fitting.neuron)} and "
-            f"model.descriptor.neuron {list(section.descriptor.neuron)} give {weights:,} weights "
-            f"for {ntypes} types. Training them takes at least {size / 2**30:.1f} GiB, which this "
-            "machine or its ulimit does not allow; use narrower nets"
+            f"out of memory: model.fitting_net.neuron {list(a.fitting.neuron)} and "
+            f"model.descriptor.neuron {list(a.descriptor.neuron)} give {a.count_weights():,} "
+            f"weights for {a.ntypes} types, which take {size / 2**30:.1f} GiB; use narrower nets"
         ) from None
 
 
-def decisive_settings(config: TrainingInput, data: TrainingData) -> dict[str, Any]:
-    stream = data.training
+def _starting_point(
+    config: TrainingInput, stream: BatchStream, model: Model, saved: Checkpoint | None, exact: bool
+) -> Checkpoint:
+    """The checkpoint that the run goes on from, with the settings that decide its weights."""
     sizes = [(s.natoms, [frame_set.nframes for frame_set in s.sets]) for s in stream.systems]
     sampling = json.dumps([sizes, stream.batch_sizes, stream.probabilities.round(12).tolist()])
-    checksum = zlib.crc32(sampling.encode())
-    if stream.draws_per_batch > 1:
-        checksum = zlib.crc32(str(stream.draws_per_batch).encode(), checksum)
-    for frame_set in (frame_set for system in stream.systems for frame_set in system.sets):
-        if (frame_set.copies != 1).any():  # Earlier releases took every frame once.
-            checksum = zlib.crc32(frame_set.copies.astype("<i8").tobytes(), checksum)
-    return {
-        "learning_rate": asdict(config.learning_rate),
-        "loss": asdict(config.loss),
-        "optimizer": asdict(config.optimizer),
-        "numb_steps": config.training.numb_steps,
-        "seed": config.training.seed,
-        "training_data": checksum,
-    }
+    parts = [sampling.encode(), str(stream.draws_per_batch).encode() * (stream.draws_per_batch > 1)]
+    copies = (frame_set.copies for system in stream.systems for frame_set in system.sets)
+    parts += [x.astype("<i8").tobytes() for x in copies if (x != 1).any()]
+    settings: dict[str, Any] = {key: asdict(getattr(config, key)) for key in _DECISIVE_SECTIONS}
+    settings |= {"numb_steps": config.training.numb_steps, "seed": config.training.seed}
+    settings["training_data"] = zlib.crc32(b"".join(parts))
 
-
-def warn_of_changes(resumed: Checkpoint, config: TrainingInput, settings: dict[str, Any]) -> None:
-    """Say in what the rest of the run will differ from the one that wrote the checkpoint."""
-    rate = config.learning_rate
-    # An earlier release could not record the keys that it did not know.
-    defaults: dict[str, Any] = {
-        "learning_rate": LearningRateInput(decay_rate_sets_stop_lr=rate.decay_rate_sets_stop_lr),
-        "loss": LossInput(),
-        "optimizer": OptimizerInput(),
-    }
-    earlier = dict(resumed.settings)
-    for key, section in defaults.items():
-        earlier[key] = asdict(section) | earlier.get(key, {})
-    if changed := [key for key in settings if settings[key] != earlier.get(key)]:
-        warnings.warn(
-            f"these differ from the run that wrote the checkpoint, and apply from step "
-            f"{resumed.step} on: {', '.join(changed)}",
-            stacklevel=1,
-        )
-
-
-def _starting_point(
-    config: TrainingInput,
-    data: TrainingData,
-    survey: Survey,
-    model: Model,
-    resumed: Checkpoint | None,
-    exact: bool,
-) -> Checkpoint:
-    """The checkpoint that the run goes on from. Without `resumed`, that of step 0."""
-    closest = min(survey.min_distance, model.min_nbor_dist or math.inf)
-    model = replace(model, min_nbor_dist=closest if math.isfinite(closest) else None)
-    settings = decisive_settings(config, data)
-    edges = None if exact else resumed.edges if resumed else Refiner(model).first()
-    if resumed is None:
+    edges = None if exact else saved.edges if saved else Refiner(model).first()
+    if saved is None:
         zeros = jax.tree.map(np.zeros_like, model.params)
         return Checkpoint(0, model, zeros, zeros, edges, settings)
     if edges is None and not exact and model.architecture.descriptor.embedding_count:
         _log.info("using the direct embedding, as the run that wrote the checkpoint did")
-    warn_of_changes(resumed, config, settings)
-    return replace(resumed, model=model, edges=edges, settings=settings)
+    # A checkpoint cannot have recorded the keys that came after it.
+    before = {k: settings[k] | saved.settings.get(k, {}) for k in _DECISIVE_SECTIONS}
+    if changed := [key for key, x in settings.items() if x != (saved.settings | before).get(key)]:
+        since = f"and apply from step {saved.step} on: {', '.join(changed)}"
+        _warn(f"these differ from the run that wrote the checkpoint, {since}")
+    return replace(saved, model=model, edges=edges, settings=settings)
+
+
+def _describe(config: TrainingInput, data: TrainingData, survey: Survey, where: str) -> None:
+    """Log the data and the model, with a warning for each type or label that the data lacks."""
+    a, counts = config.model, survey.max_type_counts
+    if absent := [name for name, count in zip(a.type_map, counts, strict=False) if not count]:
+        _warn(
+            f"the training data has no atoms of the types {', '.join(absent)}, so the model learns "
+            "nothing about them; check each system's type.raw and type_map.raw"
+        )
+    sets = [frame_set for system in data.training.systems for frame_set in system.sets]
+    for label in sorted({label for term in config.loss.terms for label in config.loss.needs(term)}):
+        if lacking := [frame_set.name for frame_set in sets if label not in frame_set.labels]:
+            _warn(
+                f"{len(lacking)} of the {len(sets)} training sets have no {label} labels, so that "
+                f"term of the loss is zero on them (the first is {lacking[0]})"
+            )
+    for role, stream in (("training", data.training), ("validation", data.validation)):
+        if stream:
+            frames, count = sum(system.nframes for system in stream.systems), len(stream.systems)
+            _log.info("%s data: %d frames in %d system%s", role, frames, count, "s" * (count > 1))
+    names = ("all types",) if a.descriptor.mixes_types else a.type_map
+    _log.info("sel: %s; %s", ", ".join(map("{} {}".format, names, a.descriptor.sel)), where)
+
+
+def named_paths(config: TrainingInput, output: Path) -> dict[str, Path]:
+    """The files that a job writes, by the option or key that names each."""
+    run = config.training
+    paths = {"--output": output, "training.save_ckpt": run.save_ckpt}
+    paths["training.disp_file"] = run.disp_file if run.disp_training else ""
+    paths["training.stat_file"] = run.stat_file or ""
+    return {role: Path(path) for role, path in paths.items() if path}
+
+
+def _claim_outputs(config: TrainingInput, output: Path, locks: contextlib.ExitStack) -> None:
+    """Check the files that this training writes, and keep any other from them."""
+    check_model_path(output)
+    check_distinct(named := named_paths(config, output))
+    for section in filter(None, (config.training_data, config.validation_data)):
+        for location in section.systems:
+            if (file := split_location(location)[0]).is_file():
+                check_distinct({"the data": file, **named})
+    Path(config.training.save_ckpt).parent.mkdir(parents=True, exist_ok=True)
+    named.pop("training.stat_file", None)  # It may be a folder, and runs may share it.
+    for role, path in named.items():
+        check_writable(path)
+        if path.is_file() or not path.exists():  # Many runs may write to /dev/null.
+            # A checkpoint replaces a link, whereas the other files are written through one.
+            target = path if role == "training.save_ckpt" else path.resolve()
+            refusal = f"another training is running and writes {path} ({role}); stop it first"
+            locks.enter_context(exclusive(target, refusal))
+
+
+def _save_first(loop: Loop, config: TrainingInput, restart: Path | None, backup: Backup) -> None:
+    """Save at once, so that a run that is killed early restarts, and not from another's file.
+
+    All checkpoints and the curve are backed up, unless the run goes on from where they all end.
+    Only after the save are the files removed that would pass for the new run's.
+    """
+    run, step = config.training, loop.step
+    newest, curve = Path(run.save_ckpt), Path(run.disp_file)
+    curves = [curve] if run.disp_training and curve.is_file() else []
+    numbered = checkpoint.numbered_checkpoints(newest)
+    checkpoints = [path for path in (newest, *numbered) if path.is_file()]
+    source = restart and checkpoint.checkpoint_file(restart)
+    copies = [path for path in checkpoints if source and filecmp.cmp(source, path, shallow=False)]
+    # This run would have saved by then, so later rows are from one that shares the file.
+    is_ahead = any(last_step(path) > step + run.save_freq for path in curves)
+    if is_ahead or not (newest in copies and checkpoints[-1] in copies):
+        backup.keep(*checkpoints, *curves)
+    loop.save()
+    is_another_run = bool(checkpoints) and not copies
+    for path, number in numbered.items():
+        if number > step or (is_another_run and not number == step > 0):
+            path.unlink(missing_ok=True)
+    if is_another_run and curves:
+        curve.write_bytes(b"")

@@ -7,8 +7,7 @@ new data and also stand-ins for the model's own, which is no longer at hand and 
 
 import logging
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +19,8 @@ from jaxops.deepmd._engine.plan import Plan
 from jaxops.deepmd._engine.programs import programs_for
 from jaxops.deepmd._engine.survey import Survey, over_pairs, search
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
-from jaxops.deepmd._models.descriptor import Descriptor
 from jaxops.deepmd._models.model import Architecture, Model, Operands, listed_pairs
+from jaxops.deepmd._models.network import Params, Statistics
 from jaxops.deepmd._models.pairs import Pairs
 
 _log = logging.getLogger(__name__)
@@ -32,17 +31,16 @@ _RIDGE = 3e-4
 
 
 def with_larger_sel(
-    old: Model, descriptor: Descriptor, systems: Sequence[System], survey: Survey
-) -> Model:
-    """`old` with a descriptor that differs only in ``sel``. It says how far the results moved."""
+    old: Model, wanted: Architecture, systems: Sequence[System], survey: Survey
+) -> tuple[Params, Statistics]:
+    """The arrays of `old` for the `wanted` ``sel``. It logs how far the results move."""
     a = old.architecture
+    descriptor = replace(a.descriptor, sel=wanted.descriptor.sel)
     statistics, factors, is_exact = descriptor.grown_from(a.descriptor, old.statistics)
     new = replace(old, architecture=replace(a, descriptor=descriptor), statistics=statistics)
-    sample = _sample(systems)
-    groups = [sample, _stand_ins(sample, old, survey)]
+    groups = [sample := [*_sample(systems)], _stand_ins(sample, old, survey)]
     fitted = [frame for group in groups for index, frame in enumerate(group) if index % 4 != 1]
-    nets = 1 if descriptor.mixes_types else a.ntypes
-    maps = [(np.diag(1 / factors), np.zeros(descriptor.width))] * nets
+    maps = [(np.diag(1 / factors), np.zeros(descriptor.width))] * a.fitting.net_count
     if not is_exact:
         for kind, (before, after) in _features_by_net([old, new], fitted).items():
             matrix, offset = _linear_fit(after / factors, before)
@@ -54,21 +52,17 @@ def with_larger_sel(
         *(list(each.sel) for each in (a.descriptor, descriptor)),
         *(_describe_shift(old, new, group[1::4] or group) for group in groups),
     )
-    return new
+    return new.params, statistics
 
 
-def _sample(systems: Sequence[System]) -> list[Frames]:
+def _sample(systems: Sequence[System]) -> Iterator[Frames]:
     """Single frames, in like numbers of atoms from each system, the same in every process."""
-    frames: list[Frames] = []
-    random, atoms = np.random.RandomState(0), 0
-    for place, index in enumerate(random.permutation(len(systems))):
-        system, share = systems[index], (_SAMPLE_ATOMS - atoms) / (len(systems) - place)
-        if atoms >= _SAMPLE_ATOMS and len(frames) > 1:
-            break
-        for part in system.shuffled_chunks(random, max(2, math.ceil(share / system.natoms))):
-            frames += [part[row : row + 1] for row in range(len(part))]
-            atoms += part.atype.size
-    return frames
+    random, wanted = np.random.RandomState(0), _SAMPLE_ATOMS
+    for done, index in enumerate(random.permutation(len(systems))):
+        count = math.ceil(wanted / (len(systems) - done) / systems[index].natoms)
+        for part in systems[index].shuffled_chunks(random, max(2, count)) if wanted > 0 else ():
+            yield from (part[row : row + 1] for row in range(len(part)))
+            wanted -= part.atype.size
 
 
 def _stand_ins(frames: Sequence[Frames], old: Model, survey: Survey) -> list[Frames]:
@@ -94,13 +88,11 @@ def _stand_ins(frames: Sequence[Frames], old: Model, survey: Survey) -> list[Fra
 
 def _features_by_net(models: Sequence[Model], frames: Sequence[Frames]) -> dict[int, np.ndarray]:
     """For each fitting net that the atoms use, their features (models, atoms, width)."""
-    a = models[0].architecture
-    programs = [programs_for(model.architecture) for model in models]
+    programs = [programs_for(model.architecture).jit(_features, "plan") for model in models]
     operands = [Operands(model.params, model.compact_statistics()) for model in models]
-    features, types = [], []
+    a, features, types = models[0].architecture, [], []
     for _, found in search(((None, frame) for frame in frames), a.rcut, a.ntypes):
-        both = zip(programs, operands, strict=True)
-        features.append([found.per_atom(own.jit(_features, "plan"), x) for own, x in both])
+        features.append([*map(found.per_atom, programs, operands)])
         types.append(np.minimum(found.atype, 0) if a.descriptor.mixes_types else found.atype)
     every, net = np.concatenate(features, axis=1, dtype=np.float64), np.concatenate(types)
     return {kind: every[:, net == kind] for kind in np.unique(net[net >= 0]).tolist()}
@@ -126,11 +118,9 @@ def _linear_fit(given: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.n
 def _describe_shift(old: Model, new: Model, frames: Sequence[Frames]) -> str:
     evaluators = [Evaluator(model, exact=True) for model in (old, new)]
     energies, forces = [], []
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That sel is too small.
-        for frame in frames:
-            before, after = evaluate_frames(evaluators, frame)
-            is_real = frame.atype >= 0
-            energies.append((after[0] - before[0])[is_real].mean())
-            forces.append((after[1] - before[1])[is_real])
+    for frame in frames:
+        before, after = evaluate_frames(evaluators, frame)
+        energies.append((after[0] - before[0])[frame.atype >= 0].mean())
+        forces.append((after[1] - before[1])[frame.atype >= 0])
     energy, force = np.abs(energies).max(), np.sqrt(np.mean(np.square(np.concatenate(forces))))
     return f"the energy by up to {energy:.1e} eV/atom and the forces by {force:.1e} eV/Å (RMS)"

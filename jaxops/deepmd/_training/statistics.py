@@ -4,10 +4,10 @@ import hashlib
 import io
 import json
 import logging
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import jax
@@ -20,7 +20,6 @@ from jaxops.deepmd._engine.plan import Plan
 from jaxops.deepmd._engine.programs import programs_for
 from jaxops.deepmd._engine.survey import over_pairs, search
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._models.fitting import Fitting
 from jaxops.deepmd._models.model import Architecture, listed_pairs
 from jaxops.deepmd._models.network import Statistics
 from jaxops.deepmd._runtime.outputs import write_atomically
@@ -28,16 +27,12 @@ from jaxops.deepmd._training.bias import bias_shift, energy_rows, pinned_bias
 
 _log = logging.getLogger(__name__)
 
-
-class Sample(NamedTuple):
-    """What the statistics follow from, in the form of deepmd-kit's ``stat_file``."""
-
-    sums: np.ndarray  # (T, 2, 3), of `Descriptor.measure` by the centre's type.
-    bias: np.ndarray
-    residual: np.ndarray  # The standard deviation of the energies about the bias.
+# What the statistics follow from, as a ``stat_file`` holds it: the sums (T, 2, 3) of
+# `Descriptor.measure` by the centre's type, the bias, and the energies' deviation about that.
+Sample = tuple[np.ndarray, np.ndarray, float]
 
 
-def sampled_batches(stream: BatchStream, nbatch: int) -> Iterator[list[Frames]]:
+def _batches_by_system(stream: BatchStream, nbatch: int) -> Iterator[list[Frames]]:
     """Each system's first batches, and then single frames of the compositions that those lack.
 
     Without these, a rare element of a mixed system would get no bias and no statistics.
@@ -64,140 +59,118 @@ def sampled_batches(stream: BatchStream, nbatch: int) -> Iterator[list[Frames]]:
                 unseen -= np.outer(own[row] @ unseen, own[row] @ unseen) / novelty[row] ** 2
 
 
-def sample_data(architecture: Architecture, config: TrainingInput, stream: BatchStream) -> Sample:
-    """Measure ``data_stat_nbatch`` batches from each system."""
-    a = architecture
+def sample(a: Architecture, stream: BatchStream) -> Iterator[Frames]:
+    """The batches on which the bias is fitted and checked."""
+    return (x for batches in _batches_by_system(stream, a.data_stat_nbatch) for x in batches)
+
+
+def _counted_frames(stream: BatchStream, nbatch: int) -> Iterator[Counter[Frames]]:
+    """For each system, the single frames of its batches, and how often each is drawn."""
+    for batches in _batches_by_system(stream, nbatch):
+        drawn = [(x.where(row), x, row) for x in batches for row in range(len(x))]
+        places = {name: (x, row) for name, x, row in drawn}
+        frames = {name: x[row : row + 1] for name, (x, row) in places.items()}
+        yield Counter(frames[name] for name, _, _ in drawn)
+
+
+def of_parameters(a: Architecture, stream: BatchStream) -> Statistics:
+    """The statistics of the frame and atomic parameters."""
+    frames = (x for drawn in _counted_frames(stream, a.data_stat_nbatch) for x in drawn)
+    return parameter_statistics(a.fitting, frames, a.data_stat_protect)
+
+
+def measured(a: Architecture, config: TrainingInput, stream: BatchStream) -> Sample:
+    """The sums and the bias of ``data_stat_nbatch`` batches from each system."""
     equations = [np.zeros((0, a.ntypes + 1))]
 
-    def distinct_frames() -> Iterator[tuple[int, Frames]]:
-        for batches in sampled_batches(stream, config.model.data_stat_nbatch):
-            drawn = _single_frames(batches)
+    def weighted_frames() -> Iterator[tuple[int, Frames]]:
+        for drawn in _counted_frames(stream, config.model.data_stat_nbatch):
             if a.descriptor.mixes_types:  # As in deepmd-kit's PyTorch back end, no frame repeats.
-                drawn = list(dict.fromkeys(drawn))
-            own = {frame: energy_rows(frame, a.ntypes) for frame in dict.fromkeys(drawn)}
-            if rows := [own[frame] for frame in drawn if not np.isnan(own[frame][0, -1])]:
-                equations.extend([np.mean(rows, axis=0)] if config.version == 1 else rows)
-            yield from _counted(drawn)
+                drawn = Counter(drawn.keys())
+            rows = np.concatenate([energy_rows(x, a.ntypes).repeat(n, 0) for x, n in drawn.items()])
+            if len(rows := rows[~np.isnan(rows[:, -1])]):
+                equations.append(rows.mean(axis=0, keepdims=True) if config.version == 1 else rows)
+            yield from ((times, frame) for frame, times in drawn.items())
 
     sums, measure = np.zeros((a.ntypes, 2, 3)), programs_for(a).jit(_measure, "plan")
-    for times, found in search(distinct_frames(), a.rcut, a.ntypes):
+    for times, found in search(weighted_frames(), a.rcut, a.ntypes):
         weights = np.take(times, found.frame) * (found.atype >= 0)
         np.add.at(sums, found.atype, found.per_atom(measure) * weights[:, None, None])
     rows, bias = np.concatenate(equations), pinned_bias(a, np.zeros(a.ntypes))
     counts, energies = rows[:, :-1], rows[:, -1]
-    bias += bias_shift(a, bias, counts, energies - counts @ bias, config.model.fitting.rcond)
-    return Sample(sums, bias, np.asarray(np.std(energies - counts @ bias) if len(rows) else 0.0))
-
-
-def sample_parameters(fitting: Fitting, section: Architecture, stream: BatchStream) -> Statistics:
-    """The statistics of the frame and atomic parameters, on the same batches."""
-    sample = map(_single_frames, sampled_batches(stream, section.data_stat_nbatch))
-    frames = (frame for drawn in sample for frame in dict.fromkeys(drawn))
-    return parameter_statistics(fitting, frames, section.data_stat_protect)
-
-
-def _single_frames(batches: Sequence[Frames]) -> list[Frames]:
-    """The frames of some batches. One that is drawn again is the same object."""
-    known: dict[str, Frames] = {}
-    return [
-        known.get(key := frames.where(row)) or known.setdefault(key, frames[row : row + 1])
-        for frames in batches
-        for row in range(len(frames))
-    ]
-
-
-def _counted(frames: Sequence[Frames]) -> Iterator[tuple[int, Frames]]:
-    """Each geometry once, with the times that it occurs, however the data repeats it."""
-    alike: dict[bytes, list[Frames]] = {}
-    for frame in frames:
-        arrays = (x.tobytes() for x in (frame.coord, frame.atype, frame.box) if x is not None)
-        alike.setdefault(b"".join(arrays), []).append(frame)
-    return ((len(each), each[0]) for each in alike.values())
+    bias += bias_shift(a, bias, counts, energies - counts @ bias)
+    return sums, bias, np.std(energies - counts @ bias) if len(rows) else 0.0
 
 
 def _measure(a: Architecture, source: Any, plan: Plan) -> jax.Array:
     return over_pairs(lambda pairs: a.descriptor.measure(listed_pairs(a, pairs)), plan, source)
 
 
-def cached_sample(
-    path: Path, mode: str, architecture: Architecture, measure: Callable[[], Sample], writes: bool
-) -> Sample:
-    """The sample in the file. What the file lacks is measured, and added if this process writes."""
-    ntypes = architecture.ntypes
-    sum_shapes, bias_shapes = _entries(architecture)
-    stored = _read(path, sum_shapes) | _read(path, bias_shapes)
-    _check_pinned(path, architecture, stored.get(next(iter(bias_shapes))))
-    shapes = sum_shapes | bias_shapes
-    if missing := [name for name in shapes if name not in stored]:
-        if mode == "read":
+def stored_or_measured(config: TrainingInput, stream: BatchStream, writes: bool) -> Sample:
+    """The sample in any ``stat_file``. What that lacks is measured, and added if one `writes`.
+
+    It is a folder of NumPy files, or an HDF5 file with the same tree. Each type map has a branch
+    with the bias, and under it each descriptor has one with its sums.
+    """
+    a, run = config.model, config.training
+    if run.stat_file is None:
+        return measured(a, config, stream)
+    path, branch, key = Path(run.stat_file), " ".join(a.type_map), a.descriptor.sample_key()
+    digest = hashlib.sha1(json.dumps(key).encode(), usedforsecurity=False).hexdigest()
+    of_sums = [f"{branch}/{digest}/{part}_{kind}" for kind in range(a.ntypes) for part in "ra"]
+    of_bias = [f"{branch}/{part}_atom_energy" for part in ("bias", "std")]
+    stored = _read(path, of_sums, (3,)) | _read(path, of_bias, (a.ntypes, 1))
+    for kind in a.pinned_types if of_bias[0] in stored else ():
+        if not np.isclose(energy := stored[of_bias[0]][kind, 0], a.fitting.atom_ener[kind], 1e-9):
+            raise InputError(
+                f"training.stat_file, {path}, has an energy bias of {energy} for {a.type_map[kind]}"
+                f", but atom_ener gives {a.fitting.atom_ener[kind]}; name another file"
+            )
+    if missing := [name for name in of_sums + of_bias if name not in stored]:
+        if run.stat_file_mode == "read":
             raise InputError(
                 f'training.stat_file_mode is "read", but {path} lacks {missing[0]}, which is for '
                 'this type_map, rcut, rcut_smth and sel; use "update" to add it'
             )
-        sums, bias, residual = measure()
-        arrays = [*sums.reshape(-1, 3), bias[:, None], np.full((ntypes, 1), residual)]
-        measured = dict(zip(shapes, arrays, strict=True))
+        sums, bias, residual = measured(a, config, stream)
+        arrays = [*sums.reshape(-1, 3), bias[:, None], np.full((a.ntypes, 1), residual)]
+        stored = dict(zip(of_sums + of_bias, arrays, strict=True)) | stored
         if writes:
-            _write(path, {name: measured[name] for name in missing})
-        stored = measured | stored
-    for what, names in (("descriptor's statistics", sum_shapes), ("energy bias", bias_shapes)):
-        if names.keys().isdisjoint(missing):
+            _write(path, {name: stored[name] for name in missing})
+    for what, names in (("descriptor's statistics", of_sums), ("energy bias", of_bias)):
+        if names[0] not in missing:
             _log.info("took the %s from %s, and not from the data", what, path)
-    *rows, bias, residual = (stored[name] for name in shapes)
-    return Sample(np.reshape(rows, (ntypes, 2, 3)), bias[:, 0], residual[0, 0])
+    *rows, bias, residual = (stored[name] for name in of_sums + of_bias)
+    return np.reshape(rows, (a.ntypes, 2, 3)), bias[:, 0], residual[0, 0]
 
 
-def _entries(a: Architecture) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
-    """The names and shapes of the arrays for the descriptor, and of those for the energy."""
-    descriptor = a.descriptor.sample_key()
-    digest = hashlib.sha1(json.dumps(descriptor).encode(), usedforsecurity=False).hexdigest()
-    branch = " ".join(a.type_map)
-    return (
-        {f"{branch}/{digest}/{part}_{kind}": (3,) for kind in range(a.ntypes) for part in "ra"},
-        {f"{branch}/{part}_atom_energy": (a.ntypes, 1) for part in ("bias", "std")},
-    )
-
-
-def _read(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+def _read(path: Path, names: list[str], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """All of these arrays, or none, since a part of them may be from a run that was killed."""
     try:
         if path.is_file():
             with h5py.File(path, locking=False) as file:
-                found = {name: file[name][()] for name in shapes if name in file}
+                found = {name: file[name][()] for name in names if name in file}
         else:
-            found = {name: np.load(path / name) for name in shapes if (path / name).is_file()}
-        arrays = {name: np.asarray(x, float).reshape(shapes[name]) for name, x in found.items()}
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():
-                raise ValueError(f"{name} is {array.ravel().tolist()}")
+            found = {name: np.load(path / name) for name in names if (path / name).is_file()}
+        arrays = {name: np.asarray_chkfinite(x, float).reshape(shape) for name, x in found.items()}
     except (EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"training.stat_file, {path}, is damaged or holds no statistics: {error}. "
             "Name another, and the statistics are measured again"
         ) from error
-    return arrays if len(arrays) == len(shapes) else {}
+    return arrays if len(arrays) == len(names) else {}
 
 
-def _check_pinned(path: Path, architecture: Architecture, bias: np.ndarray | None) -> None:
-    for kind, energy in enumerate(architecture.fitting.atom_ener):
-        if bias is not None and energy is not None and not math.isclose(bias[kind, 0], energy):
-            raise InputError(
-                f"training.stat_file, {path}, has an energy bias of {bias[kind, 0]} for "
-                f"{architecture.type_map[kind]}, but atom_ener gives {energy}; name another file"
-            )
-
-
-def _write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    if path.is_file() or (path.suffix in (".h5", ".hdf5") and not path.is_dir()):
+def _write(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    is_hdf5 = path.is_file() or (path.suffix in (".h5", ".hdf5") and not path.is_dir())
+    if is_hdf5:
         buffer = io.BytesIO(path.read_bytes() if path.is_file() else b"")
         with h5py.File(buffer, "r+" if path.is_file() else "w") as file:
             for name, array in arrays.items():
                 file.pop(name, None)
                 file[name] = array
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, buffer.getvalue())
-        return
-    for name, array in arrays.items():
-        np.save(buffer := io.BytesIO(), array)
+    for name in [""] if is_hdf5 else arrays:
+        if not is_hdf5:
+            np.save(buffer := io.BytesIO(), arrays[name])
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path / name, buffer.getvalue())

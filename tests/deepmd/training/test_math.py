@@ -17,7 +17,7 @@ from jaxops.deepmd._files.checkpoint import read_checkpoint
 from jaxops.deepmd._files.containers import read_model, write_model
 from jaxops.deepmd._training.curve import read_curve
 from jaxops.deepmd._training.schedule import learning_rate
-from jaxops.deepmd._training.statistics import sample_data
+from jaxops.deepmd._training.statistics import measured as sample_data
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.training_runs import (
     TYPES,
@@ -59,8 +59,8 @@ def test_statistics_equal_deepmd_kits(shared):
     model = read_model(shared / "deepmd/models/resnet_dt.dp")
     with contextlib.chdir(shared / "deepmd/models"):
         config = read_input("resnet_dt.json")
-        sample = sample_data(model.architecture, config, load_data(config).training)
-    measured = model.architecture.descriptor.statistics(sample.sums) | {"bias": sample.bias}
+        sums, bias, _ = sample_data(model.architecture, config, load_data(config).training)
+    measured = model.architecture.descriptor.statistics(sums) | {"bias": bias}
     assert measured.keys() == model.statistics.keys()
     for name, theirs in model.statistics.items():
         np.testing.assert_allclose(measured[name], theirs, rtol=1e-10, atol=1e-12)
