@@ -50,7 +50,7 @@ def _batches_by_system(stream: BatchStream, nbatch: int) -> Iterator[list[Frames
         seen += own.T @ own
     unseen = np.eye(ntypes) - np.linalg.pinv(seen, 1e-13, hermitian=True) @ seen
     for system in stream.systems:
-        is_mixed = not isinstance(system.types, np.ndarray)
+        is_mixed = system.file or "atype" in system.sets[0].fields
         for frames in system.chunks() if is_mixed and unseen.trace() > 0.5 else ():
             own = fractions(frames)
             while (novelty := np.linalg.norm(own @ unseen, axis=1)).max() > 1e-6:
