@@ -1,14 +1,10 @@
 """Compile for an NVIDIA H100 without one. This shows kernels and memory, but runs nothing."""
 
-import contextlib
 import functools
-import json
 import re
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +12,13 @@ import numpy as np
 from absl import app, flags, logging
 from jax.experimental import topologies
 
-from benchmarks import timing, water_like
+from benchmarks import h100_deepmd, timing
 from benchmarks.catalog import CASES
 from benchmarks.pinn_problems import PEERS, PROBLEMS, one_pass
-from jaxops._launcher import main as jaxops_dp
-from jaxops.deepmd import DeepPot
 
 ONLY = flags.DEFINE_string("only", "", "Compile the rows whose name matches this pattern.")
 NETWORKS = flags.DEFINE_bool("networks", False, "Add physics-informed training steps, slowly.")
+DUMP = [f"/tmp/l/hlo{i}.txt" for i in range(5)]
 SIZE = 2**22
 MEMORY = 84_929_347_584
 # The card, in the fields of XLA's GpuTargetConfigProto.
@@ -50,14 +45,16 @@ CARD = {
 # Instructions that launch nothing.
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 CALLS = {"while", "conditional", "call"}
+# On a real card a long sort by one 32-bit key goes to CUB: two launches for each byte, and set-up.
+RADIX_SORT_LAUNCHES = 11
 
 
 class Cost(NamedTuple):
     kernels: int
     """A loop's body and each branch of a conditional count once."""
     temporary_bytes: int
-    passes: int
-    """The trips of the longest loop."""
+    launches: int
+    """A loop's body counts once for each pass, and a long sort for each of its own."""
 
 
 @functools.cache
@@ -72,7 +69,9 @@ def card():
     return jax.sharding.make_single_device_sharding(topology.devices[0])
 
 
-def cost(jitted, *arguments, **keywords):
+def cost(jitted, *arguments, passes=None, **keywords):
+    """`passes` has the trips of loops whose length is data, by their scope; others take one."""
+
     def on_card(x):
         is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card()) if is_array else x
@@ -80,22 +79,32 @@ def cost(jitted, *arguments, **keywords):
     arguments, keywords = jax.tree.map(on_card, (arguments, keywords))
     compiled = jitted.lower(*arguments, **keywords).compile()
     text = compiled.as_text()
-    trips = map(int, re.findall(r'"known_trip_count":\{"n":"(\d+)"', text))
     temporary = compiled.memory_analysis().temp_size_in_bytes
-    return Cost(count_kernels(text), temporary, max(trips, default=1))
+    if DUMP: Path(DUMP.pop(0)).write_text(text)
+    return Cost(count_kernels(text), temporary, count_kernels(text, passes or {}))
 
 
-def count_kernels(hlo):
+def count_kernels(hlo, passes=None):
+    """With `passes`, count launches."""
     bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S))
+
+    def trips(line):
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', line):
+            return int(known[1])
+        return next((n for scope, n in passes.items() if f'{scope}/while"' in line), 1)
 
     def count(name):
         total = 0
         for line in bodies[name].splitlines():
             opcode = re.search(r"[\])}] ([a-z-]+)\(", line)[1]
             if opcode in CALLS:
-                total += sum(map(count, bodies.keys() & re.findall(r"%[\w.-]+", line)))
-            else:
-                total += opcode not in FREE and not opcode.endswith("-done")
+                inner = sum(map(count, bodies.keys() & re.findall(r"%[\w.-]+", line)))
+                total += inner * (1 if passes is None else trips(line))
+            elif opcode not in FREE and not opcode.endswith("-done"):
+                is_sort = opcode in ("sort", "fusion", "custom-call") and '/sort"' in line
+                length = re.search(r"(\d+)\]", line)
+                is_long = is_sort and passes is not None and int(length[1]) > 1024
+                total += RADIX_SORT_LAUNCHES if is_long else 1
         return total
 
     return count("ENTRY")
@@ -139,78 +148,12 @@ def report_networks():
         )
 
 
-class Compiled(Exception):
-    """Carries a cost out of the application, in place of running the call."""
-
-
-def cost_inside(action, target, replacement):
-    with mock.patch(target, replacement):
-        try:
-            action()
-        except Compiled as compiled:
-            return compiled.args[0]
-    raise RuntimeError(f"{target} was never called")
-
-
-def compile_instead(jitted):
-    def call(*arguments, **keywords):
-        raise Compiled(cost(jitted, *arguments, **keywords))
-
-    return call
-
-
-def report_deepmd():
-    from jaxops.deepmd._engine import neighbor_list
-    from jaxops.deepmd._engine.programs import Programs
-    from jaxops.deepmd._training.step import train_step
-
-    def report(name, found):
-        timing.print_row(name, found.kernels, found.passes, mebibytes(found.temporary_bytes))
-
-    def jit(self, function, *static, real=Programs.jit):
-        outermost = real(self, function, *static)
-        return compile_instead(outermost.jitted) if function.__name__ == "predict" else outermost
-
-    timing.print_header("DeePMD, float64", "kernels", "longest loop", "temporary MiB")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.chdir(folder),
-        # JAX takes three quarters of a card's memory.
-        mock.patch("jaxops.deepmd._engine.chunks.device_memory", lambda: MEMORY * 3 // 4),
-        # JAX's default back end is the CPU, whose settings must not apply.
-        mock.patch("jaxops.deepmd._jit._CPU_OPTIONS", None),
-    ):
-        Path("input.json").write_text(json.dumps(water_like.write_job(Path("data"))))
-        step = cost_inside(
-            lambda: jaxops_dp(["train", "input.json"]),
-            "jaxops.deepmd._training.trainer.train_step",
-            compile_instead(train_step.jitted),
-        )
-        report("training step, 192 atoms", step)
-        jaxops_dp(["freeze"])  # The run saved its initial weights.
-        for cells in (4, 32):
-            coord, box, atype = water_like.frame(cells)
-
-            def evaluate(frame=(coord[None], box[None], atype)):
-                DeepPot("model.dp").eval(*frame)
-
-            with mock.patch.dict(neighbor_list._CENTRES_AT_ONCE, clear=True):
-                search = cost_inside(
-                    evaluate,
-                    "jaxops.deepmd._engine.neighbor_list.neighbor_search",
-                    compile_instead(neighbor_list.neighbor_search),
-                )
-            report(f"neighbour list, {len(atype):,} atoms", search)
-            forces = cost_inside(evaluate, "jaxops.deepmd._engine.programs.Programs.jit", jit)
-            report(f"forces, {len(atype):,} atoms", forces)
-
-
 def main(_):
     print(f"Compiled for an H100 by JAX {jax.__version__}\n")
     excessive = report_operators()
     if re.search(ONLY.value, "DeePMD"):
         print()
-        report_deepmd()
+        excessive += h100_deepmd.report(cost, MEMORY)
     if NETWORKS.value:
         print()
         report_networks()

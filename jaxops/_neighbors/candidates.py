@@ -33,7 +33,16 @@ class Bins(NamedTuple):
     end: jax.Array  # (N,) one past the last atom of the same bin
     atom: jax.Array  # (N + 32,) the index in input order
     position: jax.Array  # (3, N + 32)
-    fullest: jax.Array  # The most atoms in one bin.
+
+
+class Nearby(NamedTuple):
+    """27 bins around each of C centres, by places in the sorted order."""
+
+    start: jax.Array  # (C, 27)
+    end: jax.Array
+    itself: jax.Array  # The centre's own place, or -1 in another image.
+    origin: jax.Array  # (C, 27, 3) the centre's position as that image sees it
+    image: jax.Array
 
 
 class Candidates(NamedTuple):
@@ -76,19 +85,11 @@ def sort_into_bins(atoms: Atoms, cutoff: jax.Array | float) -> Bins:
         end=end,
         atom=padded,
         position=take(atoms.position, padded).T,
-        fullest=(end - order).max(),
     )
 
 
-def nearby_runs(
-    atoms: Atoms,
-    bins: Bins,
-    centres: jax.Array,
-    cutoff: jax.Array | float,
-    first_bin: jax.Array,
-    skip: jax.Array,
-) -> Candidates:
-    """Test the bins from `first_bin` on of each centre's stencil, past their first `skip` atoms."""
+def nearby_bins(atoms: Atoms, bins: Bins, centres: jax.Array, first_bin: jax.Array) -> Nearby:
+    """The 27 bins from `first_bin` on of each centre's stencil."""
     frame = jnp.where(centres >= 0, take(atoms.frame, centres), -1)
     widths, grid = (take(x, frame)[:, None] for x in (bins.stencil, bins.grid))
     step, in_use = unravel(first_bin + np.arange(BINS_AT_ONCE, dtype=np.int32)[None], widths)
@@ -101,22 +102,26 @@ def nearby_runs(
     low, high = (take(bins.frame_start, frame + i)[:, None] for i in (0, 1))
     first = _first_not_below(bins.key, key, low, high)
     found = (first < high) & (take(bins.key, first) == key) & in_use
-    start, end = first + skip, jnp.where(found, take(bins.end, first), 0)
-
     basis, origin = take(atoms.basis, frame)[:, None], take(atoms.position, centres)[:, None]
     origin -= sum(image[..., i, None] * basis[..., i, :] for i in range(3))
-    layout = lax.GatherDimensionNumbers((2,), (), (0,))
+    unmoved = (image[..., 0] == 0) & (image[..., 1] == 0) & (image[..., 2] == 0)
+    itself = jnp.where(unmoved, take(bins.place, centres)[:, None], -1)
+    end = jnp.where(found, take(bins.end, first), first)
+    return Nearby(first, end, itself, origin, image.astype(np.int16))
+
+
+def nearby_runs(bins: Bins, near: Nearby, cutoff: jax.Array | float, skip: jax.Array) -> Candidates:
+    """Test a run of atoms from each of these bins, past their first `skip`."""
+    start, layout = near.start + skip, lax.GatherDimensionNumbers((2,), (), (0,))
     x, y, z = (
         lax.gather(bins.position[a], start[..., None], layout, (WORD,), mode="clip")
-        - origin[..., a, None]
+        - near.origin[..., a, None]
         for a in range(3)
     )
-    unmoved = (image[..., 0] == 0) & (image[..., 1] == 0) & (image[..., 2] == 0)
-    itself = jnp.where(unmoved, take(bins.place, centres)[:, None] - start, -1)[..., None]
-    lane = lax.broadcasted_iota(np.int32, x.shape, 2)
-    is_other_atom = (lane < (end - start)[..., None]) & (lane != itself)
+    place = start[..., None] + lax.broadcasted_iota(np.int32, x.shape, 2)
+    is_other_atom = (place < near.end[..., None]) & (place != near.itself[..., None])
     words = bits.pack((x * x + y * y + z * z < cutoff * cutoff) & is_other_atom)
-    return Candidates(words, start, image.astype(np.int16))
+    return Candidates(words, start, near.image)
 
 
 def neighbors_among(bins: Bins, near: Candidates, rank: jax.Array) -> tuple[Slots, jax.Array]:

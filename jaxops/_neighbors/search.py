@@ -23,6 +23,7 @@ from jaxops._neighbors.candidates import (
     BINS_AT_ONCE,
     Bins,
     Candidates,
+    nearby_bins,
     nearby_runs,
     neighbors_among,
     sort_into_bins,
@@ -127,10 +128,9 @@ def nearest_by_type(frame: Wrapped, atype: jax.Array, cutoff: float, sel: Sequen
             both = Slots(*(jnp.concatenate(pair, 1) for pair in zip(kept, found, strict=True)))
             return _keep_nearest(atoms, atype, centres, both, sel), first + size, count.max()
 
-        zero = jnp.zeros_like(bins.fullest)
-        return lax.while_loop(lambda state: state[1] < state[2], next_page, (kept, zero, zero + 1))[
-            0
-        ]
+        zero = jnp.zeros_like(bins.frame_start[0])
+        start = kept, zero, zero + 1
+        return lax.while_loop(lambda state: state[1] < state[2], next_page, start)[0]
 
     def has_twins(kept: Slots) -> jax.Array:
         return coincident(frame, centres, kept).any()
@@ -155,21 +155,29 @@ def _fold_candidates(
     is_done: Callable[[Any], jax.Array | np.bool] = lambda _: np.False_,
 ) -> Any:
     """Pass every block of candidates to `update`: 27 bins, and one run of atoms from each."""
-    groups = -(-bins.stencil.prod(axis=1, dtype=np.int32).max() // BINS_AT_ONCE)
-    blocks = groups * -(-bins.fullest // WORD)
 
-    def advance(loop: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        block, state = loop
-        first_bin, skip = lax.rem(block, groups) * BINS_AT_ONCE, lax.div(block, groups) * WORD
-        return block + 1, update(state, nearby_runs(atoms, bins, centres, cutoff, first_bin, skip))
+    def loop(end: jax.Array, stride: int, advance: Callable[..., Any], state: Any) -> Any:
+        return lax.while_loop(
+            lambda both: (both[0] < end) & ~is_done(both[1]),
+            lambda both: (both[0] + stride, advance(*both)),
+            (jnp.zeros_like(end), state),
+        )[1]
 
-    start = jnp.zeros_like(blocks), state
-    return lax.while_loop(lambda loop: (loop[0] < blocks) & ~is_done(loop[1]), advance, start)[1]
+    def over_runs(first_bin: jax.Array, state: Any) -> Any:
+        near = nearby_bins(atoms, bins, centres, first_bin)
+
+        def advance(skip: jax.Array, state: Any) -> Any:
+            return update(state, nearby_runs(bins, near, cutoff, skip))
+
+        with jax.named_scope("runs"):
+            return loop((near.end - near.start).max(), WORD, advance, state)
+
+    return loop(bins.stencil.prod(axis=1, dtype=np.int32).max(), BINS_AT_ONCE, over_runs, state)
 
 
 def _empty_slots(bins: Bins, centres: jax.Array, size: int) -> Slots:
     # Under shard_map a loop's state has to vary as the atoms do, from the start.
-    zero, shape = jnp.zeros_like(bins.fullest), (centres.shape[0], size)
+    zero, shape = jnp.zeros_like(bins.frame_start[0]), (centres.shape[0], size)
     return Slots(jnp.full(shape, zero - 1), jnp.full((*shape, 3), zero, np.int16))
 
 

@@ -120,7 +120,8 @@ def predict(
     if plan.chunks == 1:
         sums = add_chunk(0, sums)
     elif plan.skips_padding:
-        sums = lax.fori_loop(0, count_used(found.centres), add_chunk, sums)
+        with jax.named_scope("chunks"):
+            sums = lax.fori_loop(0, count_used(found.centres), add_chunk, sums)
     else:
         sums = _fold(add_chunk, sums, plan.chunks)
     if wanted == "virial":
