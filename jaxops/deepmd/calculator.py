@@ -120,7 +120,7 @@ class DP(Calculator):
             if atomic:
                 self.results["stresses"] = _stress(shares[1], current)
         elif "stress" in properties or "stresses" in properties:
-            raise PropertyNotImplementedError("stress needs a cell of three vectors, and atoms.pbc")
+            raise PropertyNotImplementedError("stress needs a periodic cell of three vectors")
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """What has changed since the last calculation, the model's parameters included."""

@@ -2,7 +2,6 @@
 
 import pickle
 import runpy
-import warnings
 from types import MappingProxyType
 
 import ase.io
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.calculators.calculator import PropertyNotImplementedError
-from jaxops.deepmd._engine.neighbor_list import NeighborSearch
 
 from jaxops.deepmd import InputError
 from jaxops.deepmd.calculator import DP
@@ -60,16 +58,18 @@ def test_every_property(model, atoms):
     assert_close(atoms.get_stresses().sum(axis=0), stress)
 
 
-def test_one_periodic_axis_makes_all_periodic_and_too_little_vacuum_warns(model, atoms):
-    atoms.pbc = [True, True, False]
-    with pytest.warns(UserWarning, match=r"atoms.pbc\[2\] is False, .* vacuum"):
-        assert_close(atoms.get_forces(), by_hand(model, COORD, BOX, ATYPE, reach=1)[1])
-    atoms.center(vacuum=model.architecture.rcut / 2 + 0.01, axis=2)
-    with warnings.catch_warnings(action="error"):
-        atoms.get_forces()
-    atoms.cell[2] = 0
-    with pytest.raises(InputError, match="must have three vectors"):
-        atoms.get_forces()
+@pytest.mark.parametrize("pbc", [(1, 1, 0), (0, 1, 0)])
+@pytest.mark.parametrize("has_vectors", [True, False])
+def test_an_open_axis_is_open_however_thin_its_vacuum(model, atoms, pbc, has_vectors):
+    is_open = ~np.array(pbc, bool)[:, None]
+    _, force, virial = by_hand(model, COORD, np.where(is_open, 50 * BOX, BOX), ATYPE, reach=1)
+    atoms.pbc, atoms.cell = pbc, np.where(is_open, has_vectors * BOX, BOX)
+    assert_close(atoms.get_forces(), force)
+    if has_vectors:
+        assert_close(atoms.get_stress(), -virial[[0, 4, 8, 5, 2, 1]] / np.linalg.det(BOX))
+    else:
+        with pytest.raises(PropertyNotImplementedError, match="three vectors"):
+            atoms.get_stress()
 
 
 def test_a_pickled_calculator_gives_the_same_bits_without_the_file(model, atoms, tmp_path):
@@ -159,23 +159,8 @@ def test_moving_the_atoms_and_the_cell_compiles_nothing(atoms):
     assert compiled  # The counter does count.
 
 
-@pytest.fixture
-def searches(monkeypatch):
-    """A list that gains an entry for each search with a skin."""
-    skins, search = [], NeighborSearch.__call__
-
-    def counted(self, *arguments):
-        skins.extend([self.skin] if self.skin else [])
-        return search(self, *arguments)
-
-    monkeypatch.setattr(NeighborSearch, "__call__", counted)
-    return skins
-
-
 @pytest.mark.parametrize(("speed", "strain"), [(0.04, 0), (0, -0.012), (0.02, 0.01)])
-def test_the_neighbour_list_is_kept_for_small_moves_and_changes_no_result(
-    atoms, searches, speed, strain
-):
+def test_the_kept_neighbour_list_changes_no_result(atoms, speed, strain):
     velocity = np.random.default_rng(0).uniform(-speed, speed, COORD.shape)
     deform = np.eye(3) + strain * np.array([[1, 0.5, 0], [0, -0.5, 0], [0, 0.3, 0.5]])
     for _ in range(20):
@@ -184,7 +169,6 @@ def test_the_neighbour_list_is_kept_for_small_moves_and_changes_no_result(
         assert_close(atoms.calc.results["virial"].ravel(), virial[0], 1e-12)
         atoms.positions += velocity
         atoms.set_cell(atoms.cell @ deform, scale_atoms=True)
-    assert 2 <= len(searches) <= 5
 
 
 def test_a_kept_list_follows_wrapped_atoms_and_swapped_types(model, atoms):

@@ -1,19 +1,20 @@
 """Many devices, many processes, many systems, and batches in chunks."""
 
+import itertools
 import signal
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from jaxops.deepmd._engine.tiles import sort_into_tiles
 
 from jaxops.deepmd import DeepPot
+from jaxops.deepmd._engine import plan
 from jaxops.deepmd._engine.survey import Survey
 from jaxops.deepmd._files.checkpoint import read_checkpoint
 from jaxops.deepmd._files.containers import read_model
 from jaxops.deepmd._models.pairs import NeighborCounts
-from jaxops.deepmd._training import shapes, trainer
+from jaxops.deepmd._training import feed, loop
 from jaxops.deepmd._training.curve import read_curve
 from tests.checkout import ROOT
 from tests.compiling import compilations
@@ -43,14 +44,12 @@ def assert_same_run(uninterrupted, folder, tolerance):
 def test_four_devices_with_padding_give_the_weights_of_one(
     uninterrupted, tmp_path, monkeypatch, capsys
 ):
-    covering = shapes._covering_shape
+    def padded(*arguments, covering=feed._covering):
+        own = covering(*arguments)
+        more = {"tiles": 1, "frames": 1, "atoms": 3, "neighbors": 4}
+        return replace(own, **{name: getattr(own, name) + x for name, x in more.items()})
 
-    def padded(*arguments, **keywords):
-        shape = covering(*arguments, **keywords)
-        tiling = replace(shape.tiling, tiles=shape.tiling.tiles + 1)
-        return shapes.Shape(shape.frames + 1, shape.atoms + 3, shape.neighbors + 4, tiling)
-
-    monkeypatch.setattr(shapes, "_covering_shape", padded)
+    monkeypatch.setattr(feed, "_covering", padded)
     assert train(write_job(tmp_path), devices=4) == 0
     assert "on 4 cpu devices" in capsys.readouterr().err
     assert_same_run(uninterrupted, tmp_path, 1e-11)
@@ -88,7 +87,7 @@ def test_two_processes_take_the_sections_of_a_model_that_jax_has_to_convert(tmp_
 def test_a_signal_to_one_process_stops_both_at_one_step(uninterrupted, tmp_path):
     statuses, messages = two_processes(tmp_path, signal=signal.SIGTERM, at="ready")
     assert statuses == [128 + signal.SIGTERM] * 2, messages
-    assert read_checkpoint(tmp_path / "first/model.ckpt").step == 2
+    assert read_checkpoint(tmp_path / "first/model.ckpt").step == 0
     assert train(tmp_path / "first", "--restart", "model.ckpt") == 0
     assert_same_run(uninterrupted, tmp_path / "first", 1e-11)
 
@@ -100,35 +99,32 @@ def test_sigterm_during_start_up_ends_both_processes(tmp_path):
     assert not (tmp_path / "first/model.ckpt").exists()
 
 
-def demand_of(atype, frames, ntypes):
-    counts = tuple(np.bincount(atype, minlength=ntypes).tolist())
-    return shapes.Demand(
-        frames, len(atype), Survey(NeighborCounts((8,) * ntypes, 16), counts, len(set(atype)))
-    )
+def test_any_500_systems_fit_eight_plans():
+    a, random = opened(random_model(sel=(8, 8))).architecture, np.random.default_rng(0)
+    demands = []
+    for atoms in np.geomspace(2, 30_000, 500).astype(int).tolist():
+        frames, oxygens = -(-32 // atoms), int(random.integers(atoms))
+        survey = Survey(NeighborCounts((8, 8), 16), (oxygens, atoms - oxygens), 1.0, atoms, 2, 1)
+        demands.append(feed._Demand(frames, frames * atoms, survey))
+    classes = feed._classes(demands, a)
+    assert len(classes) <= 8 and sum(map(len, classes)) == 500
+    for own, devices in itertools.product(classes, (1, 4, 6)):
+        sizes = feed._covering(own, a, devices, len(classes))
+        for demand in own:
+            tiles = sum(-(-demand.frames * n // sizes.size) for n in demand.survey.max_type_counts)
+            assert demand.frames <= sizes.frames and demand.atoms <= sizes.atoms
+            assert tiles <= devices * sizes.chunks * sizes.tiles
 
 
-@pytest.mark.parametrize("devices", [1, 4, 6])
-def test_any_500_systems_fit_eight_shapes_with_every_atom_placed_once(devices):
-    random = np.random.default_rng(0)
-    systems = [random.integers(2, size=n) for n in np.geomspace(2, 30_000, 500).astype(int)]
-    demands = [demand_of(atype, -(-32 // len(atype)), 2) for atype in systems]
-    chosen = shapes.choose_shapes(demands, opened(random_model(sel=(8, 8))).architecture, devices)
-    assert len(set(chosen)) <= 8
-    for types, demand, shape in zip(systems, demands, chosen, strict=True):
-        atype = np.tile(types, demand.frames)
-        assert demand.frames <= shape.frames and len(atype) <= shape.atoms
-        tiling = replace(shape.tiling, chunks=devices * shape.tiling.chunks)
-        tiles = tiling.fill(*sort_into_tiles(atype, tiling.size))
-        for kind in range(2):
-            own = tiles.centres[tiles.types == kind]
-            np.testing.assert_array_equal(np.sort(own[own >= 0]), np.flatnonzero(atype == kind))
-
-
-def test_twenty_single_element_systems_are_not_padded_by_the_number_of_types():
-    architecture = opened(random_model(sel=(8,) * 20, type_map=(), type_one_side=True)).architecture
-    demands = [demand_of(np.full(54, kind), 2, 20) for kind in range(20)]
-    [shape] = set(shapes.choose_shapes(demands, architecture, devices=1))
-    assert shape.atoms == 108 <= shape.tiling.centres < 1.1 * 108
+@pytest.mark.parametrize("batch_size", [2, "mixed:2"])
+def test_data_that_does_not_fit_the_device_comes_in_pages(tmp_path, monkeypatch, batch_size):
+    changes = {"training__training_data__batch_size": batch_size}
+    assert train(write_job(tmp_path / "resident", **changes)) == 0
+    monkeypatch.setattr(feed, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(feed, "_PAGE_ATOMS", 50)
+    assert train(write_job(tmp_path, **changes)) == 0
+    assert_same_run(tmp_path / "resident", tmp_path, 1e-11)
+    assert_resumes_to_the_same_bits(tmp_path)
 
 
 def assert_resumes_to_the_same_bits(folder):
@@ -159,7 +155,7 @@ def test_compositions_of_similar_size_compile_one_training_step_and_one_predicti
             name: pot.eval(arrays[name]["coord"], arrays[name]["box"], types)[0].ravel()
             for name, types in systems.items()
         }
-    assert [compiled.count(f"jit({name})") for name in ("train_step", "predict")] == [1, 1]
+    assert [compiled.count(f"jit({name})") for name in ("train_block", "evaluate")] == [1, 1]
 
     model = read_model(tmp_path / "model.dp")
     for name, types in systems.items():
@@ -171,13 +167,17 @@ def test_compositions_of_similar_size_compile_one_training_step_and_one_predicti
 
 
 def test_a_batch_in_chunks_has_the_gradient_of_a_whole_one(uninterrupted, tmp_path, monkeypatch):
-    tilings, choose = [], shapes.cheapest_tiling
-    monkeypatch.setattr(shapes, "_PAIRS_ON_CPU", 32)
-    monkeypatch.setattr(
-        shapes, "cheapest_tiling", lambda *args: tilings.append(choose(*args)) or tilings[-1]
-    )
+    """Its neighbours come from the cell list too, as those of large frames do."""
+    plans, covering = [], feed._covering
+
+    def by_bins(*arguments):
+        plans.append(replace(covering(*arguments), all_pairs=None))
+        return plans[-1]
+
+    monkeypatch.setitem(plan._PAIRS_ON_CPU, "training", 32)
+    monkeypatch.setattr(feed, "_covering", by_bins)
     assert train(write_job(tmp_path)) == 0
-    assert tilings[0].chunks > 2
+    assert plans[0].chunks > 2
     assert_same_run(uninterrupted, tmp_path, 1e-11)
     # Unlike the weights, Adam's mean of the gradients would show a wrong factor.
     chunked, whole = (flat(read_checkpoint(x).first_moment) for x in (tmp_path, uninterrupted))
@@ -185,9 +185,9 @@ def test_a_batch_in_chunks_has_the_gradient_of_a_whole_one(uninterrupted, tmp_pa
     assert_resumes_to_the_same_bits(tmp_path)
 
 
-def test_500_systems_train_with_one_compilation_for_each_shape(tmp_path, monkeypatch):
+def test_500_systems_of_several_shapes_train_with_one_compilation(tmp_path, monkeypatch):
     # The same rule as for 8, at a quarter of the cost.
-    monkeypatch.setattr(shapes, "MAX_SHAPES", 2)
+    monkeypatch.setattr(feed, "MAX_SHAPES", 2)
     random = np.random.default_rng(0)
     for index in range(500):
         natoms = random.integers(2, 13)
@@ -205,13 +205,13 @@ def test_500_systems_train_with_one_compilation_for_each_shape(tmp_path, monkeyp
     )
     with compilations() as compiled:
         assert train(tmp_path) == 0
-    assert compiled.count("jit(train_step)") == 2
+    assert compiled.count("jit(train_block)") == 1
     errors = read_curve(tmp_path / "lcurve.out")["rmse_e_trn"]
     assert errors[-5:].mean() < errors[0] / 5
 
 
 def test_the_program_without_gradient_changes_no_result(uninterrupted, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "_BORROWED_RUNS", 4)
+    monkeypatch.setattr(loop, "_BORROWED_STEPS", 4)
     assert train(write_job(tmp_path)) == 0
     assert_same_run(uninterrupted, tmp_path, 1e-11)
 

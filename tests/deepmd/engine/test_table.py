@@ -7,18 +7,15 @@ import logging
 import jax
 import numpy as np
 import pytest
-from jaxops.deepmd._engine.partition import Partitioner
-from jaxops.deepmd._inference.table_keeper import TableKeeper
-from jaxops.deepmd._training.embedding import first_edges
 from numpy.polynomial import polynomial
 
 from jaxops.deepmd import DeepPot
+from jaxops.deepmd._engine.refiner import Refiner
 from jaxops.deepmd._files.checkpoint import read_checkpoint
 from jaxops.deepmd._files.containers import read_model, write_model
-from jaxops.deepmd._inference import table_keeper
+from jaxops.deepmd._inference import evaluator
 from jaxops.deepmd._models.embedding import make_table
 from jaxops.deepmd._models.network import Layer
-from jaxops.deepmd._training import origin
 from tests.compiling import full_compilation
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
@@ -126,13 +123,13 @@ def test_the_estimate_covers_a_fitting_unit_that_is_almost_a_step(tmp_path, monk
     )
     first["b"][0] = 0.6 - atom_energies_by_hand(probe, coord, box, atype)[0].real  # On the flank.
 
-    def coarse(self, goal):
-        low, *_, high = self.rough()
+    def coarse(self, goal, first=Refiner.first):
+        low, *_, high = first(self)
         return np.r_[low, np.linspace(high / 2, high, 8)]
 
-    monkeypatch.setattr(Partitioner, "within", coarse)
+    monkeypatch.setattr(Refiner, "first", coarse)
     fused, direct = both_paths(model, tmp_path)
-    monkeypatch.setattr(table_keeper, "INFERENCE_TOLERANCE", 1e-4)
+    monkeypatch.setattr(evaluator, "TOLERANCE", 1e-4)
     assert_close(fused.eval(*FRAME)[1], direct.eval(*FRAME)[1], 1e-4)
 
 
@@ -142,8 +139,8 @@ def test_kinked_activations_fall_back_and_say_so(tmp_path, caplog):
 
 
 def assert_no_table_is_tried(model, caplog, reason):
-    assert TableKeeper(model, exact=False).trial(1).table is None
-    assert first_edges(model) is None
+    assert evaluator.Evaluator(model, exact=False).table is None
+    assert Refiner(model).first() is None
     # A lower level would not reach a user who has not set logging up.
     warning = logging.WARNING, f"using the direct embedding: {reason}"
     assert [(record.levelno, record.message) for record in caplog.records] == [warning] * 2
@@ -226,13 +223,11 @@ def test_training_follows_the_direct_path(uninterrupted, tmp_path, capsys):
 def test_an_inexact_step_is_refined_redone_and_resumed(
     uninterrupted, tmp_path, monkeypatch, capsys
 ):
-    usual = origin.first_edges
-
-    def lopsided(model):
-        low, *_, high = usual(model)
+    def lopsided(self, first=Refiner.first):
+        low, *_, high = first(self)
         return np.r_[low, np.linspace(high - 0.01, high, 8)]
 
-    monkeypatch.setattr(origin, "first_edges", lopsided)
+    monkeypatch.setattr(Refiner, "first", lopsided)
     assert train(write_job(tmp_path)) == 0
     assert "step 0: refined the embedding table" in capsys.readouterr().err
     assert_close(weights(tmp_path / "model.dp"), weights(uninterrupted / "model.dp"), 1e-6)

@@ -1,5 +1,6 @@
-"""Large frames go in chunks, whose size suits the device and changes no result."""
+"""What an accelerator would run, on the CPU: its chunks, its formulas and its calls."""
 
+import contextlib
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,13 +8,14 @@ import jax
 import numpy as np
 import pytest
 
+from jaxops import _device
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._engine import chunks
-from jaxops.deepmd._inference import threads
+from jaxops.deepmd._engine.programs import Programs, programs_for
 from jaxops.deepmd._models.model import Architecture
 from tests.compiling import full_compilation, quick_compilation
 from tests.deepmd.model_by_hand import atom_energies_by_hand, by_hand, random_frame, random_model
 from tests.deepmd.potentials import assert_close, load, supercell
+from tests.deepmd.training_runs import train, weights, write_job
 
 H100 = 60 * 2**30  # JAX takes three quarters of the card.
 COORD, BOX, ATYPE = random_frame(natoms=6, ntypes=2)
@@ -27,17 +29,34 @@ def small_model(**settings):
     return random_model(sel=(8, 8), neuron=(3,), fitting=(4,), type_one_side=True, **settings)
 
 
-def record_layouts(pot):
-    """A list that gains the passes, and the atoms in each, of every compiled call."""
-    layouts, predict = [], pot._evaluator._predict
+def pretend_gpu(monkeypatch, memory):
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": memory})
+    monkeypatch.setattr(_device, "default_device", lambda: card)
+    programs_for.cache_clear()
 
-    def recording(*arguments, **keywords):
-        tiling = keywords["tiling"]
-        layouts.append((tiling.chunks, tiling.tiles * tiling.size))
-        return predict(*arguments, **keywords)
 
-    pot._evaluator._predict = recording
-    return layouts
+@pytest.fixture
+def calls(monkeypatch):
+    """A list that gains the name and the keywords of each call of a model's programs."""
+    made, real = Calls(), Programs.jit
+
+    def jit(self, function, *static, **settings):
+        jitted = real(self, function, *static, **settings)
+
+        def call(*arguments, **keywords):
+            made.append((function.__name__, keywords))
+            if made.stops:
+                raise Stopped(jitted, arguments, keywords)
+            return jitted(*arguments, **keywords)
+
+        return call
+
+    monkeypatch.setattr(Programs, "jit", jit)
+    return made
+
+
+class Calls(list):
+    stops = False
 
 
 @pytest.mark.parametrize(
@@ -47,9 +66,9 @@ def record_layouts(pot):
 def test_the_device_is_asked_for_its_memory(monkeypatch, platform, stats, memory):
     device = SimpleNamespace(platform=platform, memory_stats=lambda: stats)
     monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
-    assert chunks.device_memory() == memory
+    assert _device.accelerator_memory() == memory
     with jax.default_device(jax.devices("cpu")[1]):
-        assert chunks.device_memory() is None
+        assert _device.accelerator_memory() is None
 
 
 @pytest.mark.parametrize(
@@ -57,50 +76,56 @@ def test_the_device_is_asked_for_its_memory(monkeypatch, platform, stats, memory
     [(None, range(300, 1000), 2**29), (H100, range(20), H100 / 8)],
 )
 @full_compilation()
-def test_98304_atoms_fit_the_device(shared, monkeypatch, memory, passes, most_bytes):
+def test_98304_atoms_fit_the_device(shared, monkeypatch, calls, memory, passes, most_bytes):
     """XLA's own account of the program that `eval` would run, which is compiled but not run."""
     reference = np.load(shared / "deepmd/models/water_full_eval.npz")
     frame = reference["coord"][0], reference["box"][0].reshape(3, 3), reference["atype"]
-    monkeypatch.setattr(chunks, "device_memory", lambda: memory)
-    monkeypatch.setattr(threads, "_MAX_THREADS", 1)  # `measure` changes a global setting.
-    pot = DeepPot(shared / "deepmd/models/water_full.dp", exact=True)
-    jitted = pot._evaluator._predict.jitted
-
-    @quick_compilation()
-    def measure(*arguments, **keywords):
-        raise Stopped(jitted.lower(*arguments, **keywords).compile().memory_analysis())
-
-    pot._evaluator._predict = measure
-    layouts = record_layouts(pot)
-    with pytest.raises(Stopped) as stopped:
-        pot.eval(*supercell(*frame, 8))
-    assert layouts[0][0] in passes
-    assert 0 < stopped.value.args[0].temp_size_in_bytes < most_bytes
+    if memory:
+        pretend_gpu(monkeypatch, memory)
+    pot, calls.stops = DeepPot(shared / "deepmd/models/water_full.dp", exact=True), True
+    for each in (frame, supercell(*frame, 8)):  # The first finds the number of neighbours.
+        with pytest.raises(Stopped) as stopped:
+            pot.eval(*each)
+    jitted, arguments, keywords = stopped.value.args
+    assert keywords["plan"].chunks * keywords["plan"].parts in passes
+    with quick_compilation(), jax.enable_x64(True):
+        compiled = jitted.lower(*arguments, **keywords).compile()
+    assert 0 < compiled.memory_analysis().temp_size_in_bytes < most_bytes
 
 
-def test_an_accelerator_takes_many_frames_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "device_memory", lambda: H100)
-    layouts = record_layouts(pot := load(small_model(), tmp_path))
-    force = pot.eval(np.tile(COORD, (256, 1, 1)), BOX, ATYPE)[1]
-    [(passes, atoms)] = layouts
-    assert passes == 1 and atoms < 2 * 256 * 6
-    assert_close(force, np.tile(by_hand(small_model(), COORD, BOX, ATYPE)[1], (256, 1, 1)))
+def test_an_accelerator_takes_many_frames_in_one_call(tmp_path, monkeypatch, calls):
+    pretend_gpu(monkeypatch, H100)
+    results = load(small_model(), tmp_path).eval(np.tile(COORD, (256, 1, 1)), BOX, ATYPE)
+    [(name, keywords)] = calls
+    plan = keywords["plan"]
+    assert (name, plan.parts, plan.chunks) == ("evaluate", 1, 1)
+    assert plan.tiles * plan.size < 2 * 256 * 6
+    _, force, virial = by_hand(small_model(), COORD, BOX, ATYPE)
+    assert_close(results[1], np.tile(force, (256, 1, 1)))
+    assert_close(results[2], np.tile(virial, (256, 1)))
 
 
-def test_earlier_compositions_add_no_padding(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "device_memory", lambda: 2**28)
-    monkeypatch.setattr(threads, "_MAX_THREADS", 1)  # One call for each.
+def test_an_accelerator_trains_as_the_cpu_does_in_blocks(
+    uninterrupted, tmp_path, monkeypatch, calls
+):
+    pretend_gpu(monkeypatch, H100)
+    assert train(write_job(tmp_path)) == 0
+    assert_close(weights(tmp_path / "model.dp"), weights(uninterrupted / "model.dp"), 1e-11)
+    assert (tmp_path / "lcurve.out").read_text() == (uninterrupted / "lcurve.out").read_text()
+    calls.clear()
+    long = dict.fromkeys(("training__numb_steps", "training__save_freq"), 600)
+    assert train(write_job(tmp_path / "long", **long, training__disp_training=False)) == 0
+    assert 3 < sum(name == "train_block" for name, _ in calls) < 60
+
+
+def test_earlier_compositions_add_no_padding(tmp_path, monkeypatch, calls):
+    pretend_gpu(monkeypatch, 2**28)
     pot = load(random_model(sel=(4,) * 12, type_map=(), type_one_side=True), tmp_path)
-
-    def stop(*_, **__):
-        raise Stopped
-
-    pot._evaluator._predict = stop
-    layouts, (coord, box, atype) = record_layouts(pot), supercell(COORD, BOX, ATYPE, 4)
+    (coord, box, atype), calls.stops = supercell(COORD, BOX, ATYPE, 4), True
     for kind in range(12):
-        with pytest.raises(Stopped):
+        with contextlib.suppress(Stopped):
             pot.eval(coord, box, np.full_like(atype, kind))
-    assert layouts == 12 * layouts[:1]
+    assert calls == 12 * calls[:1]
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +147,7 @@ def assert_no_drift(actual, expected):
 
 @full_compilation()
 def test_float32_gradients_do_not_drift_over_thousands_of_chunks(crystal, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "device_memory", lambda: 2**23)
+    pretend_gpu(monkeypatch, 2**23)
     model, cell, (energies, force, virial) = crystal
     pot, cells, (coord, box, atype) = load(model, tmp_path), 16**3, supercell(*cell, 16)
     both = jax.jit(jax.value_and_grad(pot.energy_function(coord, box, atype), (0, 2)))
