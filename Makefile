@@ -33,8 +33,8 @@ TORCH_PEER = $(abspath $(TORCH_VENV))/bin/python
 PEERS = $(DEEPMD_KIT_VENV)/.has-deepmd-kit $(TORCH_VENV)/.has-deepmd-torch
 
 .PHONY: demo demo-lammps test test-end-to-end lint docs test-package test-paddle test-deepmd-kit \
-	test-device test-h100 test-lammps test-jax-releases bench bench-activations bench-sequences bench-pinn bench-normalisations \
-	bench-deepmd bench-dpa1 bench-committee bench-lammps clean
+	test-device test-h100 test-lammps test-jax-releases test-jax-md bench bench-activations \
+	bench-sequences bench-pinn bench-normalisations bench-device bench-host bench-deepmd bench-dpa1 bench-committee bench-lammps clean
 
 demo: $(VENV)/.has-deepmd
 	$(RUN) examples/force_matching.py
@@ -71,9 +71,16 @@ test-deepmd-kit: $(VENV)/.has-deepmd $(VENV)/.has-test $(PEERS)
 test-lammps: $(LAMMPS_VENV)/.has-lammps
 	JAXOPS_REQUIRE_LAMMPS=1 $(LAMMPS_VENV)/bin/python -m pytest tests/lammps $(ARGS)
 
-# This one installs nothing, for machines without a network.
+# These two install nothing, for machines without a network.
 test-device:
 	$(PYTHON) -m benchmarks.device $(ARGS)
+
+bench-device:
+	$(PYTHON) -m benchmarks.whole_jobs $(ARGS)
+
+# JAX-MD does not import on the newest JAX, so give this an environment with JAX=jax==0.10.2.
+test-jax-md: $(VENV)/.has-deepmd $(VENV)/.has-test $(VENV)/.has-md
+	JAXOPS_REQUIRE_JAX_MD=1 $(RUN) -m pytest tests/test_jax_md.py $(ARGS)
 
 test-h100: export JAX_PLATFORMS = cpu
 test-h100: export XLA_FLAGS = --xla_gpu_cuda_data_dir=$(abspath $(H100_VENV))/cuda
@@ -104,6 +111,9 @@ bench-deepmd: $(VENV)/.has-deepmd $(DEEPMD_KIT_VENV)/.has-deepmd-kit
 
 bench-dpa1: $(VENV)/.has-deepmd $(PEERS)
 	$(RUN) -m benchmarks.dpa1 --peer "tf=$(PEER)" --peer "pt=$(TORCH_PEER)" $(ARGS)
+
+bench-host: $(VENV)/.has-deepmd
+	$(RUN) -m benchmarks.host $(ARGS)
 
 bench-committee: $(VENV)/.has-deepmd
 	$(RUN) -m benchmarks.committee $(ARGS)

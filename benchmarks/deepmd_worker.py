@@ -39,7 +39,32 @@ def inference(library, model, folder, repeats, calls, boundary="periodic"):
         start = time.perf_counter()
         potential.eval(coord, cell, types)
         seconds.append(time.perf_counter() - start)
-    return {"seconds": float(np.median(seconds[warm_up:]))}
+    return {"seconds": float(np.median(seconds[warm_up:])), "first": seconds[0]}
+
+
+def compiled_dynamics(_, model, folder, repeats, steps):
+    """Verlet steps of 0.25 fs of water at 300 K through `force_function`, in one call."""
+    import jax
+
+    from jaxops.deepmd import DeepPot
+
+    jax.config.update("jax_enable_x64", True)
+    (coord,), (cell,), types = next(load_supercells(folder, int(repeats)))
+    mass, dt, started = np.array([16.0, 1.0])[types, None], 0.0246, time.perf_counter()
+    velocity = np.random.default_rng(0).normal(0, np.sqrt(0.0259 / mass), coord.shape)
+    step, state = DeepPot(model).force_function(coord, cell, types)
+
+    def advance(_, carry):
+        x, v, state = carry
+        (_, force, _), state = step(state, x + dt * v, cell)
+        return x + dt * v, v + dt * force / mass, state
+
+    run = jax.jit(lambda *carry: jax.lax.fori_loop(0, int(steps), advance, carry))
+    run = run.lower(coord, velocity, state).compile()
+    compiled = time.perf_counter()
+    if not run(coord, velocity, state)[2].ok:
+        raise SystemExit("the dynamics outgrew its force function")
+    return {"seconds": (time.perf_counter() - compiled) / int(steps), "first": compiled - started}
 
 
 def dynamics(library, model, cells, steps):
@@ -78,16 +103,26 @@ def training(library, config, launched):
         return getattr(first, "name", "").startswith(("train_step", "group_deps"))
 
     def note_compilation(event, _, fun_name="", **details):
-        if event.endswith("backend_compile_duration") and "train_step" in fun_name:
-            compilations.append(fun_name)
+        if event.endswith("backend_compile_duration") and "train_block" in fun_name:
+            compilations.append(time.time())
+
+    def note_block(loop, *arguments):
+        """A block's steps end evenly spaced, and after any compilation within it."""
+        before = loop.step
+        report = block(loop, *arguments)
+        began = max([*ends[-1:], *compilations])
+        if count := loop.step - before:
+            pace = (time.time() - began) / count
+            ends.extend(began + pace * np.arange(1, count + 1))
+        return report
 
     if library == "jaxops":
         import jax
 
         from jaxops._launcher import main
-        from jaxops.deepmd._training.trainer import Trainer
+        from jaxops.deepmd._training.loop import Loop
 
-        note_after(Trainer, "_finish_step")
+        block, Loop._block = Loop._block, note_block
         jax.monitoring.register_event_duration_secs_listener(note_compilation)
         sys.argv[1:] = "train", config
         main()
@@ -114,7 +149,7 @@ def step_time(ends):
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (inference, dynamics, training)}
+    tasks = {task.__name__: task for task in (inference, compiled_dynamics, dynamics, training)}
     result = tasks[sys.argv[1]](*sys.argv[2:])
     result["mebibytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps(result))

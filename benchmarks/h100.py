@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -18,7 +17,6 @@ from benchmarks.pinn_problems import PEERS, PROBLEMS, one_pass
 
 ONLY = flags.DEFINE_string("only", "", "Compile the rows whose name matches this pattern.")
 NETWORKS = flags.DEFINE_bool("networks", False, "Add physics-informed training steps, slowly.")
-DUMP = [f"/tmp/l/hlo{i}.txt" for i in range(5)]
 SIZE = 2**22
 MEMORY = 84_929_347_584
 # The card, in the fields of XLA's GpuTargetConfigProto.
@@ -80,7 +78,6 @@ def cost(jitted, *arguments, passes=None, **keywords):
     compiled = jitted.lower(*arguments, **keywords).compile()
     text = compiled.as_text()
     temporary = compiled.memory_analysis().temp_size_in_bytes
-    if DUMP: Path(DUMP.pop(0)).write_text(text)
     return Cost(count_kernels(text), temporary, count_kernels(text, passes or {}))
 
 

@@ -15,6 +15,7 @@ from benchmarks.pinn_problems import PEERS, PROBLEMS, one_pass
 ONLY = flags.DEFINE_string("only", "", "Run the problems whose name matches this pattern.")
 SWAP = flags.DEFINE_bool("swap", False, "Time each peer with jaxops.tanh beside jnp.tanh instead.")
 ROUNDS = flags.DEFINE_integer("rounds", 31, "How often the competitors take turns.")
+BRIEF = flags.DEFINE_bool("brief", False, "Compare with nested jvp alone, and compile only once.")
 NESTED_GRAD = next(iter(PEERS))
 
 
@@ -54,6 +55,15 @@ def compare(problem):
     )
 
 
+def compare_briefly(problem):
+    methods = {"jaxops": one_pass, "peer": PEERS["nested `jvp`"]}
+    steps = {name: prepared(problem, method, jnp.tanh) for name, method in methods.items()}
+    check_agreement(calls := {name: step[0] for name, step in steps.items()})
+    seconds = timing.seconds_per_call(calls, ROUNDS.value)
+    cells = timing.duration(seconds["jaxops"]), timing.ratio(seconds, "peer")
+    timing.print_row(problem.name, *cells, " / ".join(f"{x[1]:.1f}" for x in steps.values()))
+
+
 def swap(problem):
     ratios = []
     for method in PEERS.values():
@@ -69,6 +79,8 @@ def main(_):
     print(f"{timing.describe_machine(jax, timing.installed('folx'))}; {jax.default_backend()}\n")
     if SWAP.value:
         timing.print_header("problem", *PEERS)
+    elif BRIEF.value:
+        timing.print_header("problem", "jaxops", "× nested `jvp`", "compiling, s: jaxops / peer")
     else:
         ratios = (f"× {peer}" for peer in PEERS)
         costs = (f"{cost}: jaxops / {NESTED_GRAD}" for cost in ("compiling, s", "MiB"))
@@ -76,7 +88,7 @@ def main(_):
     jax.jit(jnp.tanh)(0.0)  # The compiler's own start-up belongs to no competitor.
     for problem in PROBLEMS:
         if re.search(ONLY.value, problem.name):
-            (swap if SWAP.value else compare)(problem)
+            (swap if SWAP.value else compare_briefly if BRIEF.value else compare)(problem)
 
 
 if __name__ == "__main__":

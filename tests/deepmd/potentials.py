@@ -1,19 +1,32 @@
 """Helpers for the tests of inference."""
 
 import json
+from dataclasses import replace
 
 import h5py
 import jax
 import numpy as np
 
 from jaxops.deepmd import DeepPot
-from tests.deepmd.model_by_hand import write_model
-from tests.deepmd.training_runs import command
+from tests.deepmd.model_by_hand import random_model, write_model
+from tests.deepmd.training_runs import command, saved
 
 
 def load(model, folder):
     write_model(model, folder / "model.dp")
     return DeepPot(folder / "model.dp", exact=True)
+
+
+def trained_by_hand(folder):
+    """The model that a run of the tiny job has left in this folder, for `by_hand`."""
+    pot, checkpoint = DeepPot(folder / "model.dp", exact=True), folder / "model.ckpt"
+    sizes = {"sel": tuple(pot.get_sel()), "neuron": (3,), "fitting": (4,), "rcut": pot.get_rcut()}
+    like = random_model(**sizes, type_map=pot.get_type_map(), rcut_smth=0.5, type_one_side=True)
+    statistics = {
+        name: saved(checkpoint, f"statistics/{name}").reshape(x.shape)
+        for name, x in like.statistics.items()
+    }
+    return replace(like, params=pot.params, statistics=statistics)
 
 
 def rewritten(source, target):

@@ -188,6 +188,12 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+def read_curve(path):
+    """The columns of a learning curve that has one header."""
+    names = path.read_text().splitlines()[0].split()[1:]
+    return dict(zip(names, np.loadtxt(path, ndmin=2).T, strict=True))
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._files.containers import read_model
-from jaxops.deepmd._training.curve import read_curve
 from tests.deepmd import training_runs
 from tests.deepmd.model_by_hand import by_hand, random_frame
+from tests.deepmd.potentials import trained_by_hand
 
 PRECISIONS = {"float32": 1e-4} | ({} if jax.default_backend() == "tpu" else {"float64": 1e-9})
 
@@ -25,10 +24,10 @@ def test_training_lowers_the_loss_and_forces_equal_numpys(precision, tolerance, 
         training__save_freq=300,
     )
     assert training_runs.train(tmp_path) == 0
-    first, last = read_curve(tmp_path / "lcurve.out")["rmse_f_val"]
+    first, last = training_runs.read_curve(tmp_path / "lcurve.out")["rmse_f_val"]
     assert last < first
 
     coord, box, atype = random_frame(natoms=6, ntypes=2)
-    expected = by_hand(read_model(tmp_path / "model.dp"), coord, box, atype)[1]
+    expected = by_hand(trained_by_hand(tmp_path), coord, box, atype)[1]
     force = DeepPot(tmp_path / "model.dp", exact=True).eval(coord[None], box[None], atype)[1]
     np.testing.assert_allclose(force[0], expected, atol=tolerance * np.abs(expected).max())

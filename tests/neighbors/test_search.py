@@ -40,7 +40,7 @@ def plain_search(coord, atype, box, centres=EVERY_ATOM):
         "rebuilt": jnp.where(slots.index[..., None] >= 0, rebuilt, 0),
         "count": count,
         "valid": frame.valid & ~coincident(frame, centres, slots).any(),
-        "fullest_bin": (bins.end - np.arange(len(coord))).max(),
+        "fullest_bin": (bins.end - np.arange(len(coord), dtype=np.int32)).max(),
         "stencil": bins.stencil[0],
     }
 

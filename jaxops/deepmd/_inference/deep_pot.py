@@ -184,8 +184,8 @@ class DeepPot:
         unannounced. For a float64 model it needs JAX's 64-bit mode, and raises without.
         """
         with own_settings():
-            example = as_frames(
-                self._model.architecture, coords, cell, atom_types, False, fparam, aparam
+            example = self._example(
+                "energy_function", coords, cell, atom_types, False, fparam, aparam
             )
             return pure_functions.energy_function(self._evaluator, example)
 
@@ -215,7 +215,7 @@ class DeepPot:
             skin: In Å; by default a sixth of the cutoff.
 
         Raises:
-            InputError: As `eval` does, and if ``state`` failed on a geometry and not on a size.
+            InputError: As `eval` does, also for the geometry on which ``state`` failed.
         """
         skin = SKIN * self.get_rcut() if skin is None else skin
         if not (isinstance(skin, numbers.Real) and 0 <= skin <= self.get_rcut()):
@@ -223,10 +223,16 @@ class DeepPot:
                 f"skin must be from 0 to the cutoff of {self.get_rcut():g}, got {skin!r}"
             )
         with own_settings():
-            example = as_frames(
-                self._model.architecture, coords, cell, atom_types, False, fparam, aparam
+            example = self._example(
+                "force_function", coords, cell, atom_types, False, fparam, aparam
             )
             return pure_functions.force_function(self._evaluator, example, float(skin), state)
+
+    def _example(self, caller: str, *arguments: Any) -> Frames:
+        frames = as_frames(self._model.architecture, *arguments)
+        if len(frames) != 1:
+            raise InputError(f"{caller} takes one frame, but coords has {len(frames)}")
+        return frames
 
     @property
     def params(self) -> Params:

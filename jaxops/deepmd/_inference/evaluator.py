@@ -68,6 +68,7 @@ class Evaluator:
         self._exact, self._bias = exact, np.append(model.bias, 0)
         # Short rows, and four types at an atom, are cheap beside a second compilation.
         self._room = Capacity(0, 0, min(64, sum(a.descriptor.sel)), most_types=4)
+        self.was_direct = False  # Whether the last result came without the table.
         self._surveyed: set[float] = set()
         self._hopeless_input = np.inf  # No table covers the inputs from this one on.
         self._plans: dict[Any, Plan] = {}
@@ -75,15 +76,10 @@ class Evaluator:
     @functools.cached_property
     def table(self) -> Table | None:
         """The best table that has served so far. None stands for the direct embedding."""
-        return None if self._exact else self.tabulated(self._refiner.first(_FIRST_GOAL))
+        return None if self._exact else self._tabulated(self._refiner.first(_FIRST_GOAL))
 
-    def tabulated(self, edges: np.ndarray | None) -> Table | None:
+    def _tabulated(self, edges: np.ndarray | None) -> Table | None:
         return None if edges is None else self.programs.jit(tabulate)(self.model.params, edges)
-
-    def refined(self, edges: Any, error: TableError, atoms: int) -> Table | None:
-        """A table on which results with this error should be within the tolerance, or None."""
-        excess, largest_input = float(table_excess(error, atoms, np)), float(error.largest_input)
-        return self.tabulated(self._refiner.refined(np.asarray(edges), excess, largest_input))
 
     def allow_for(self, counts: NeighborCounts, listed: int = 0) -> bool:
         """Grow what is too small for so many neighbours, and say whether anything was."""
@@ -129,16 +125,17 @@ class Evaluator:
 
         def is_inexact(result: Prediction) -> bool:
             table, error = tables[-1], result.report.table_error
-            if table is None:
+            self.was_direct, excess = table is None, float(table_excess(error, atoms, np))
+            if table is None or excess <= 1:
+                self.table = table or self.table
                 return False
-            if table_excess(error, atoms, np) <= 1:
-                self.table = table
-                return False
-            is_hopeless = error.largest_input >= self._hopeless_input or len(tables) == _REFINEMENTS
-            tables.append(None if is_hopeless else self.refined(table.edges, error, atoms))
-            if tables[-1] is None and error.largest_input > table.edges[-1]:
+            edges, largest = None, float(error.largest_input)
+            if largest < self._hopeless_input and len(tables) < _REFINEMENTS:
+                edges = self._refiner.refined(np.array(table.edges), excess, largest)
+            tables.append(self._tabulated(edges))
+            if tables[-1] is None and largest > table.edges[-1]:
                 # The table still serves frames without so close a pair.
-                self._hopeless_input = min(self._hopeless_input, error.largest_input)
+                self._hopeless_input = min(self._hopeless_input, largest)
             elif tables[-1] is None:
                 self.table = None
             return True

@@ -5,6 +5,7 @@ Nothing can grow under the user's `jit`, so they are sized on an example, and gi
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,14 +16,13 @@ from jax.typing import ArrayLike
 from jaxops.deepmd._data import Frames
 from jaxops.deepmd._engine.graph import Batch, NeighborList, as_batch, empty_list
 from jaxops.deepmd._engine.parameters import atom_parameters
-from jaxops.deepmd._engine.plan import Capacity, Plan, Use, plan, round_up, until_sufficient
-from jaxops.deepmd._engine.predict import Report
+from jaxops.deepmd._engine.plan import Capacity, Plan, Use, plan, round_up
 from jaxops.deepmd._engine.survey import Survey, survey
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference.evaluator import Evaluator, evaluate, table_excess
-from jaxops.deepmd._models.embedding import Table
+from jaxops.deepmd._inference.evaluator import Evaluator, evaluate, evaluate_frames, table_excess
 from jaxops.deepmd._models.model import Architecture, Model, Operands
 from jaxops.deepmd._models.network import Params
+from jaxops.deepmd._models.pairs import NeighborCounts
 from jaxops.deepmd._runtime.settings import own_settings
 
 # A crystal that melts, or a liquid that is compressed, gains about this share of neighbours.
@@ -34,8 +34,10 @@ class ForceState(NamedTuple):
 
     ok: jax.Array
     neighbors: NeighborList
-    needed: Report  # By the steps up to the first that failed.
-    edges: jax.Array | None  # Of the table.
+    coord: Any  # These two are of the last step, or of the first that failed.
+    cell: Any
+    needed: Any  # What it was sized for: neighbours by type, in all, and in the skin,
+    is_direct: Any  # and whether no table would do.
 
 
 Results = tuple[jax.Array, jax.Array, jax.Array]
@@ -45,7 +47,8 @@ ForceFunction = Callable[[ForceState, ArrayLike, ArrayLike | None], tuple[Result
 
 def energy_function(evaluator: Evaluator, example: Frames) -> EnergyFunction:
     model, a = evaluator.model, evaluator.model.architecture
-    found = _surveyed(a, example, "energy_function")
+    found = survey(example, a.rcut, a.ntypes)
+    a.warn_if_truncated(found.neighbors, stacklevel=3)
     # An overflow has been announced only if the example has one. Then twice its density may come.
     overflows = a.descriptor.needed_sel(found.neighbors) != a.descriptor.sel
     neighbors = max(sum(a.descriptor.sel), 2 * found.neighbors.total * overflows)
@@ -65,44 +68,28 @@ def energy_function(evaluator: Evaluator, example: Frames) -> EnergyFunction:
 def force_function(
     evaluator: Evaluator, example: Frames, skin: float, state: ForceState | None
 ) -> tuple[ForceFunction, ForceState]:
-    a, cell = evaluator.model.architecture, None if example.box is None else example.box[0]
-    _require_x64(a, "force")
-    found = _surveyed(a, example, "force_function")
-    listed = survey(example, a.rcut + skin, a.ntypes).neighbors.total
-    counts = map(np.int32, (*found.neighbors, listed))
-    needed = Report._make([*counts, *Report.none(a.ntypes, a.dtype)[3:]])
-
-    def run() -> tuple[ForceFunction, ForceState]:
-        nonlocal needed, state
-        with jax.enable_x64(a.can_use_float64):
-            earlier, table = (
-                _outgrown(evaluator, state, found) if state else (needed, evaluator.table)
-            )
-        needed = needed.joined(earlier, np)._replace(table_error=needed.table_error)
-        step, state = _step_for(evaluator, example, found, skin, needed, table)
-        _, state = step(state, example.coord[0], cell)
-        return step, state
-
-    step, state = until_sufficient(run, lambda result: not result[1].ok)
-    if needed.counts != found.neighbors:
-        a.warn_if_truncated(needed.counts, stacklevel=3)
-    return step, state
-
-
-def _step_for(
-    evaluator: Evaluator,
-    example: Frames,
-    found: Survey,
-    skin: float,
-    needed: Report,
-    table: Table | None,
-) -> tuple[ForceFunction, ForceState]:
     model, a, dtype = evaluator.model, evaluator.model.architecture, jnp.result_type(float)
-    neighbors = round_up(max(16, _HEADROOM * needed.neighbors), steps=8)
-    listed = 32 * math.ceil(max(neighbors, _HEADROOM * needed.listed) / 32)
-    overflows = a.descriptor.needed_sel(needed.counts) != a.descriptor.sel
+    _require_x64(a, "force")
+    frames, needed, is_direct = [example], np.zeros(a.ntypes + 2, np.int32), False
+    if state is not None:  # There may be a batch of them.
+        if not isinstance(state, ForceState) or state.coord.shape[-2] != example.natoms:
+            raise InputError(f"state must be for the same {example.natoms} atoms")
+        needed, is_direct = np.reshape(state.needed, (-1, len(needed)))[0], np.any(state.is_direct)
+        failed, source = ~np.asarray(state.ok), "the step at which state failed"
+        for coord, cell in zip(*(np.float64(x)[failed, None] for x in state[2:4]), strict=True):
+            box = None if example.box is None else cell
+            frames.append(replace(example, coord=coord, box=box, source=source))
+    for frame in frames:
+        evaluate_frames([evaluator], frame)  # This refines the table, and names any fault.
+        found, wide = (survey(frame, a.rcut + more, a.ntypes) for more in (0, skin))
+        counts = [*found.neighbors.by_type, found.neighbors.total, wide.neighbors.total]
+        needed, is_direct = np.maximum(needed, counts), is_direct or evaluator.was_direct
+    neighbors = round_up(max(16, _HEADROOM * needed[-2]), steps=8)
+    listed = 32 * math.ceil(max(neighbors, _HEADROOM * needed[-1]) / 32)
+    overflows = a.descriptor.needed_sel(NeighborCounts.of(needed[:-1])) != a.descriptor.sel
     room = {"skin": skin, "listed": listed, "may_overflow": overflows}
     sizes = _plan(a, example, found, "forces", neighbors, **room)
+    table = None if is_direct else evaluator.table
     params = model.params if sizes.fixed_types else a.fitting.stacked(model.params, np)
     operands = jax.device_put(Operands(params, model.compact_statistics(), table))
     as_traced, bias = _batch_maker(model, example, sizes, "force"), model.bias[example.atype].sum()
@@ -119,38 +106,9 @@ def _step_for(
         results = energy + float(bias), force, virial
         return jax.tree.map(lambda x: x.astype(batch.coord.dtype), results), state
 
-    edges = None if table is None else table.edges
-    return step, ForceState(jnp.array(True), empty_list(sizes, dtype), needed, edges)
-
-
-def _outgrown(
-    evaluator: Evaluator, state: ForceState, found: Survey
-) -> tuple[Report, Table | None]:
-    """What a state, or a batch of them, has needed, and a table that is good enough for it."""
-    natoms = found.atoms
-    if not isinstance(state, ForceState) or state.neighbors.atype.shape[-1] != natoms:
-        raise InputError(f"state must come from a force function for the same {natoms} atoms")
-    axes = tuple(range(state.ok.ndim))
-    needed = jax.tree.map(lambda x: np.max(x, axis=axes), jax.device_get(state.needed))
-    if needed.is_faulty:
-        raise InputError(
-            "state: no capacity fell short. A step met atoms that coincide, or a coordinate, cell "
-            "or force that is not finite; is the time step too long?"
-        )
-    if state.edges is None:
-        return needed, None
-    edges = np.asarray(state.edges)[(0,) * len(axes)]
-    if table_excess(needed.table_error, natoms, np) <= 1:
-        return needed, evaluator.tabulated(edges)
-    return needed, evaluator.refined(edges, needed.table_error, natoms)
-
-
-def _surveyed(a: Architecture, example: Frames, caller: str) -> Survey:
-    if len(example) != 1:
-        raise InputError(f"{caller} takes one frame, but coords has {len(example)}")
-    found = survey(example, a.rcut, a.ntypes)
-    a.warn_if_truncated(found.neighbors, stacklevel=4)
-    return found
+    frame = np.zeros((example.natoms, 3), dtype), np.zeros((3, 3), dtype)
+    first = np.True_, empty_list(sizes, dtype), *frame, np.int32(needed), np.bool(is_direct)
+    return step, jax.device_put(ForceState._make(first))
 
 
 def _plan(
@@ -214,14 +172,10 @@ def _forces(
 ) -> tuple[Results, ForceState]:
     result, neighbors = evaluate(a, model, batch, 0, state.neighbors, plan=plan, wanted="virial")
     assert neighbors is not None
-    results, report = (result.atom_energy.sum(), result.force, result.virial[0]), result.report
-    is_exact = report.is_sound(plan) & (table_excess(report.table_error, plan.atoms, jnp) <= 1)
-    is_finite = jnp.isfinite(results[0]) & jnp.isfinite(result.force).all()
-    report = report._replace(is_faulty=report.is_faulty | (is_exact & ~is_finite))
-    ok = state.ok & is_exact & is_finite
-    # After a failure the atoms are lost, and what they need says nothing.
-    needed = jax.tree.map(
-        lambda old, new: jnp.where(state.ok, jnp.maximum(old, new), old), state.needed, report
-    )
-    results = jax.tree.map(lambda x: jnp.where(ok, x, np.nan), results)
-    return results, ForceState(ok, neighbors, needed, state.edges)
+    energy, report = result.atom_energy.sum(), result.report
+    ok = state.ok & report.is_sound(plan) & (table_excess(report.table_error, plan.atoms, jnp) <= 1)
+    ok &= jnp.isfinite(energy) & jnp.isfinite(result.force).all()
+    results: Any = tuple(jnp.where(ok, x, np.nan) for x in (energy, result.force, result.virial[0]))
+    coord = jnp.where(state.ok, batch.coord, state.coord)
+    cell = jnp.where(state.ok, batch.box[0], state.cell)
+    return results, state._replace(ok=ok, neighbors=neighbors, coord=coord, cell=cell)

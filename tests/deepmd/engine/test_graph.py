@@ -25,7 +25,7 @@ from tests.neighbors.frames import ATOMS, INVALID, RCUT, VALID, random_frame, sh
 pytestmark = pytest.mark.usefixtures("x64")
 
 BY_BINS = plan(None, Capacity(2 * ATOMS, 2, 64))
-BY_ALL_PAIRS = plan(None, Capacity(2 * ATOMS, 2, 64, all_pairs=(ATOMS, 27)))
+BY_ALL_PAIRS = plan(None, Capacity(2 * ATOMS, 2, 64, all_pairs=(ATOMS, 64)))
 WITH_SKIN = plan(None, Capacity(ATOMS, 1, 48, skin=0.5, listed=64))
 
 
@@ -81,7 +81,7 @@ def test_random_cells_in_a_random_basis(seed, sizes):
 
 
 def test_a_search_among_all_pairs_says_if_it_has_too_few_images():
-    frame = np.zeros((1, 3)), np.zeros(1, np.int32), np.diag([0.2, 30, 30])
+    frame = np.zeros((1, 3)), np.zeros(1, np.int32), np.diag([1.0, 1, 2])
     found, *_ = traced(BY_ALL_PAIRS, graph.as_batch([as_frames(*frame)], BY_ALL_PAIRS))
     assert found.neighbors.counts.max() > BY_ALL_PAIRS.slots
 

@@ -73,12 +73,17 @@ def test_a_shortfall_is_nan_for_good_and_a_larger_function_redoes_it(pot, start,
 
 
 @pytest.mark.parametrize(
-    ("coord", "box"), [(with_pair(0), BOX), (np.nan * COORD, BOX), (COORD, 0 * BOX)]
+    ("coord", "box", "cause"),
+    [
+        (with_pair(0), BOX, "0 and 1 coincide"),
+        (np.nan * COORD, BOX, "finite"),
+        (COORD, 0 * BOX, "singular"),
+    ],
 )
-def test_bad_geometry_is_nan_and_is_not_taken_for_a_shortfall(pot, start, coord, box):
+def test_bad_geometry_is_nan_and_is_not_taken_for_a_shortfall(pot, start, coord, box, cause):
     results, state = start[0](start[1], coord, box)
     assert not state.ok and all(np.isnan(x).all() for x in results)
-    with pytest.raises(InputError, match="no capacity fell short"):
+    with pytest.raises(InputError, match=f"the step at which state failed, .*{cause}"):
         pot.force_function(COORD, BOX, ATYPE, state=state)
 
 

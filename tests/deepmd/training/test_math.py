@@ -1,28 +1,23 @@
-"""The schedule, the statistics and the loss, against deepmd-kit's outputs and the definitions."""
+"""The statistics and the loss, against deepmd-kit's outputs and the definitions."""
 
-import contextlib
 import itertools
+import json
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from jaxops.deepmd._training.loss import curve_errors, mean_factors, squared_errors, weighted_mean
 
 from jaxops.deepmd import DeepPot
-from jaxops.deepmd._config import LearningRateInput, LossInput
-from jaxops.deepmd._config.document import read_input
-from jaxops.deepmd._data import LABELS, Frames, load_data
-from jaxops.deepmd._files.checkpoint import read_checkpoint
-from jaxops.deepmd._files.containers import read_model, write_model
-from jaxops.deepmd._training.curve import read_curve
-from jaxops.deepmd._training.schedule import learning_rate
-from jaxops.deepmd._training.statistics import measured as sample_data
 from tests.deepmd.data_files import write_npy
+from tests.deepmd.model_by_hand import write_model
+from tests.deepmd.potentials import stored_tree, trained_by_hand
 from tests.deepmd.training_runs import (
     TYPES,
     flat,
     labelled_arrays,
+    read_curve,
+    saved,
     train,
     weights,
     write_input,
@@ -30,40 +25,23 @@ from tests.deepmd.training_runs import (
 )
 
 
-def test_learning_rate_follows_deepmd_kits_curve(shared):
-    config = read_input(shared / "deepmd/configs/water_3000.json")
-    curve = read_curve(shared / "deepmd/models/water_full_lcurve.out")
-    rates = [learning_rate(config.learning_rate, 3000, int(step)) for step in curve["step"]]
-    assert [float(f"{rate:.1e}") for rate in rates] == curve["lr"].tolist()
+def write_reference_input(shared, folder, **training):
+    config = json.loads((shared / "deepmd/models/resnet_dt.json").read_text())
+    data = config["training"]["training_data"]
+    data["systems"] = [str(shared / "deepmd/models" / path) for path in data["systems"]]
+    config["training"] = {"training_data": data, "numb_steps": 0, "seed": 1} | training
+    (folder / "input.json").write_text(json.dumps(config))
+    return config
 
 
-@pytest.mark.parametrize(
-    ("settings", "total", "step", "expected"),
-    [
-        ({"decay_steps": 5000}, 200, 7, 0.01 ** (6 / 200)),  # The period becomes 3.
-        ({"decay_steps": 5000}, 2000, 199, 0.01 ** (100 / 2000)),
-        ({"smooth": True}, 100, 15, 0.01**0.15),
-        ({"decay_rate": 0.5}, 100, 35, 0.125),
-        ({"decay_rate": 0.5}, 100, 95, 0.01),
-        ({"warmup_steps": 20, "warmup_start_factor": 0.2}, 120, 5, 0.4),
-        ({"warmup_steps": 20}, 120, 75, 0.1),
-        ({"stop_lr": 0.0}, 100, 50, 1e-5),
-    ],
-)
-def test_learning_rate_options(settings, total, step, expected):
-    settings = {"start_lr": 1.0, "stop_lr": 0.01, "decay_steps": 10, **settings}
-    assert learning_rate(LearningRateInput(**settings), total, step) == pytest.approx(expected)
-
-
-def test_statistics_equal_deepmd_kits(shared):
-    model = read_model(shared / "deepmd/models/resnet_dt.dp")
-    with contextlib.chdir(shared / "deepmd/models"):
-        config = read_input("resnet_dt.json")
-        sums, bias, _ = sample_data(model.architecture, config, load_data(config).training)
-    measured = model.architecture.descriptor.statistics(sums) | {"bias": bias}
-    assert measured.keys() == model.statistics.keys()
-    for name, theirs in model.statistics.items():
-        np.testing.assert_allclose(measured[name], theirs, rtol=1e-10, atol=1e-12)
+def test_statistics_equal_deepmd_kits(shared, tmp_path):
+    write_reference_input(shared, tmp_path, disp_training=False)
+    assert train(tmp_path) == 0
+    model = stored_tree(shared / "deepmd/models/resnet_dt.dp")["model"]
+    bias = model["fitting"]["@variables"]["bias_atom_e"]
+    for name, theirs in (model["descriptor"]["@variables"] | {"bias": bias}).items():
+        measured = saved(tmp_path / "model.ckpt", f"statistics/{name}")
+        np.testing.assert_allclose(measured, theirs.ravel(), rtol=1e-10, atol=1e-12)
 
 
 def untrained_model(folder, **changes):
@@ -76,7 +54,7 @@ def untrained_model(folder, **changes):
         **changes,
     )
     assert train(folder) == 0
-    return read_model(folder / "model.dp")
+    return trained_by_hand(folder)
 
 
 def test_statistics_in_a_small_sheared_cell_keep_the_nearest_neighbours(tmp_path, capsys):
@@ -122,50 +100,69 @@ def test_automatic_sel_and_type_map_come_from_the_data(tmp_path):
     coord = [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [-1, 0, 0], [0, -1, 0]]
     arrays = {"coord": [coord], "box": [20 * np.eye(3)], "energy": [0.0]}
     write_npy(tmp_path / "data", arrays, types=(1, 0, 0, 0, 0, 0), names=("F", "P"))
-    model = untrained_model(tmp_path, model__type_map=None, model__descriptor__sel="auto")
-    assert (model.architecture.type_map, model.architecture.descriptor.sel) == (("F", "P"), (8, 4))
-    assert model.min_nbor_dist == pytest.approx(1)
+    untrained_model(tmp_path, model__type_map=None, model__descriptor__sel="auto")
+    pot = DeepPot(tmp_path / "model.dp")
+    assert (pot.get_type_map(), pot.get_sel()) == (["F", "P"], [8, 4])
+    assert stored_tree(tmp_path / "model.dp")["@variables"]["min_nbor_dist"] == pytest.approx(1)
 
 
-def test_curve_errors_equal_deepmd_kits_last_row(shared, x64):
+def test_curve_errors_equal_deepmd_kits_last_row(shared, tmp_path):
     source = np.load(shared / "deepmd/formats/expected.npz")
-    potential = DeepPot(shared / "deepmd/models/resnet_dt.dp", exact=True)
-    names = source["type_map"][source["a_atype"]]
-    energy, force, virial = potential.eval(source["a_coord"], source["a_box"], names)
-    curve = read_curve(shared / "deepmd/models/resnet_dt_lcurve.out")
-    for suffix, rows in (("_val", [3]), ("_trn", [0])):
-        labels = {label: source[f"a_{label}"][rows] for label in LABELS[:3]}
-        predicted = {
-            "energy": energy[rows, 0],
-            "force": force[rows],
-            "virial": virial[rows].reshape(1, 3, 3),
-        }
-        frames = Frames(source["a_coord"][rows], source["a_atype"][None], **labels)
-        for arrays in (predicted, labels):  # A batch's atoms are numbered through its frames.
-            arrays["force"] = arrays["force"].reshape(-1, 3)
-        natoms = np.array([frames.natoms], float)
-        sums = jax.jit(squared_errors, static_argnums=3)(predicted, labels, natoms, None)
-        factors = mean_factors(frames, LossInput())
-        errors = curve_errors(np.asarray(sums), factors, np.array([0.804, 200.8, 0.82, 0, 0]))
-        assert np.isnan(errors.pop("rmse_ae")) and np.isnan(errors.pop("rmse_pf"))
-        for column, value in errors.items():
-            assert float(f"{value:.2e}") == curve[column + suffix][-1]
+    for name, row in (("held out", 3), ("trained on", 0)):
+        arrays = {x: source[f"a_{x}"][[row]] for x in ("coord", "box", "energy", "force", "virial")}
+        write_npy(tmp_path / name, arrays, types=source["a_atype"], names=[*source["type_map"]])
+    data = {"training_data": {"systems": "trained on"}, "validation_data": {"systems": "held out"}}
+    config = write_reference_input(shared, tmp_path, **data)
+    config["loss"] = {"start_pref_e": 0.804, "start_pref_f": 200.8, "start_pref_v": 0.82}
+    (tmp_path / "input.json").write_text(json.dumps(config))
+    assert train(tmp_path, "--init-model", shared / "deepmd/models/resnet_dt.dp", "--exact") == 0
+    ours, theirs = map(
+        read_curve, (tmp_path / "lcurve.out", shared / "deepmd/models/resnet_dt_lcurve.out")
+    )
+    assert ours.keys() == theirs.keys()
+    for column in ours.keys() - {"step", "lr"}:
+        assert ours[column][0] == theirs[column][-1]
 
 
-def test_relative_forces_and_padding_atoms(x64):
-    labels = {"energy": np.zeros(1), "force": np.array([[3.0, 4, 0], [0, 0, 1], [0, 0, 0]])}
-    predicted = {
-        "energy": np.full(1, 4.0),
-        "force": np.array([[3.0, 4, 3], [1, 0, 1], [0, 0, 0]]),
-    }
-    labels["atom_pref"] = np.array([8.0, 4, 1])
-    sums = jax.jit(squared_errors, static_argnums=3)(predicted, labels, np.array([2.0]), 1.0)
-    np.testing.assert_allclose(sums, [[8, 0.5, 0, 0, 3], [4, 0.5, 0, 0, 3]])
+def test_relative_forces_and_padding_atoms(tmp_path):
+    arrays, types = labelled_arrays(2), np.array([[1, 0, -1, 1, -1], [0, -1, 1, 1, 0]])
+    write_npy(tmp_path / "data", arrays | {"real_atom_types": types}, types=[0] * 5)
+    data = {"systems": "data", "batch_size": 2}
+    run = {"training_data": data, "numb_steps": 0}
+    write_input(tmp_path, loss={"relative_f": 1.5}, training=run)
+    assert train(tmp_path) == 0
+    energy, force, _ = DeepPot(tmp_path / "model.dp", exact=True).eval(
+        arrays["coord"], arrays["box"], types, mixed_type=True
+    )
+    label, atoms = arrays["force"].reshape(2, 5, 3), (types >= 0).sum(axis=1)
+    of_force = ((force - label) / (np.linalg.norm(label, axis=2)[..., None] + 1.5))[types >= 0] ** 2
+    of_energy = (energy.ravel() - arrays["energy"]) ** 2
+    loss = 0.02 * np.mean(of_energy / atoms) + 1000 * of_force.mean()
+    squares = {"rmse": loss, "rmse_e": np.mean(of_energy / atoms**2), "rmse_f": of_force.mean()}
+    curve = read_curve(tmp_path / "lcurve.out")
+    for column, square in squares.items():
+        assert curve[f"{column}_trn"] == float(f"{np.sqrt(square):.2e}")
 
 
-def test_validation_mean_is_weighted_by_atoms_and_skips_missing_labels():
-    batches = [{"a": 1.0, "b": np.nan, "c": np.nan}, {"a": 5.0, "b": 2.0, "c": np.nan}]
-    np.testing.assert_equal(weighted_mean(batches, [3, 1]), {"a": 2.0, "b": 2.0, "c": np.nan})
+def test_validation_mean_is_weighted_by_atoms_and_skips_missing_labels(tmp_path):
+    small, large = labelled_arrays(1, 3, natoms=2), labelled_arrays(1, 4, natoms=10)
+    small["force"] *= 1000
+    del small["energy"], small["virial"], large["virial"]
+    for name, arrays in (("small", small), ("large", large)):
+        write_npy(tmp_path / name, arrays, types=(TYPES * 2)[: arrays["coord"].size // 3])
+    data = {"systems": ["small", "large"], "batch_size": 1, "numb_btch": 7}
+    assert train(write_job(tmp_path, training__validation_data=data, training__numb_steps=0)) == 0
+    pot, curve = DeepPot(tmp_path / "model.dp", exact=True), read_curve(tmp_path / "lcurve.out")
+    _, of_small, _ = pot.eval(small["coord"], small["box"], TYPES[:2])
+    energy, of_large, _ = pot.eval(large["coord"], large["box"], TYPES * 2)
+    errors = [
+        np.sqrt(np.mean((x.ravel() - y["force"]) ** 2))
+        for x, y in [(of_small, small), (of_large, large)]
+    ]
+    means = [np.average(errors, weights=[2 * k, 10 * (7 - k)]) for k in range(1, 7)]
+    assert curve["rmse_f_val"] in [float(f"{mean:.2e}") for mean in means]
+    assert curve["rmse_e_val"] == float(f"{abs(energy.item() - large['energy'][0]) / 10:.2e}")
+    assert np.isnan(curve["rmse_v_val"])
 
 
 # One compilation serves every test of the weighted forces and of clipping.
@@ -207,6 +204,11 @@ def test_validation_column_is_the_saved_models_loss_on_the_whole_batch(uninterru
     assert curve["rmse_val"][-1] == float(f"{np.sqrt(expected):.2e}")
 
 
+def shaped_like(tree, row):
+    values = iter(row)
+    return jax.tree.map(lambda x: np.fromiter(values, float, x.size).reshape(x.shape), tree)
+
+
 @pytest.mark.parametrize("weight", [None, 1, 1e6], ids=["plain", "weighted", "clipped"])
 def test_first_step_is_adam_on_the_gradient_of_the_loss(tmp_path, weight):
     arrays = labelled_arrays(2)
@@ -217,7 +219,9 @@ def test_first_step_is_adam_on_the_gradient_of_the_loss(tmp_path, weight):
     changes = WEIGHTED if weight else {}
     write_job(tmp_path, training__training_data__systems="data", training__numb_steps=1, **changes)
     assert train(tmp_path, "--init-model", "model.dp", "--output", "after.dp") == 0
-    after = read_checkpoint(tmp_path / "model.ckpt")
+    after = {
+        x: saved(tmp_path / "model.ckpt", x) for x in ("params", "first_moment", "second_moment")
+    }
 
     random = np.random.default_rng(0)
     direction = jax.tree.map(lambda array: random.normal(size=array.shape), before.params)
@@ -230,17 +234,17 @@ def test_first_step_is_adam_on_the_gradient_of_the_loss(tmp_path, weight):
     def slope(direction):
         return (loss_at(1e-6, direction) - loss_at(-1e-6, direction)) / 2e-6
 
-    gradient = flat(after.first_moment) / 0.1
+    gradient = after["first_moment"] / 0.1
     factor = 1
     if weight == 1e6:
         assert np.linalg.norm(gradient) == pytest.approx(1e6, rel=1e-12)
         # Along the gradient, the slope is its norm before clipping.
-        factor = 1e6 / slope(jax.tree.map(lambda array: array / 1e5, after.first_moment))
+        factor = 1e6 / slope(shaped_like(before.params, after["first_moment"] / 1e5))
         assert factor < 0.1
     assert gradient @ flat(direction) == pytest.approx(factor * slope(direction), rel=1e-7)
-    np.testing.assert_allclose(flat(after.second_moment), 0.001 * gradient**2)
+    np.testing.assert_allclose(after["second_moment"], 0.001 * gradient**2)
     expected = flat(before.params) - 0.01 * gradient / (np.abs(gradient) + 1e-8)
-    np.testing.assert_allclose(flat(after.model.params), expected, atol=1e-14)
+    np.testing.assert_allclose(after["params"], expected, atol=1e-14)
 
 
 @pytest.mark.parametrize("default", [False, True])

@@ -21,7 +21,7 @@ from tests.compiling import compilations
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.model_by_hand import atom_energies_by_hand, random_model
 from tests.deepmd.opened import opened
-from tests.deepmd.potentials import assert_close
+from tests.deepmd.potentials import assert_close, trained_by_hand
 from tests.deepmd.training_runs import (
     cluster_options,
     finish,
@@ -157,7 +157,7 @@ def test_compositions_of_similar_size_compile_one_training_step_and_one_predicti
         }
     assert [compiled.count(f"jit({name})") for name in ("train_block", "evaluate")] == [1, 1]
 
-    model = read_model(tmp_path / "model.dp")
+    model = trained_by_hand(tmp_path)
     for name, types in systems.items():
         frame = arrays[name]["coord"][0].reshape(-1, 3), 5 * np.eye(3), np.array(types)
         assert_close(energies[name][0], atom_energies_by_hand(model, *frame).real.sum(), 1e-6)

@@ -1,14 +1,13 @@
 """The length of a run and its learning rate, as the learning curve shows them."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from jaxops.deepmd._config.document import parse_input
-from jaxops.deepmd._files.checkpoint import read_checkpoint, save_checkpoint
+from jaxops.deepmd._config import LearningRateInput
+from jaxops.deepmd._config.document import parse_input, read_input
 from jaxops.deepmd._training.curve import read_curve
 from jaxops.deepmd._training.schedule import learning_rate
 from tests.deepmd.data_files import write_npy
@@ -29,6 +28,31 @@ FLAT = {
     "training__training_data": None,
     **{f"training__{key}": value for key, value in INPUT["training"]["training_data"].items()},
 }
+
+
+def test_learning_rate_follows_deepmd_kits_curve(shared):
+    config = read_input(shared / "deepmd/configs/water_3000.json")
+    curve = read_curve(shared / "deepmd/models/water_full_lcurve.out")
+    rates = [learning_rate(config.learning_rate, 3000, int(step)) for step in curve["step"]]
+    assert [float(f"{rate:.1e}") for rate in rates] == curve["lr"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "total", "step", "expected"),
+    [
+        ({"decay_steps": 5000}, 200, 7, 0.01 ** (6 / 200)),  # The period becomes 3.
+        ({"decay_steps": 5000}, 2000, 199, 0.01 ** (100 / 2000)),
+        ({"smooth": True}, 100, 15, 0.01**0.15),
+        ({"decay_rate": 0.5}, 100, 35, 0.125),
+        ({"decay_rate": 0.5}, 100, 95, 0.01),
+        ({"warmup_steps": 20, "warmup_start_factor": 0.2}, 120, 5, 0.4),
+        ({"warmup_steps": 20}, 120, 75, 0.1),
+        ({"stop_lr": 0.0}, 100, 50, 1e-5),
+    ],
+)
+def test_learning_rate_options(settings, total, step, expected):
+    settings = {"start_lr": 1.0, "stop_lr": 0.01, "decay_steps": 10, **settings}
+    assert learning_rate(LearningRateInput(**settings), total, step) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -126,28 +150,6 @@ def test_a_format_1_checkpoint_is_warned_only_of_real_changes(tmp_path, capsys):
     write_input(tmp_path, loss__use_default_pf=True)
     (warning,) = warnings_of_restart(tmp_path, capsys, FORMAT_1)
     assert warning.endswith("apply from step 8 on: loss")
-
-
-@pytest.mark.parametrize(
-    ("changes", "decay_steps", "ending"),
-    [
-        ({}, 2, None),
-        ({}, 24, "1.00e-02 instead of 2.82e-03"),  # The period was cut to 1, for 0.9 ** 12.
-        (FLAT, 2, None),
-        (FLAT, 24, "9.49e-03 instead of 2.82e-03"),
-    ],
-)
-def test_a_run_of_0_1_0_is_told_if_its_schedule_is_corrected(
-    tmp_path, capsys, changes, decay_steps, ending
-):
-    rate = {"decay_rate": 0.9, "decay_steps": decay_steps}
-    stored = read_checkpoint(FORMAT_1)
-    settings = {**stored.settings, "learning_rate": stored.settings["learning_rate"] | rate}
-    write_job(tmp_path, learning_rate=INPUT["learning_rate"] | rate, **changes)
-    save_checkpoint(replace(stored, settings=settings), tmp_path / "old.ckpt", 1)
-    warnings = warnings_of_restart(tmp_path, capsys, "old.ckpt")
-    assert [line.partition(" ends at ")[2] for line in warnings] == [ending] * bool(ending)
-    assert warnings_of_restart(tmp_path, capsys, "model.ckpt") == []
 
 
 def test_other_copies_of_frames_count_as_other_data(uninterrupted, tmp_path, capsys):
