@@ -79,7 +79,7 @@ class Loop:
         self._last_line = first, time.monotonic()
         periods = [run.save_freq, *[run.disp_freq] * run.disp_training]
         try:
-            self._pause(displays=run.disp_training and first % run.disp_freq == 0, saves=False)
+            self._pause(may_display=True, saves=False)
             while self.step < run.numb_steps and not self.signal:
                 (page, place), before = self._feed.training(self.step), self.step
                 ends = [length, len(page.batches) - place, run.numb_steps - before]
@@ -96,13 +96,8 @@ class Loop:
                 elif bar.disable and time.monotonic() - self._last_line[1] > _SECONDS_BETWEEN_LINES:
                     self._report({})
                 is_last = self.signal or self.step == run.numb_steps
-                self._pause(
-                    displays=run.disp_training
-                    and self.step > before
-                    and not self.step % run.disp_freq,
-                    saves=self.step > self._saved.step
-                    and (is_last or not self.step % run.save_freq),
-                )
+                saves = self.step > self._saved.step and (is_last or not self.step % run.save_freq)
+                self._pause(may_display=self.step > before, saves=bool(saves))
         except Diverged as error:
             raise Diverged(
                 f"{error}. Training has stopped, and {run.save_ckpt} holds step "
@@ -170,7 +165,9 @@ class Loop:
                 f"{where}"
             )
 
-    def _pause(self, displays: Any, saves: Any) -> None:
+    def _pause(self, may_display: bool, saves: bool) -> None:
+        config, run = self._config, self._config.training
+        displays = may_display and run.disp_training and self.step % run.disp_freq == 0
         if not (displays or saves):
             return
         # Weights count as good, and are saved, only once they have given a finite loss.
@@ -178,10 +175,7 @@ class Loop:
         report = self._block(page, Control(place, place + 1, False, 0))
         self._require_finite(page, report)
         if displays:
-            config = self._config
-            rate = schedule.learning_rate(
-                config.learning_rate, config.training.numb_steps, self.step
-            )
+            rate = schedule.learning_rate(config.learning_rate, run.numb_steps, self.step)
             prefactors = schedule.prefactors(config, rate)
             errors = [_errors(report.sums, page.terms[place], prefactors)]
             if config.validation_data:
@@ -210,11 +204,9 @@ class Loop:
     def _report(self, errors: Mapping[str, float]) -> None:
         """Log a line with these errors, and the pace since the last line."""
         run, (last_step, last_time), now = self._config.training, self._last_line, time.monotonic()
-        known = (column for column in _QUANTITIES if not math.isnan(errors.get(column, math.nan)))
-        words = [
-            f"step {self.step}/{run.numb_steps}",
-            *(_QUANTITIES[x].format(errors[x]) for x in known),
-        ]
+        known = {column: x for column, x in errors.items() if not math.isnan(x)}
+        words = [f"step {self.step}/{run.numb_steps}"]
+        words += [text.format(known[name]) for name, text in _QUANTITIES.items() if name in known]
         if self.step > last_step:
             pace = (now - last_time) / (self.step - last_step)
             words += [f"{pace * 1000:.1f} ms/step"] * run.time_training

@@ -96,7 +96,7 @@ def train_block(
     *,
     program: Program,
 ) -> tuple[State, Report]:
-    """Take steps until one is faulty, and changes nothing. `control` has a row per device."""
+    """Take steps until one is faulty, which is not applied. `control` has a row per device."""
     is_shared = program.mesh.size > 1
 
     def block(state: State, inputs: Any, control: jax.Array) -> tuple[State, Report]:
@@ -123,12 +123,9 @@ def train_block(
         start = Report(first, np.False_, loss, TableError.none(a.dtype), sums, signal)
         return lax.while_loop(is_unfinished, advance, (state, start))
 
-    run, whole = block, PartitionSpec()
-    if is_shared:
-        specs = whole, whole, PartitionSpec(AXIS)
-        run = jax.shard_map(
-            run, mesh=program.mesh, in_specs=specs, out_specs=whole, check_vma=False
-        )
+    whole, split = PartitionSpec(), PartitionSpec(AXIS)
+    specs: Any = {"in_specs": (whole, whole, split), "out_specs": whole, "check_vma": False}
+    run = jax.shard_map(block, mesh=program.mesh, **specs) if is_shared else block
     return run(state, (statistics, edges, store, steps), control)
 
 
@@ -145,12 +142,9 @@ def _gradient(
     is_shared, is_stacked = program.mesh.size > 1, program.plans[0].fixed_types is None
 
     def operands(params: Params) -> Operands:
-        params = jax.tree.map(
-            lambda array, trained: array if trained else lax.stop_gradient(array),
-            params,
-            a.trainable(stacked=is_stacked),
-        )
-        return Operands(params, None, None if edges is None else tabulate(a, params, edges))  # type: ignore[arg-type]
+        flags = a.trainable(stacked=is_stacked)
+        params = jax.tree.map(lambda x, trains: x if trains else lax.stop_gradient(x), params, flags)
+        return Operands(params, {}, None if edges is None else tabulate(a, params, edges))
 
     def on_plan(plan: Plan, model: Operands) -> Any:
         batch, known = _gathered(store, step.frames[: plan.frames], plan.atoms)
@@ -209,25 +203,17 @@ def _squared_errors(
     if program.relative_f and "force" in errors:
         size = jnp.linalg.norm(known["force"], axis=-1, keepdims=True)
         errors["force"] /= size + program.relative_f
-    columns = []
+    columns, atoms = [], jnp.maximum(known["size"], 1).astype(known["weight"].dtype)
     for (term, (_, needed)), weight in zip(TERMS.items(), known["weight"].T, strict=True):
         if term not in program.terms:
             columns.append(jnp.zeros(2, weight.dtype))
             continue
-        squares = errors[needed[0]] ** 2
-        squares = (
-            squares.reshape(len(squares), -1) * known["atom_pref"][:, None]
-            if needed[1:]
-            else squares
-        )
-        factors = jnp.stack([weight, weight > 0])
+        error, factors = errors[needed[0]], jnp.stack([weight, weight > 0])
         if term in ("energy", "virial"):
-            factors /= jnp.maximum(known["size"], 1).astype(weight.dtype) ** np.array(
-                [[1], [2]], weight.dtype
-            )
+            factors /= jnp.stack([atoms, atoms * atoms])
         else:
-            factors = take(factors.T, frame).T
-        columns.append((factors[..., None] * squares.reshape(len(squares), -1)).sum(axis=(1, 2)))
+            factors = take(factors.T, frame).T * (known["atom_pref"] if needed[1:] else 1)
+        columns.append((factors[..., None] * error.reshape(len(error), -1) ** 2).sum(axis=(1, 2)))
     return jnp.stack(columns, axis=1)
 
 
@@ -245,7 +231,6 @@ def _adam_step(
     for order, (old, beta) in enumerate(zip(state[1:3], betas, strict=True), 1):
         moments.append(if_due(optax.tree.update_moment(gradient, old, beta, order), old))
     mean, square = map(optax.tree.bias_correction, moments, betas, [state.count + 1] * 2)
-    params = jax.tree.map(
-        lambda p, m, v: p - rate * (m / (jnp.sqrt(v) + 1e-8)), state.params, mean, square
-    )
+    direction = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + 1e-8), mean, square)
+    params = optax.tree.add_scale(state.params, -rate, direction)
     return State(if_due(params, state.params), moments[0], moments[1], state.count + is_due)
