@@ -87,7 +87,9 @@ class Descriptor(Net):
 
     def growth(self, ratio: float) -> tuple[np.ndarray, bool]:
         """Each feature's factor if K grows by `ratio`, and whether rows of zeros add nothing."""
-        raise InputError(f"model.descriptor.sel cannot grow for {self.names[0]}")
+        if ratio != 1:
+            raise InputError(f"model.descriptor.sel cannot grow for {self.names[0]}")
+        return np.ones(self.width), True
 
     def with_types(
         self, earlier: np.ndarray, params: Params, statistics: Statistics, seed: int

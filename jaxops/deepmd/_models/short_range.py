@@ -169,7 +169,7 @@ def _read(path: Path, a: "Architecture") -> np.ndarray:
             table = np.loadtxt(text.splitlines(), ndmin=2)
     except ValueError as error:
         raise InputError(f"{path} may hold only numbers and # comments: {error}") from None
-    if len(table) < 2 or table.shape[1] != (columns := 1 + a.ntypes * (a.ntypes + 1) // 2):
+    if table.shape[1] != (columns := 1 + a.ntypes * (a.ntypes + 1) // 2) or len(table) < 2:
         raise InputError(
             f"{path} has {len(table)} rows of {table.shape[1]} numbers, but it needs two or "
             f"more of {columns}: r, and an energy for each pair of the {a.ntypes} types"

@@ -21,6 +21,7 @@ from tests.deepmd.model_by_hand import (
     with_parts,
     write_model,
 )
+from tests.deepmd.models.jobs import QUICK
 from tests.deepmd.potentials import assert_close, rewritten, stored_tree
 from tests.deepmd.training_runs import command, train, write_job
 
@@ -31,6 +32,8 @@ FRAME = random_frame(natoms=8, ntypes=2)
 SIZES = {"sel": (8, 8), "neuron": (3,), "fitting": (4,), "type_one_side": True}
 SIZES |= {"type_map": ("O", "H"), "rcut": 3.0, "rcut_smth": 0.5}
 CHANGES = {"model__descriptor__exclude_types": [[0, 1]], "model__fitting_net__atom_ener": [-3.0]}
+# The random bias is far from the data, which only a loss with energies minds.
+NO_STEPS = QUICK | {"loss": {"start_pref_e": 0, "limit_pref_e": 0}}
 
 
 def foreign_file(path, backend):
@@ -77,7 +80,7 @@ def test_a_file_is_read_by_the_rules_of_its_back_end(x64, tmp_path, backend, rul
 
 def test_pytorchs_rule_survives_init_model_a_checkpoint_and_freezing(tmp_path, capsys):
     expected = by_hand(foreign_file(tmp_path / "pt.dp", "PyTorch"), *FRAME, backend="PyTorch")
-    write_job(tmp_path, **CHANGES, training__numb_steps=0, training__disp_training=False)
+    write_job(tmp_path, **CHANGES, **NO_STEPS)
     with warnings.catch_warnings(action="always"):
         assert train(tmp_path, "--init-model", "pt.dp") == 0
         assert command(tmp_path, "freeze", "-o", "frozen.yaml") == 0
@@ -123,8 +126,8 @@ def test_a_model_from_tensorflow_keeps_that_back_ends_shortcuts(tmp_path):
     expected = by_hand(with_parts(stored, fitting={"layers": layers}), *FRAME)
     assert_gives(pickle.loads(pickle.dumps(DeepPot(tmp_path / "tf.dp", exact=True))), expected)
 
-    changes = {"model__fitting_net__neuron": widths, "training__disp_training": False}
-    assert train(write_job(tmp_path, **changes, training__numb_steps=0), "--init-model=tf.dp") == 0
+    write_job(tmp_path, model__fitting_net__neuron=widths, **NO_STEPS)
+    assert train(tmp_path, "--init-model", "tf.dp") == 0
     assert train(tmp_path, "--restart", "model.ckpt") == 0
     assert command(tmp_path, "freeze", "-o", "frozen.yaml") == 0
     for name in ("model.dp", "frozen.yaml"):

@@ -8,7 +8,7 @@ from jaxops.deepmd import DeepPot
 from tests.deepmd.model_by_hand import by_hand, random_frame, random_model, with_parts, write_model
 from tests.deepmd.models.jobs import QUICK, held_out
 from tests.deepmd.potentials import assert_close, rewritten, stored_tree
-from tests.deepmd.training_runs import train, weights, write_job
+from tests.deepmd.training_runs import train, weights, write_input, write_job
 
 FRAME = random_frame(natoms=8, ntypes=2)
 DESCRIPTOR = {"type": "se_e2_r", "sel": [8, 8], "rcut": 3.0, "neuron": [3, 6]}
@@ -36,11 +36,11 @@ def test_it_trains_resumes_and_takes_a_larger_sel(tmp_path):
     np.testing.assert_array_equal(weights(tmp_path / "model.dp"), weights(tmp_path / "whole.dp"))
     earlier, later = (DeepPot(tmp_path / "whole.dp"), weights(tmp_path / "whole.dp"))
 
-    write_job(tmp_path, model__descriptor=DESCRIPTOR, **QUICK)
+    write_input(tmp_path, model__descriptor=DESCRIPTOR, **QUICK)
     assert train(tmp_path) == 0
     assert (weights(tmp_path / "model.dp") != later).all()
 
-    write_job(tmp_path, model__descriptor=DESCRIPTOR | {"sel": [12, 10]}, **QUICK)
+    write_input(tmp_path, model__descriptor=DESCRIPTOR | {"sel": [12, 10]}, **QUICK)
     assert train(tmp_path, "--init-model", "whole.dp") == 0
     results = (pot.eval(**held_out(tmp_path)) for pot in (earlier, DeepPot(tmp_path / "model.dp")))
     jax.tree.map(assert_close, *results)

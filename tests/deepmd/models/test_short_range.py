@@ -186,5 +186,5 @@ def test_fine_tuning_keeps_a_table_with_its_types_and_without_the_bias(tmp_path,
 def test_a_restart_keeps_its_table_and_says_so(zbl_run, tmp_path, capsys):
     write_job(tmp_path, "zbl", model__use_srtab="other.txt")
     assert train(tmp_path, "--restart", zbl_run / "model.ckpt") == 0
-    assert "a restart keeps the checkpoint's 'zbl'" in capsys.readouterr().err
+    assert "a restart keeps model.use_srtab as 'zbl'" in capsys.readouterr().err
     assert stored_tree(tmp_path / "model.dp")["model_def_script"]["use_srtab"] == "zbl"

@@ -18,7 +18,7 @@ from tests.checkout import ROOT
 from tests.deepmd import model_by_hand
 from tests.deepmd.model_by_hand import random_frame, random_model
 from tests.deepmd.potentials import assert_close, edit, rewritten, stored_tree
-from tests.deepmd.training_runs import TYPES, train, write_job
+from tests.deepmd.training_runs import TYPES, train, write_input, write_job
 
 PEER = os.environ.get("JAXOPS_DEEPMD_KIT", "")
 MODEL = os.environ.get("JAXOPS_DEEPMD_MODEL", "")
@@ -209,7 +209,8 @@ def test_se_r_with_a_doubling_fitting_trained_there_runs_here_and_goes_back(tmp_
     theirs = stored_tree(tmp_path / "theirs.dp")["model"]["descriptor"]["@variables"]
     training |= {"numb_steps": 0, "save_ckpt": "ours.ckpt", "disp_training": False}
     for stat_file in ({"stat_file": None}, {"stat_file_mode": "read"}):
-        assert train(write_job(tmp_path, **model, training=training | stat_file)) == 0
+        write_input(tmp_path, **model, training=training | stat_file)
+        assert train(tmp_path) == 0
         ours = stored_tree(tmp_path / "model.dp")["model"]["descriptor"]["@variables"]
         for name, values in theirs.items():
             assert_close(ours[name], values)
