@@ -213,9 +213,10 @@ class Section:
                 field = keys[name]
                 if value is None and (field.metadata["shown"] or field.default in _EMPTY):
                     continue
-                if not same_value(entries.setdefault(name, value), value):
+                if name in entries and not same_value(entries[name], value):
                     first = next(x for x in section if spellings.get(x) == name)
                     faults.append(f"{first} and {cls.path}.{spelling} {TWO_NAMES}")
+                entries[name] = value
             elif name in cls.unsupported:
                 if value is not None and not same_value(value, cls.unsupported[name]):
                     faults.append(f"{name} is {shown(value)}, which is not supported")

@@ -8,6 +8,7 @@ types 0-0, 0-1, ..., 1-1, .... "table_shift" (T,) is what the table's term lacks
 """
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -164,7 +165,8 @@ def _read(path: Path, a: "Architecture") -> np.ndarray:
     if not path.is_file():
         raise InputError(f'use_srtab: there is no file {path}. "zbl" selects the built-in table')
     try:
-        text = path.read_text(encoding="utf-8-sig").replace(",", " ").replace(";", " ")
+        text = re.sub('[,;"]', " ", path.read_text(encoding="utf-8-sig"))
+        text = re.sub(r"#(?=N/A|[A-Z/0]+[!?])", "", text)  # A spreadsheet's error is no comment.
         with warnings.catch_warnings(action="ignore"):  # That the file is empty.
             table = np.loadtxt(text.splitlines(), ndmin=2)
     except ValueError as error:

@@ -117,7 +117,8 @@ def stored_or_measured(config: TrainingInput, stream: BatchStream, writes: bool)
         return measured(a, config, stream)
     path, branch, key = Path(run.stat_file), " ".join(a.type_map), a.descriptor.sample_key()
     digest = hashlib.sha1(json.dumps(key).encode(), usedforsecurity=False).hexdigest()
-    of_sums = [f"{branch}/{digest}/{part}_{kind}" for kind in range(a.ntypes) for part in "ra"]
+    parts = "ra"[: a.descriptor.ncolumns]  # The radial column, and any angular ones.
+    of_sums = [f"{branch}/{digest}/{part}_{kind}" for kind in range(a.ntypes) for part in parts]
     of_bias = [f"{branch}/{part}_atom_energy" for part in ("bias", "std")]
     stored = _read(path, of_sums, (3,)) | _read(path, of_bias, (a.ntypes, 1))
     for kind in a.pinned_types if of_bias[0] in stored else ():
@@ -133,7 +134,8 @@ def stored_or_measured(config: TrainingInput, stream: BatchStream, writes: bool)
                 'this type_map, rcut, rcut_smth and sel; use "update" to add it'
             )
         sums, bias, residual = measured(a, config, stream)
-        arrays = [*sums.reshape(-1, 3), bias[:, None], np.full((a.ntypes, 1), residual)]
+        arrays = [*sums[:, : len(parts)].reshape(-1, 3), bias[:, None]]
+        arrays.append(np.full((a.ntypes, 1), residual))
         stored = dict(zip(of_sums + of_bias, arrays, strict=True)) | stored
         if writes:
             _write(path, {name: stored[name] for name in missing})
@@ -141,7 +143,7 @@ def stored_or_measured(config: TrainingInput, stream: BatchStream, writes: bool)
         if names[0] not in missing:
             _log.info("took the %s from %s, and not from the data", what, path)
     *rows, bias, residual = (stored[name] for name in of_sums + of_bias)
-    return np.reshape(rows, (a.ntypes, 2, 3)), bias[:, 0], residual[0, 0]
+    return np.reshape(rows, (a.ntypes, -1, 3)), bias[:, 0], residual[0, 0]
 
 
 def _read(path: Path, names: list[str], shape: tuple[int, ...]) -> dict[str, np.ndarray]:

@@ -79,6 +79,7 @@ def steep(end, step=0.01):
     [
         "\ufeff# r O-O O-H H-H\r\n" + "\r\n\r\n".join(ROWS),
         "\n".join(ROWS).replace(" ", ";"),
+        "\n".join(f'"{row}"' for row in ROWS).replace(" ", '","'),
         "\n".join(ROWS).replace(" ", "\t") + "\n\n",
     ],
 )
@@ -108,6 +109,7 @@ def test_a_table_that_has_decayed_may_end_before_the_cutoff(tmp_path):
         (steep(1.5), "ends at 1.5 Å with 3.7.* eV, but .* go on to 3 Å"),
         (["r O-O O-H H-H", *ROWS], "only numbers and # comments.*'r'"),
         ([], "0 rows"),
+        (["#N/A 3 6 9", *ROWS[1:]], "'N/A'"),
         (ROWS[::-1], "r must rise"),
         (["0 inf 1 1", *ROWS[1:]], "row 1: .* must be finite"),
     ],
