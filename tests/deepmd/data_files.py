@@ -1,7 +1,10 @@
 """Small systems written in each format, for the tests of the readers."""
 
+import ase.io
 import h5py
 import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
 
 
 def random_arrays(nframes=4, natoms=3, seed=0):
@@ -54,3 +57,17 @@ def write_counted(folder, set_sizes, natoms=3, first=0):
     for arrays, start in zip(sets, np.cumsum([first, *set_sizes]), strict=False):
         arrays["energy"] += start
     return write_npy(folder, *sets, types=[0] * natoms)
+
+
+def mixed_file(path):
+    """Seven frames of four kinds, whose energies count them."""
+    kinds = [("OH2", True), ("H2", True), ("HO2", True), ("OH2", False), ("H2", True)]
+    images = []
+    for number, (formula, pbc) in enumerate([*kinds, kinds[0], kinds[0]]):
+        atoms = Atoms(formula, cell=[5, 5, 5], pbc=pbc)
+        atoms.positions = np.random.default_rng(number).uniform(0, 5, (len(atoms), 3))
+        forces = {} if number == 5 else {"forces": atoms.positions - 1}
+        atoms.calc = SinglePointCalculator(atoms, energy=float(number), **forces)
+        images.append(atoms)
+    ase.io.write(path, images)
+    return images

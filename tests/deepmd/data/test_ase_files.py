@@ -1,7 +1,9 @@
-"""Extended XYZ, ASE's trajectories and LAMMPS dumps as systems."""
+"""Extended XYZ, ASE's trajectories and LAMMPS dumps, as ``jaxops-dp`` reads them."""
 
-import gzip
+import contextlib
 import re
+import resource
+import tempfile
 
 import ase.io
 import numpy as np
@@ -9,17 +11,13 @@ import pytest
 from ase import Atoms
 from ase.build import bulk, fcc111
 from ase.calculators.emt import EMT
-from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
-from ase.neighborlist import neighbor_list
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.constants import Avogadro, electron_volt
 
-from jaxops.deepmd._config.document import parse_input
-from jaxops.deepmd._data import find_systems, load_data, system_groups
-from jaxops.deepmd._errors import InputError
+from tests.deepmd.data.reading import BOHR, HARTREE, energy_of
 from tests.deepmd.data_files import random_arrays, write_npy
-
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+from tests.deepmd.training_runs import command
 
 WATER = """\
 3
@@ -43,79 +41,34 @@ ITEM: ATOMS id type mass x y z fx fy fz
 2 1 16.0 1 1 1 0 0 -1
 1 2 1.008 2 1 1 0 0 1
 """
+COORD, BOX = (
+    np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0]]),
+    np.array([[5, 0, 0], [1, 4, 0], [0, 0, 2]]),
+)
+FORCES = np.arange(1, 10).reshape(3, 3) / 10
+KCAL_PER_MOLE, BAR = 4184 / Avogadro / electron_volt, 1e-25 / electron_volt
 
 
-def read(path, type_map=("O", "H"), **options):
-    (group,) = system_groups(find_systems(path, type_map, **options))
-    return list(group.chunks())
+def with_keys(keys):
+    return WATER.replace("energy=", f"{keys} energy=")
 
 
-def saved(folder, text, name="data.xyz"):
-    (folder / name).write_bytes(text.encode())
-    return folder / name
-
-
-def mixed_file(path):
-    """Seven frames of four kinds, whose energies count them."""
-    kinds = [("OH2", True), ("H2", True), ("HO2", True), ("OH2", False), ("H2", True)]
-    images = []
-    for number, (formula, pbc) in enumerate([*kinds, kinds[0], kinds[0]]):
-        atoms = Atoms(formula, cell=[5, 5, 5], pbc=pbc)
-        atoms.positions = np.random.default_rng(number).uniform(0, 5, (len(atoms), 3))
-        forces = {} if number == 5 else {"forces": atoms.positions - 1}
-        atoms.calc = SinglePointCalculator(atoms, energy=float(number), **forces)
-        images.append(atoms)
-    ase.io.write(path, images)
-    return images
-
-
-def load(**section):
-    model = {"type_map": ["O", "H"], "descriptor": {}, "fitting_net": {}}
-    validation = {"systems": section["systems"]}
-    run = {"numb_steps": 1, "training_data": section, "validation_data": validation}
-    document = {"model": model, "learning_rate": {"start_lr": 1e-3}, "training": run}
-    return load_data(parse_input(document))
-
-
-@pytest.mark.parametrize("name", ["a@1.extxyz", "OUTCAR.xyz.gz", "mysql.traj", "a.db"])
-def test_frames_of_any_kind_share_a_file_and_keep_their_order(tmp_path, monkeypatch, name):
-    monkeypatch.chdir(tmp_path)
-    plain = tmp_path / ("plain.xyz" if "xyz" in name else f"plain.{name.partition('.')[2]}")
-    images = mixed_file(plain)
-    content = plain.read_bytes()
-    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
-    systems = find_systems(name, ["H", "O"])
-    assert [system.name.removeprefix(name) for system in systems] == [
-        *(" (3 atoms)", " (2 atoms)", " (3 atoms, no cell)", " (3 atoms, no force)")
-    ]
-    assert systems[1].read(0, np.array([1, 0])).where(0) == f"{name} (2 atoms), frame 4"
-    (group,) = system_groups(systems)
-    assert [frames.index.tolist() for frames in group.chunks(3)] == [[0], [1], [2]]
-    for number, (frames, atoms) in enumerate(zip(group.chunks(), images, strict=True)):
-        assert frames.energy.tolist() == frames.index.tolist() == [number]
-        assert_array_equal(frames.atype[0], atoms.numbers == 8)
-        assert_allclose(frames.coord[0], atoms.positions, atol=1e-8)
-        assert (frames.box is None, frames.force is None) == (number == 3, number == 5)
-    chosen = [f.energy.tolist() for f in group.shuffled_chunks(np.random.RandomState(0), 3)]
-    assert sorted(np.concatenate(chosen)) == sorted(np.random.RandomState(0).permutation(7)[:3])
-
-
-def test_the_virial_is_minus_the_derivative_of_the_energy_by_strain(tmp_path):
+def test_the_virial_is_minus_the_derivative_of_the_energy_by_strain(read, tmp_path):
     atoms = bulk("Cu", a=3.5).repeat((2, 1, 1))
     atoms.set_cell(atoms.cell @ [[1, 0.05, 0.02], [0, 1, -0.03], [0, 0, 1]], scale_atoms=True)
     atoms.rattle(0.1, seed=1)
     atoms.calc, atoms.constraints = EMT(), [FixAtoms([0])]
     atoms.get_stress()
     ase.io.write(tmp_path / "a.xyz", atoms)
-    (frames,) = read(tmp_path / "a.xyz", ["Cu"])
-    assert_allclose(frames.force[0], atoms.get_forces(apply_constraint=False), atol=1e-8)
+    found = read((tmp_path / "a.xyz").read_text().replace("Cu", "O"))
+    assert_allclose(found.force, atoms.get_forces(apply_constraint=False), atol=1e-8)
 
     def energy(strain):
         cell, positions = (x @ (np.eye(3) + strain) for x in (atoms.cell.array, atoms.positions))
         return EMT().get_potential_energy(Atoms("Cu2", positions, cell=cell, pbc=True))
 
     slopes = [(energy(step) - energy(-step)) / 2e-5 for step in 1e-5 * np.eye(9).reshape(9, 3, 3)]
-    assert_allclose(frames.virial.ravel(), -np.array(slopes), atol=1e-6)
+    assert_allclose(found.virial.ravel(), -np.array(slopes), atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -131,14 +84,18 @@ def test_the_virial_is_minus_the_derivative_of_the_energy_by_strain(tmp_path):
         lambda text: text.replace("1 2 3 4 5 6", "1 6 5 6 2 4 5 4 3"),
         lambda text: text.replace("stress=", 'virial="-40 -80 -120 -160 -200 -240" other='),
         lambda text: text.replace("energy=-1.5", "energy=7 free_energy=-0.15D1"),
+        lambda text: text.replace("Lattice", "a=5'-end Lattice").replace("pbc", "b=3'-end pbc"),
+        lambda text: text.replace("energy", 'size=5" range=[0,1) folder=C:\\ energy'),
+        lambda text: text.replace("energy", "name= energy").replace("stress", 'note="" stress'),
+        lambda text: text.replace("energy", """note="it's energy=3" by='A B' energy"""),
     ],
 )
-def test_xyz_as_people_save_it(tmp_path, resave):
-    (frames,) = read(saved(tmp_path, resave(WATER * 2)))
-    assert frames.energy.tolist() == [-1.5] * 2 and frames.atype.tolist() == [[0, 1, 1]] * 2
-    assert frames.box[1].tolist() == [[5, 0, 0], [1, 4, 0], [0, 0, 2]]
-    assert_array_equal(frames.force[1].ravel(), np.arange(1, 10) / 10)
-    assert_allclose(frames.virial[1], VIRIAL, 1e-14)
+def test_xyz_as_people_save_it(read, resave):
+    found = read(resave(WATER * 2))
+    assert found.energy.tolist() == [-1.5] * 2
+    assert_allclose(found.predicted, [energy_of("OHH", COORD, BOX)] * 2)
+    assert_array_equal(found.force[3:], FORCES)
+    assert_allclose(found.virial[1], VIRIAL, 1e-14)
 
 
 @pytest.mark.parametrize(
@@ -153,93 +110,200 @@ def test_xyz_as_people_save_it(tmp_path, resave):
         ("3\nL", "4\nL", "the file is cut short, after 3 of the frame's 4 atoms"),
         ("3\nL", "Water\nL", "line 6 is 'Water', but it must be the number of atoms"),
         ("0.90000000\n", "0.90", "line 10: the file seems cut short"),
-        ("O 0", "C 0", r"atom 0 is C, which is not in the model's type_map \['O', 'H'\]"),
+        ("O 0", "C 0", r"atom 0 is C, which is not in the model's type_map \['O', 'H', 'D'\]"),
         ("4 5 6", "4", r"the shape of stress is \(4,\)"),
         ("0 0 2", "", "Lattice is .* nine numbers"),
         ("Lattice", "Cell", r"pbc is \[True, True, True\], but the cell is"),
         ("T T T", "no", "pbc is 'no'"),
         ("Lattice", "by=Bob,Lattice", "Lattice is inside quotes or part of another key"),
         ("pos", "coord", "Properties has .* no pos"),
+        ("pbc", "weight=-1 pbc", "weight: -1 is not a finite number from 0"),
+        ("pbc", "energy-unit=erg pbc", "the unit of energy, 'erg', is not known"),
+        ("pbc", "units=lj pbc", "the unit of .*'lj', is not known"),
+        ("pbc", "energy-unit=Ha pbc", "it states .* leave that of the force open; add force-unit="),
+        ("pbc", "# CELL(abcABC): pbc", "its cell and units are in i-PI's notation"),
     ],
 )
-def test_a_fault_names_the_file_and_the_frame(tmp_path, old, new, message):
-    with pytest.raises(InputError, match=f"data.xyz, frame 1: {message}"):
-        read(saved(tmp_path, WATER + WATER.replace(old, new)))
+def test_a_fault_names_the_file_and_the_frame(refusal, old, new, message):
+    assert re.search(f"data.xyz, frame 1: {message}", refusal(WATER + WATER.replace(old, new)))
 
 
-def test_files_without_frames(tmp_path):
-    for name, text, message in (
-        ("a.xyz", "\n", "a.xyz: the file has no frames"),
-        ("a.notes", "words", "a.notes.* show no known format"),
-        ("a.traj", "words", "a.traj, frame 0: it cannot be parsed"),
-    ):
-        with pytest.raises(InputError, match=message):
-            read(saved(tmp_path, text, name))
+def test_files_without_frames(refusal):
+    assert "a.xyz: the file has no frames" in refusal("\n", "a.xyz")
+    assert "a.traj, frame 0: it cannot be parsed" in refusal("words", "a.traj")
+    for name in ("a.notes", "a.log", "a.out"):
+        assert f"{name}, frame 0: its name and its first lines show no" in refusal("words", name)
 
 
-def test_labels_under_other_keys(tmp_path):
-    path = saved(tmp_path, re.sub("(energy|forces|stress)", r"REF_\1", WATER))
-    found = "has the keys REF_energy, REF_stress, REF_forces"
-    with pytest.raises(InputError, match=f"{found}, and so no energy or force.*label_keys"):
-        load(systems=str(path))
-    with pytest.raises(InputError, match=f"under dft_forces, but no frame has that key.*{found}"):
-        load(systems=str(path), label_keys={"forces": "dft_forces"})
-    with pytest.raises(InputError, match=r"training_data\.label_keys is .* any of energy, force"):
-        load(systems=str(path), label_keys={"dipole": "mu"})
-    with pytest.warns(UserWarning, match="no force in 1 frame .* there is REF_forces"):
-        load(systems=str(path), label_keys={"energy": "REF_energy"})
-    saved(tmp_path, path.read_text().replace("pbc", 'energy=9 virial="0 0 0 0 0 0" pbc'))
-    data = load(
-        systems=str(path), label_keys={"energy": ["E", "REF_energy"], "force": "ref_forces"}
+@pytest.mark.parametrize(
+    ("keys", "energy", "length", "force", "stress"),
+    [
+        (
+            "energy-unit=hartree force-unit=Hartree/Bohr stress-unit=GPa",
+            HARTREE,
+            1,
+            HARTREE / BOHR,
+            1e4 * BAR,
+        ),
+        (
+            "Energy_Units=Ry pos_unit=bohr",
+            HARTREE / 2,
+            BOHR,
+            HARTREE / 2 / BOHR,
+            HARTREE / 2 / BOHR**3,
+        ),
+        ("units=real", KCAL_PER_MOLE, 1, KCAL_PER_MOLE, KCAL_PER_MOLE),
+        ('units="a.u."', HARTREE, BOHR, HARTREE / BOHR, HARTREE / BOHR**3),
+        ('units="energy:meV length:Å"', 1e-3, 1, 1e-3, 1e-3),
+        ('forces_unit="kcal mol-1 Å-1" stress_unit=eV/Å³ dipole_unit=D', 1, 1, KCAL_PER_MOLE, 1),
+    ],
+)
+def test_each_frame_has_the_units_that_it_states(read, keys, energy, length, force, stress):
+    text = with_keys(keys).replace("5 0 0 1 4 0 0 0 2", " ".join(map(str, BOX.ravel() / length)))
+    found = read(text.replace("1.00000000", str(1 / length)) + WATER)
+    assert_allclose(found.energy, [-1.5 * energy, -1.5], 1e-7)
+    assert_allclose(found.force, np.vstack([FORCES * force, FORCES]), 1e-7)
+    assert_allclose(found.virial, [VIRIAL * stress, VIRIAL], 1e-7)
+    assert_allclose(found.predicted[0], energy_of("OHH", COORD, BOX), 1e-7)
+
+
+def test_the_shared_hard_files(read, shared):
+    def hard(name):
+        return read((shared / "deepmd/hard" / name).read_text().replace("\nC ", "\nH "))
+
+    found = hard("hartree.xyz")
+    assert_allclose([found.energy[0], found.force[0, 0]], [-31.837, 1.0284], 5e-5)
+    assert_allclose(hard("lammps_dump.xyz").virial[0], 0.9362 * np.eye(3), 5e-5)
+    assert hard("apostrophe.xyz").energy.tolist() == [-1.5]
+
+
+def test_the_kinetic_part_of_a_pressure_of_lammps_is_removed_or_the_pressure_is_named(read):
+    # LAMMPS wrote this, and its "compute pressure NULL virial" gave the expected xx and xy.
+    pressure = "19319.689 13283.057 8955.1 13283.057 8784.171 5855.647 8955.1 5855.647 4467.72"
+    text = (
+        f'2\nTimestep=0 Lattice="5 0 0 1 6 0 -0.5 0.7 7" Potential_energy=0.1 Temperature=300 '
+        f'Stress="{pressure}" Properties=species:S:1:pos:R:3:vel:R:3:mass:R:1\n'
+        "H 1 1 1 -3.51352 -3.00379 3.77702 12\nO 2.5 2 1.7 2.63514 2.25284 -2.83277 16\n"
     )
-    assert [s.read(np.array([0])).energy[0] for s in (data.training, data.validation)] == [-1.5] * 2
-    keys = (("stress", ("REF_stress",)),)
-    assert_allclose(read(path, labels={"virial"}, label_keys=keys)[0].virial[0], VIRIAL, 1e-14)
+    assert_allclose(read(text).virial[0, 0, :2], np.array([19114.698, 13107.806]) * 210 * BAR, 1e-6)
+    found = read(text.replace(":mass:", ":q:"))
+    assert found.energy.tolist() == [0.1] and np.isnan(found.virial).all()
+    assert "no virial in 1 frame (data.xyz, frame 0), since LAMMPS's Stress has a" in found.log
 
 
-def test_a_file_is_one_entry_of_the_lists_in_an_input(tmp_path):
-    mixed_file(tmp_path / "a.xyz")
-    systems = [str(tmp_path / "a.xyz"), str(write_npy(tmp_path / "b", random_arrays()))]
-    stream = load(systems=systems, batch_size=[1, 2], sys_probs=[0.7, 0.3]).training
-    assert stream.batch_sizes == (1, 1, 1, 1, 2)
-    assert_allclose(stream.probabilities, [0.3, 0.2, 0.1, 0.1, 0.3])
-    stream = load(systems=systems, batch_size=1, auto_prob="prob_uniform").training
-    assert_allclose(stream.probabilities, np.array([3, 2, 1, 1, 7]) / 14)
-    with pytest.raises(InputError, match=r"each of the 2 systems found \(.*a.xyz, .*b\)"):
-        load(systems=systems, batch_size=[1] * 5)
-    assert find_systems(systems[0])[0].type_map == ("H", "O")
-    assert find_systems(systems)[0].type_map == ("O", "H")
+def test_labels_of_no_weight_and_isolated_atoms_are_left_out_and_named(read):
+    lone = "1\nconfig_type=IsolatedAtom energy=-400\nO 0 0 0\n"
+    found = read(
+        lone + with_keys("config_weight=0") * 2 + with_keys("config_stress_weight=0") + WATER
+    )
+    assert found.energy.tolist() == [-1.5] * 2
+    assert_allclose(found.virial, [np.full((3, 3), np.nan), VIRIAL])
+    assert "left out 1 frame (data.xyz, frame 0), since an isolated atom" in found.log
+    assert "left out 2 frames (data.xyz, frames 1-2), since the weight is 0" in found.log
+    assert "no virial in 1 frame (data.xyz, frame 3), since its weight is 0" in found.log
+
+
+def test_labels_under_other_keys(read, refusal):
+    text = re.sub("(energy|forces|stress)", r"REF_\1", WATER)
+    keys = "has the keys REF_energy, REF_stress, REF_forces"
+    assert re.search(f"{keys}, and so no energy or force.*label_keys", refusal(text))
+    message = refusal(text, "data.xyz", "--label-keys", "forces=dft_forces")
+    assert re.search(f"under dft_forces, but no frame has that key.*{keys}", message)
+    found = read(text, "data.xyz", "--label-keys", "energy=ref_energy")
+    assert "no force in 1 frame (data.xyz, frame 0), since there is REF_forces" in found.log
+    text = text.replace("pbc", 'energy=9 virial="0 0 0 0 0 0" pbc')
+    found = read(text, "data.xyz", "--label-keys", "energy=REF_energy", "stress=REF_stress")
+    assert found.energy.tolist() == [-1.5] and "passing over energy, virial" in found.log
+    assert_allclose(found.virial[0], VIRIAL, 1e-14)
+
+
+def test_frames_that_lack_a_label_of_others_are_named(read):
+    text = WATER + WATER.replace("energy", "REF_energy") + WATER.replace("energy=-1.5", "")
+    log = read(text).log
+    assert "no energy in 1 frame (data.xyz, frame 1), since there is REF_energy" in log
+    assert "no energy in 1 frame (data.xyz, frame 2)" in log
+    log = read(text, "data.xyz", "--label-keys", "energy=REF_energy").log
+    assert "no energy in 1 frame (data.xyz, frame 0), since there is energy" in log
+
+
+def test_files_of_frames_in_a_searched_folder_are_named_unless_they_are_read(read, tmp_path):
+    folder = write_npy(tmp_path / "all", random_arrays(1))
+    for name, text in {"b.xyz": WATER, "c.log": " Entering Gaussian System", "d.log": "x"}.items():
+        (folder / name).write_text(text)
+    assert "passing over all/b.xyz, all/c.log: a folder" in read(None, "all").log
+    assert "passing over all/c.log: a folder" in read(None, "all", "all/b.xyz").log
+
+
+def test_species_need_not_be_elements(read, tmp_path):
+    heavy = WATER.replace("H 1", "D 1")
+    with_numbers = heavy.replace(":forces", ":Z:I:1:forces").replace("O 0", "OW 0")
+    with_numbers = re.sub(
+        r"(?m)^((O)?\w+( \S+){3})", lambda m: m[1] + (" 8" if m[2] else " 1"), with_numbers
+    )
+    assert_allclose(read(heavy + with_numbers).predicted, [energy_of("ODH", COORD, BOX)] * 2)
+    named = DUMP.replace("mass", "element").replace("16.0", "D").replace("1.008", "O")
+    expected = energy_of("OD", [[2, 1, 1], [1, 1, 1]], [[5, 0, 0], [1, 4, 0], [0, 0, 3]])
+    assert_allclose(read(named, "dump").predicted, [expected])
 
 
 @pytest.mark.parametrize("pbc", [(True, True, False), (False, True, False)])
-def test_open_axes_give_the_neighbours_that_ase_finds(tmp_path, pbc):
-    slab = fcc111("Cu", (1, 1, 3))
-    slab.pbc, slab.info = pbc, {}
+def test_open_axes_are_open_and_the_stress_is_that_of_the_stated_cell(read, tmp_path, pbc):
+    slab = fcc111("O", (1, 1, 3), a=4.0, vacuum=0.5)
+    slab.pbc, slab.info = pbc, {"energy": 0.0, "stress": np.arange(6.0)}
     ase.io.write(tmp_path / "slab.traj", slab)
-    (frames,) = read(tmp_path / "slab.traj", ["Cu"], labels=())
-    periodic = Atoms("Cu3", frames.coord[0], cell=frames.box[0], pbc=True)
-    assert_allclose(*(np.sort(neighbor_list("d", atoms, 9.0)) for atoms in (periodic, slab)))
+    found = read(None, "slab.traj")
+    far_apart = slab.cell.array * np.where(pbc, 1, 20)[:, None]
+    assert_allclose(found.predicted, [energy_of("OOO", slab.positions, far_apart)])
+    assert_allclose(found.stress[0], [[0, 5, 4], [5, 1, 3], [4, 3, 2]])
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-def test_a_dump_numbers_types_as_the_model_does_unless_it_names_elements(tmp_path, line_end):
-    path = saved(tmp_path, (DUMP * 2).replace("\n", line_end), "0.lammpstrj")
-    (frames,) = read(path, ["Na", "Cl"])
-    assert frames.atype.tolist() == [[1, 0]] * 2 and frames.index.tolist() == [0, 1]
-    assert frames.box[0].tolist() == [[5, 0, 0], [1, 4, 0], [0, 0, 3]]
-    assert frames.energy is None
-    assert_allclose(frames.force[0, :, 2], [1, -1], 1e-6)
-    assert find_systems(path, labels=())[0].type_map == ("Type_0", "Type_1")
-    with pytest.raises(InputError, match=r"frame 0: atom 0 has type 2, but the model's types"):
-        read(path, ["Na"])
-    with pytest.raises(InputError, match="frame 0: line 5 must end in the three boundaries"):
-        read(saved(tmp_path, DUMP.replace(" pp pp pp", ""), "old.dump"))
-    named = DUMP.replace("mass", "element").replace("16.0", "H").replace("1.008", "He")
-    (frames,) = read(saved(tmp_path, named, "dump"), ["He", "H"], labels=())
-    assert frames.atype.tolist() == [[0, 1]]
+def test_a_dump_numbers_types_as_the_model_does(read, refusal, line_end):
+    found = read((DUMP * 2).replace("\n", line_end), "0.lammpstrj")
+    expected = energy_of("HO", [[2, 1, 1], [1, 1, 1]], [[5, 0, 0], [1, 4, 0], [0, 0, 3]])
+    assert_allclose(found.predicted, [expected] * 2)
+    assert np.isnan(found.energy).all()
+    assert_allclose(found.force[:2, 2], [1, -1], 1e-6)
+    message = refusal(DUMP.replace("1 2 1.008", "1 4 1.008"), "a.dump")
+    assert "frame 0: atom 0 has type 4, but the model's types" in message
+    assert "line 5 must end in the three" in refusal(DUMP.replace(" pp pp pp", ""), "old.dump")
 
 
-def test_a_dump_that_is_cut_anywhere_in_a_frame_is_refused(tmp_path):
+def test_a_dump_whose_elements_are_lammps_default_is_refused(refusal):
+    by_type = DUMP.replace("mass", "element").replace("16.0", "C").replace("1.008", "C")
+    by_mass = (
+        DUMP.replace("type", "element").replace("2 1 16", "2 C 16").replace("1 2 1.", "1 C 1.")
+    )
+    one_by_one = by_type.replace("1 2 C", "1 1 C") + by_type.replace("2 1 C", "2 2 C")
+    for text in (by_type, by_mass, one_by_one):
+        assert "without dump_modify element" in refusal(text, "a.dump")
+    carbon = by_mass.replace("16.0", "12.011").replace("1.008", "13.003")
+    assert "atom 0 is C, which is not in the model's" in refusal(carbon, "a.dump")
+
+
+def test_a_dump_without_a_model_has_numbered_types(tmp_path, capsys):
+    (tmp_path / "a.dump").write_text(DUMP)
+    assert command(tmp_path, "neighbor-stat", "-s", "a.dump", "-r", 2) == 0
+    assert "['Type_0', 'Type_1']" in "".join(capsys.readouterr())
+
+
+def test_a_dump_that_is_cut_anywhere_in_a_frame_is_refused(tmp_path, capsys):
     for size in range(1, len(DUMP), 3):
-        with pytest.raises(InputError, match=r"md\.dump, frame 1: "):
-            read(saved(tmp_path, DUMP + DUMP[:size], "md.dump"), labels=())
+        (tmp_path / "md.dump").write_text(DUMP + DUMP[:size])
+        assert command(tmp_path, "neighbor-stat", "-s", "md.dump", "-r", 2) == 1
+        assert "md.dump, frame 1: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("frames", [35, 100])  # The limit falls in the last write, or before it.
+def test_a_full_temporary_folder_is_named(tmp_path, capsys, frames):
+    (tmp_path / "a.xyz").write_text(WATER * frames)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (35 * 26 * 8 - 20, limits[1]))
+        status = command(tmp_path, "neighbor-stat", "-s", "a.xyz", "-r", 2)
+    assert status == 1
+    assert (
+        f"frame 34: cannot keep the parsed frames in {tempfile.gettempdir()}"
+        in capsys.readouterr().err
+    )

@@ -5,9 +5,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxops.deepmd._config.document import parse_input
-from jaxops.deepmd._data import batches, load_data
+from jaxops.deepmd._data import batches, find_systems, load_data
 from jaxops.deepmd._errors import InputError
-from tests.deepmd.data_files import random_arrays, write_counted, write_hdf5, write_npy, write_raw
+from tests.deepmd.data_files import (
+    mixed_file,
+    random_arrays,
+    write_counted,
+    write_hdf5,
+    write_npy,
+    write_raw,
+)
 
 MODEL = {"descriptor": {"sel": [4, 4]}, "fitting_net": {}}
 
@@ -215,3 +222,57 @@ def test_one_warning_names_all_files_that_only_deepmd_kit_reads(tmp_path):
     (warning,) = caught
     files = "fparam.npy, hessian.npy, spin.npy"
     assert f"over {files} in {tmp_path}/a/set.000 and 3 more" in str(warning.message)
+
+
+def test_a_file_is_one_entry_of_the_lists_in_an_input(tmp_path):
+    mixed_file(tmp_path / "a.xyz")
+    systems = [str(tmp_path / "a.xyz"), str(write_npy(tmp_path / "b", random_arrays()))]
+
+    def walk(**section):
+        return load({"training_data": {"systems": systems, **section}}).training
+
+    drawn = walk(batch_size=[1, 2], sys_probs=[0.7, 0.3])
+    assert drawn.batch_sizes == (1, 1, 1, 1, 2)
+    assert_allclose(drawn.probabilities, [0.3, 0.2, 0.1, 0.1, 0.3])
+    drawn = walk(batch_size=1, auto_prob="prob_uniform")
+    assert_allclose(drawn.probabilities, np.array([3, 2, 1, 1, 7]) / 14)
+    with pytest.raises(InputError, match=r"each of the 2 systems found \(.*a.xyz, .*b\)"):
+        walk(batch_size=[1] * 5)
+    assert find_systems(systems[0])[0].type_map == ("H", "O")
+    assert find_systems(systems)[0].type_map == ("O", "H")
+
+
+def test_no_file_drops_out_of_a_numbered_range(tmp_path):
+    (tmp_path / "a.xyz").write_text("1\nenergy=1 weight=0\nH 0 0 0\n")
+    systems = [str(tmp_path / "a.xyz"), str(write_npy(tmp_path / "b", random_arrays()))]
+    with pytest.raises(InputError, match=r"a\.xyz: no frame can be used, since the weight is 0"):
+        load({"training_data": {"systems": systems, "auto_prob": "prob_sys_size;0:1:1"}})
+
+
+def test_validation_takes_the_label_keys_of_training(tmp_path):
+    (tmp_path / "a.xyz").write_text("2\nenergy=9 REF_energy=-1.5\nH 0 0 0\nO 1 0 0\n")
+    section, keys = {"systems": str(tmp_path / "a.xyz")}, {"energy": ["E", "ref_energy"]}
+    data = load({"training_data": section | {"label_keys": keys}, "validation_data": section})
+    assert [walk.read(np.array([0])).energy[0] for walk in (data.training, data.validation)] == [
+        -1.5
+    ] * 2
+    with pytest.raises(InputError, match=r"training_data\.label_keys.*dipole"):
+        load({"training_data": section | {"label_keys": {"dipole": "mu"}}})
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("weight=2", [2, 2, 2]),
+        ("Config_Weight=2 config_energy_weight=3 config_forces_weight=0.25", [6, 0.5, 2]),
+        ("config_stress_weight=5 config_virials_weight=0", [1, 1, 5]),
+        ("energy_weight=4 config_virials_weight=3", [4, 1, 3]),
+    ],
+)
+def test_a_mixed_batch_has_the_weights_of_each_frame(tmp_path, keys, expected):
+    cell = 'Lattice="5 0 0 0 5 0 0 0 5" stress="1 1 1 0 0 0"'
+    (tmp_path / "a.xyz").write_text(f"2\n{cell} energy=1 {keys}\nH 0 0 0\nO 1 0 0\n")
+    systems = [str(tmp_path / "a.xyz"), str(write_npy(tmp_path / "b", random_arrays()))]
+    section = {"systems": systems, "batch_size": "mixed:2"}
+    walk = load({"training_data": section}, loss={"limit_pref_v": 1}).training
+    assert walk.read(np.array([0, 1])).weight.tolist() == [expected, [1, 1, 1]]

@@ -1,3 +1,4 @@
+import gzip
 import os
 import tracemalloc
 from pathlib import Path
@@ -7,10 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxops.deepmd._data import find_systems
+from jaxops.deepmd._data import find_systems, system_groups
 from jaxops.deepmd._data.frames import ALL_LABELS
 from jaxops.deepmd._errors import InputError
-from tests.deepmd.data_files import random_arrays, write_hdf5, write_npy, write_raw
+from tests.deepmd.data_files import mixed_file, random_arrays, write_hdf5, write_npy, write_raw
 
 
 def read_all(path, type_map=None):
@@ -496,3 +497,26 @@ def test_data_stays_on_disk_and_no_file_stays_open(tmp_path, write):
     assert_holds(frames, arrays, [399, 7])
     assert peak < arrays["coord"].nbytes / 4
     assert not any(link.resolve().is_relative_to(tmp_path) for link in Path("/dev/fd").iterdir())
+
+
+@pytest.mark.parametrize("name", ["a@1.extxyz", "OUTCAR.xyz.gz", "mysql.traj", "a.db"])
+def test_frames_of_any_kind_share_a_file_and_keep_their_order(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    plain = tmp_path / ("plain.xyz" if "xyz" in name else f"plain.{name.partition('.')[2]}")
+    images = mixed_file(plain)
+    content = plain.read_bytes()
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    systems = find_systems(name, ["H", "O"])
+    assert [system.name.removeprefix(name) for system in systems] == [
+        *(" (3 atoms)", " (2 atoms)", " (3 atoms, no cell)", " (3 atoms, no force)")
+    ]
+    assert systems[1].read(0, np.array([1, 0])).where(0) == f"{name} (2 atoms), frame 4"
+    (group,) = system_groups(systems)
+    assert [frames.index.tolist() for frames in group.chunks(3)] == [[0], [1], [2]]
+    for number, (frames, atoms) in enumerate(zip(group.chunks(), images, strict=True)):
+        assert frames.energy.tolist() == frames.index.tolist() == [number]
+        assert_array_equal(frames.atype[0], atoms.numbers == 8)
+        assert_allclose(frames.coord[0], atoms.positions, atol=1e-8)
+        assert (frames.box is None, frames.force is None) == (number == 3, number == 5)
+    chosen = [f.energy.tolist() for f in group.shuffled_chunks(np.random.RandomState(0), 3)]
+    assert sorted(np.concatenate(chosen)) == sorted(np.random.RandomState(0).permutation(7)[:3])
