@@ -152,16 +152,16 @@ def _espresso(file: TextIO, _: Path) -> Steps:
 
 
 def _aims(file: TextIO, _: Path) -> Steps:
-    text, steps = file.read(), []
+    text, steps, frames = file.read(), [], []
     for piece in text.split("Begin self-consistency loop")[1:]:
-        energy = re.search(rf"Total energy uncorrected\s*:\s*{_NUMBER}", piece)
-        if "Self-consistency cycle converged" in piece:
-            steps.append((energy and float(energy[1]), True))
-        elif "restarting mixer" not in piece:
-            steps.append((energy and float(energy[1]), False))
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # It moves to a plugin.
-        frames = aims.read_aims_output(io.StringIO(text), slice(None), non_convergence_ok=True)
-    yield from _matched(frames, steps)
+        energy = re.search(rf"(?s)energy uncorrected.*?free energy\s*:\s*{_NUMBER}", piece)
+        if (is_converged := "cycle converged" in piece) or "restarting mixer" not in piece:
+            steps.append((energy and float(energy[1]), is_converged))
+    # ASE refuses all steps if the last has no energy.
+    if whole := re.match(r"(?s)(.*energy uncorrected.*?)(Begin self-consistency loop|\Z)", text):
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            frames = aims.read_aims_output(io.StringIO(whole[1]), slice(None), True)
+    yield from _matched(frames, [atoms.calc.results["free_energy"] for atoms in frames], steps)
 
 
 def _abacus(file: TextIO, path: Path) -> Steps:
@@ -175,17 +175,19 @@ def _abacus(file: TextIO, path: Path) -> Steps:
         energy = re.search(rf"(?:final etot is|#TOTAL ENERGY#)\s*{_NUMBER}", piece)
         if energy or "not" in outcome.lower():
             steps.append((energy and float(energy[1]), "not" not in outcome.lower()))
-    yield from _matched(_from_dpdata(f"abacus/{kind}", str(job)), steps)
+    frames = _from_dpdata(f"abacus/{kind}", str(job))
+    yield from _matched(frames, [atoms.info["energy"] for atoms in frames], steps)
 
 
-def _matched(frames: list[Atoms], steps: Iterable[tuple[Any, bool]]) -> Steps:
+def _matched(frames: list[Atoms], energies: list[float], steps: list[tuple[Any, bool]]) -> Steps:
     """Give each step of a log, an energy and whether it converged, the frame of that energy."""
+    taken = 0
     for energy, is_converged in steps:
-        own = frames and (frames[0].calc.results if frames[0].calc else frames[0].info)["energy"]
-        atoms = frames.pop(0) if frames and energy and abs(own - energy) < 1e-7 else _INCOMPLETE
-        yield atoms if is_converged else _UNCONVERGED
-    if frames:
-        raise InputError("the log does not say whether this frame converged")
+        is_found = bool(energy and taken < len(frames) and abs(energies[taken] - energy) < 1e-7)
+        yield _UNCONVERGED if not is_converged else frames[taken] if is_found else _INCOMPLETE
+        taken += is_found
+    if taken < len(frames):
+        raise InputError("the log does not say whether all of its frames converged")
 
 
 def _cp2k(file: TextIO, path: Path) -> Steps:

@@ -209,9 +209,10 @@ def test_a_relaxation_by_fhi_aims_pairs_each_energy_with_its_own_positions(read)
         "  Convergence:    q app. |  density  | eigen (eV) | Etot (eV)\n\n"
     )
     steps = step(-5.0, 1.0) + step(41.0, 1.1, "not converged") + step(-6.0, 1.2)
-    found = read(header + steps + "  Have a nice day.\n", "aims.out")
+    aborted = "  Begin self-consistency loop: Re-initialization.\n  SCF cycle not converged.\n"
+    found = read(header + steps + aborted, "aims.out")
     assert_steps(found, [0.9, 1.1], [-6, -7], 1.5, None)
-    assert f"frame 1), {UNCONVERGED}" in found.log
+    assert f"frames 1, 3), {UNCONVERGED}" in found.log
 
 
 def test_cp2k(read, refusal, tmp_path):
