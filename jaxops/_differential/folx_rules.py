@@ -12,6 +12,7 @@ from jaxops._differential.algebra import algebra_for
 from jaxops._differential.interpreter import evaluate
 from jaxops._differential.polynomials import power_of_laplacian
 from jaxops._differential.series import Series, value_of, zeros
+from jaxops._sums import fence
 from jaxops.define._registry import traits
 
 
@@ -19,6 +20,7 @@ def register_if_folx_is_loaded(primitive: Primitive) -> None:
     """Called as an operator runs, so that jaxops need not import folx, nor folx come first."""
     if "folx" in sys.modules and primitive in traits:
         _register(primitive)
+        _register(fence)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._dtypes import Dtypes, check_dtypes, working_dtype
+from jaxops._sums import fenced
 
 
 def broadcasts_to(shape: Sequence[Any], target: Sequence[Any]) -> bool:
@@ -39,8 +40,8 @@ def broadcast_widely(broadcast: Callable[[Any], Any], x: Any) -> Any:
     """Broadcast half precision as float32, so that the gradient's sum is taken in float32."""
     aval = jax.typeof(x)
     if not jnp.issubdtype(aval.dtype, jnp.floating) or working_dtype(aval.dtype) == aval.dtype:
-        return broadcast(x)
-    return _cast(broadcast(_cast(x, aval.update(dtype=working_dtype(aval.dtype)))), aval)
+        return fenced(broadcast(x))
+    return _cast(fenced(broadcast(_cast(x, aval.update(dtype=working_dtype(aval.dtype))))), aval)
 
 
 def vary_together(operands: Sequence[Any]) -> list[Any]:

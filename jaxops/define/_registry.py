@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from jax.extend.core import Primitive
 
+from jaxops._sums import fence
+
 
 class Traits(NamedTuple):
     elementwise: bool = False
@@ -16,7 +18,7 @@ class Traits(NamedTuple):
     """Whether those derivatives are faster to compute again at each use than to store."""
 
 
-traits: dict[Primitive, Traits] = {}
+traits: dict[Primitive, Traits] = {fence: Traits(elementwise=True, linear=(0,))}
 
 # Each is called with an operator's primitive before the operator runs.
 listeners: list[Callable[[Primitive], None]] = []

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxops._dtypes import check_dtypes, checked_float_dtype, working_dtype
 from jaxops._operands import as_float, check_numbers
 from jaxops._static import static_shape
+from jaxops._sums import broadcast_like
 from jaxops.define._align import broadcasts_to, vary_together, with_mesh
 from jaxops.define._operator import Operator
 from jaxops.define._platforms import GPUS, ByPlatform, Formulas, by_platform
@@ -293,6 +294,7 @@ def _batch(to_front: Function, operands: Sequence[Any], dims: Any, /, **params: 
 def _ignoring_key(rule: Function) -> Function:
     def without_key(tangent: Any, result: Any, key: Any, /, *operands: Any, **params: Any) -> Any:
         own = {k: v for k, v in params.items() if k not in ("shape", "dtype", "out_sharding")}
-        return rule(tangent, result, *operands, **own)
+        tangent, *whole = (broadcast_like(x, as_tuple(result)[0]) for x in (tangent, *operands))
+        return rule(tangent, result, *whole, **own)
 
     return without_key

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxops._operands import check_uncut
+from jaxops._sums import total
 from jaxops.define._align import vary_together, with_mesh
 from jaxops.define._operator import Operator, Outputs
 from jaxops.define._platforms import ByPlatform, Formulas, by_platform
@@ -205,6 +206,6 @@ def _mapped_transpose(rule: Function, index: int) -> Function:
         known = [None if i in unknown else x for i, x in enumerate(operands)]
         result = _over(tuple((True, *flags) for flags in mapped), example, cotangent, *known)
         shared_axes = [axis for axis, flags in enumerate(mapped) if not flags[index]]
-        return jnp.sum(result, shared_axes) if shared_axes and result is not None else result
+        return total(result, shared_axes) if shared_axes and result is not None else result
 
     return mapped_rule

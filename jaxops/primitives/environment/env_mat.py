@@ -11,15 +11,15 @@ from jax import ShapeDtypeStruct
 
 from jaxops import define
 from jaxops._neighbors.atoms import box_shift, separation, wrap
-from jaxops._neighbors.lattice import times
 from jaxops._neighbors.search import coincident, nearest_by_type
 from jaxops._operands import ArrayOperand, as_int32, unboxed
 from jaxops._static import concrete
+from jaxops._sums import broadcast_like
 from jaxops.primitives.environment import checks, pairs
 from jaxops.primitives.environment.lookup import look_up
 from jaxops.primitives.environment.matrix import environment_gradient, environment_matrix
 from jaxops.primitives.environment.over_frames import float_dtypes, over_frames
-from jaxops.primitives.environment.short_axes import matvec, scale_rows
+from jaxops.primitives.environment.short_axes import matvec, scale_rows, vecmat
 
 _NAME = "prod_env_mat_a"
 
@@ -214,12 +214,14 @@ def _by_rij(
 def _by_coord(dcoord: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:
     found, (_, atype, _, _, dstd) = _Results(*results), operands
     atom, _ = pairs.partners(found.nlist, dcoord.dtype)
-    return _by_rij(look_up(dcoord, atom) - dcoord[:, None], found, atype, dstd, static)
+    drij = look_up(dcoord, atom) - broadcast_like(dcoord[:, None], found.rij)
+    return _by_rij(drij, found, atype, dstd, static)
 
 
 def _by_box(dbox: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:
     found, (_, atype, _, _, dstd) = _Results(*results), operands
-    return _by_rij(times(found.shift, dbox), found, atype, dstd, static)
+    drij = vecmat(found.shift, broadcast_like(dbox[None, None], found.deriv[:, :, 1:]))
+    return _by_rij(drij, found, atype, dstd, static)
 
 
 def _by_davg(ddavg: jax.Array, results: Any, *operands: jax.Array, **static: Any) -> _Results:

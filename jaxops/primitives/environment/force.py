@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._operands import ArrayOperand, as_int32, unboxed
+from jaxops._sums import broadcast_like, total
 from jaxops.primitives.environment import pairs
 from jaxops.primitives.environment.lookup import look_up, sum_by_index
 from jaxops.primitives.environment.over_frames import float_dtypes, over_frames
@@ -52,13 +53,14 @@ def _force_of_frames(net_deriv: ArrayLike, in_deriv: ArrayLike, nlist: ArrayLike
 def _spread(net_deriv: jax.Array, in_deriv: jax.Array, nlist: jax.Array) -> jax.Array:
     vectors = vecmat(net_deriv, in_deriv)
     atom, weight = pairs.partners(nlist, vectors.dtype)
-    return sum_by_index(vectors * weight[..., None], atom, rows=atom.shape[0]) - vectors.sum(axis=1)
+    return sum_by_index(vectors * weight[..., None], atom, rows=atom.shape[0]) - total(vectors, 1)
 
 
 def _pull(grad: jax.Array, nlist: jax.Array) -> jax.Array:
     """The cotangent of each pair's vector, from that of the forces."""
     atom, weight = pairs.partners(nlist, grad.dtype)
-    return look_up(grad, atom) * weight[..., None] - grad[:, None]
+    at_partners = look_up(grad, atom) * weight[..., None]
+    return at_partners - broadcast_like(grad[:, None], at_partners)
 
 
 _force: define.Operator = define.structured(

@@ -19,6 +19,7 @@ from jax import ShapeDtypeStruct, lax
 
 from jaxops import define
 from jaxops._device import cpu_barrier
+from jaxops._sums import broadcast_like, fenced
 
 
 def polynomial_moments(
@@ -83,6 +84,12 @@ def _powers(x: jax.Array, terms: int, order: int = 0) -> jax.Array:
     return cpu_barrier(result)
 
 
+def _weighted(weights: jax.Array, powers: jax.Array) -> jax.Array:
+    shape = (*weights.shape, powers.shape[-1])
+    weights, powers = (fenced(jnp.broadcast_to(x, shape)) for x in (weights[..., None], powers))
+    return weights * powers
+
+
 def _accumulate(edges: jax.Array, row: jax.Array, values: jax.Array, ntypes: int) -> jax.Array:
     weights, atoms, _, terms = values.shape
     rows = jnp.zeros((atoms * weights * ntypes * (len(edges) - 1), terms), values.dtype)
@@ -94,7 +101,7 @@ def _formula(
     edges: jax.Array, types: jax.Array, entries: jax.Array, *, ntypes: int, terms: int
 ) -> jax.Array:
     row, x, _ = _locate(edges, types, entries, ntypes)
-    return _accumulate(edges, row, entries[1:, ..., None] * _powers(x, terms), ntypes)
+    return _accumulate(edges, row, _weighted(entries[1:], _powers(x, terms)), ntypes)
 
 
 def _infer(edges: Any, types: Any, entries: Any, *_: Any, ntypes: int, terms: int) -> Any:
@@ -118,8 +125,9 @@ def _push(
 ) -> jax.Array:
     """The moments' tangent. Its two terms share one pass."""
     row, x, dx_ds = _locate(edges, types, entries, ntypes)
-    along_s = (entries[1:] * (tangent[0] * dx_ds)[None])[..., None] * _powers(x, terms, order=1)
-    return _accumulate(edges, row, tangent[1:, ..., None] * _powers(x, terms) + along_s, ntypes)
+    dx = broadcast_like((tangent[0] * dx_ds)[None], entries[1:])
+    along_s = _weighted(entries[1:] * dx, _powers(x, terms, order=1))
+    return _accumulate(edges, row, _weighted(tangent[1:], _powers(x, terms)) + along_s, ntypes)
 
 
 def _pull(
@@ -135,8 +143,9 @@ def _pull(
     row, x, dx_ds = _locate(edges, types, entries, ntypes)
     coefficients = cpu_barrier(_look_up(cotangent.reshape(-1, terms), row))
     value, slope = coefficients[..., -1], jnp.zeros_like(entries[1:])
+    x = broadcast_like(x[None], value)
     for d in reversed(range(terms - 1)):
-        value, slope = value * x[None] + coefficients[..., d], slope * x[None] + value
+        value, slope = value * x + coefficients[..., d], slope * x + value
     value, weighted = cpu_barrier((value, slope * entries[1:]))
     return jnp.concatenate([(sum(jnp.unstack(weighted)) * dx_ds)[None], value])
 

@@ -1,7 +1,6 @@
 """Products of the tiny vectors and matrices in the last axes, with no dot and no reduction.
 
-Unlike a batch of tiny dots, these fuse. Their derivatives hold no reduction either: under
-``jax.hessian`` it would have seven axes, which JAX 0.10.2 can sum wrongly on the CPU.
+Unlike a batch of tiny dots, these fuse. Their derivatives hold no reduction either.
 """
 
 import jax

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxops import define
 from jaxops._operands import ArrayOperand, as_int32, unboxed
+from jaxops._sums import total
 from jaxops.primitives.environment import checks, pairs
 from jaxops.primitives.environment.lookup import look_up, sum_by_index
 from jaxops.primitives.environment.over_frames import float_dtypes, over_frames
@@ -55,7 +56,7 @@ def _virial_of_frames(
     result, working = float_dtypes(net_deriv, in_deriv, rij)
     floats = [jnp.asarray(x, working) for x in (net_deriv, in_deriv, rij)]
     atom_virial = over_frames(_virial, [*floats, as_int32(nlist)])
-    return atom_virial.sum(axis=1).astype(result), atom_virial.astype(result)
+    return total(atom_virial, 1).astype(result), atom_virial.astype(result)
 
 
 def _spread(

@@ -1,7 +1,5 @@
 """Derivatives in every float operand, against JAX's own of the formulas written out plainly."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,18 +91,3 @@ def test_the_operators_give_the_energys_gradient_hessian_and_response_to_strain(
     slopes, values = quick_jit(jax.jacfwd(lambda x: (both_ways(x),) * 2, has_aux=True))(coord)
     assert_close(*values)
     assert_close(*slopes)
-
-
-def test_the_hessian_of_a_loss_on_forces_and_virials_reduces_no_array_of_seven_axes():
-    """JAX 0.10.2 can give garbage for such sums, but comparing values shows it only by luck."""
-    coord, atype, *rest = plain.environment_operands()
-
-    def loss(floats):
-        coord, *rest = floats
-        descrpt, deriv, rij, nlist = prod_env_mat_a(coord, atype, *rest, **plain.SETTINGS)
-        force = prod_force_se_a(descrpt, deriv, nlist)
-        return force.sum() + prod_virial_se_a(descrpt, deriv, rij, nlist)[0].sum()
-
-    program = jax.jit(jax.hessian(loss)).lower([coord, *rest]).as_text()
-    shapes = re.findall(r"stablehlo\.reduce\(.*: \(tensor<((?:\d+x)*)", program)
-    assert max(shape.count("x") for shape in shapes) < 7
