@@ -326,37 +326,52 @@ _ENVIRONMENT = [
 ]
 
 
-def _matrix(size):
-    return (_normal(max(1, size // CLASSES), CLASSES),)
-
-
-def _labelled(size):
-    (x,) = _matrix(size)
-    return x, np.arange(len(x), dtype=np.int32) % CLASSES
-
-
 def _with_chances(size):
     return _normal(size), np.linspace(0, 1, size, dtype=np.float32)
 
 
-def _along_rows(name, stock, **keywords):
-    ours = functools.partial(getattr(jaxops, name), **keywords)
-    return Case(name, "structured", ours, functools.partial(stock, axis=-1), _matrix)
+def _normalisations(length, suffix=""):
+    def matrix(size):
+        return (_normal(max(1, size // length), length),)
+
+    def labelled(size):
+        (x,) = matrix(size)
+        return x, np.arange(len(x), dtype=np.int32) % length
+
+    def with_chances(size):
+        (x,) = matrix(size)
+        return x, np.full_like(x, 1 / length)
+
+    def along_rows(name, stock, **keywords):
+        ours = functools.partial(getattr(jaxops, name), **keywords)
+        return Case(name + suffix, "structured", ours, functools.partial(stock, axis=-1), matrix)
+
+    return [
+        along_rows("softmax", jax.nn.softmax),
+        along_rows("log_softmax", jax.nn.log_softmax),
+        along_rows("logsumexp", jax.nn.logsumexp, axis=-1),
+        along_rows("layer_norm", jax.nn.standardize, normalized_shape=length),
+        along_rows("norm", jnp.linalg.norm, axis=-1),
+        Case(
+            f"cross_entropy{suffix}",
+            "structured",
+            jaxops.cross_entropy,
+            lambda x, label: -jnp.take_along_axis(jax.nn.log_softmax(x), label[:, None], 1).mean(),
+            labelled,
+        ),
+        Case(
+            f"cross_entropy, soft{suffix}",
+            "structured",
+            functools.partial(jaxops.cross_entropy, soft_label=True),
+            lambda x, label: -(label * jax.nn.log_softmax(x)).sum(1).mean(),
+            with_chances,
+        ),
+    ]
 
 
-_ROWWISE = [
-    _along_rows("softmax", jax.nn.softmax),
-    _along_rows("log_softmax", jax.nn.log_softmax),
-    _along_rows("logsumexp", jax.nn.logsumexp, axis=-1),
-    _along_rows("layer_norm", jax.nn.standardize, normalized_shape=CLASSES),
-    _along_rows("norm", jnp.linalg.norm, axis=-1),
-    Case(
-        "cross_entropy",
-        "structured",
-        jaxops.cross_entropy,
-        lambda x, label: -jnp.take_along_axis(jax.nn.log_softmax(x), label[:, None], 1).mean(),
-        _labelled,
-    ),
+# Short rows have rules of their own.
+NORMALISATIONS = [*_normalisations(CLASSES), *_normalisations(10, ", rows of 10")]
+_LOSSES = [
     Case("logaddexp", "elementwise", jaxops.logaddexp, jnp.logaddexp, _with_chances),
     Case(
         "binary_cross_entropy_with_logits",
@@ -367,4 +382,4 @@ _ROWWISE = [
     ),
 ]
 
-CASES = [*_ELEMENTWISE, *_ROWWISE, *_SAMPLERS, *_SEQUENCES, *_ENVIRONMENT]
+CASES = [*_ELEMENTWISE, *NORMALISATIONS, *_LOSSES, *_SAMPLERS, *_SEQUENCES, *_ENVIRONMENT]

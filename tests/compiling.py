@@ -13,6 +13,13 @@ warnings_are_errors = pytest.mark.filterwarnings(
 )
 
 
+def gpu_jit(function):
+    """Lower for a GPU, and run the result on the device at hand."""
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    export = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=anywhere)
+    return lambda *arguments: quick_jit(export(*arguments).call)(*arguments)
+
+
 @contextlib.contextmanager
 def quick_compilation(quick=True):
     """Skip XLA's optimisation, which is most of the cost of a test on a few atoms."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxops import define
 from jaxops._dtypes import working_dtype
 from jaxops._operands import ArrayOperand
+from jaxops._sums import broadcast_like, fenced, total
 from jaxops.primitives.activations.logistic import log_sigmoid, sigmoid, softplus
 from jaxops.primitives.kernels.exponential import decay
 from jaxops.primitives.rowwise import arguments
@@ -81,15 +82,15 @@ def _reduced_loss(logit: Any, label: Any, weight: Any, pos_weight: Any, *, reduc
     losses = jnp.where(counted, losses, 0)
     if weight is not None:
         # An element of weight 0 adds nothing even if its loss is infinite.
-        weight = widened(weight)
+        weight = broadcast_like(widened(weight), losses)
         losses = weight * jnp.where((weight == 0) & (losses == jnp.inf), 0, losses)
     if reduction == "none":
         return losses.astype(dtype)
     if reduction == "sum":
-        return jnp.sum(losses).astype(dtype)
+        return total(losses).astype(dtype)
     # A share and not a count, because one label may stand for all.
     share = jnp.mean(counted, dtype=losses.dtype)
-    return (jnp.mean(losses) / jnp.where(share == 0, 1, share)).astype(dtype)
+    return (jnp.mean(fenced(losses)) / jnp.where(share == 0, 1, share)).astype(dtype)
 
 
 def _weights_by_side(x: jax.Array, label: jax.Array, pos_weight: jax.Array) -> tuple[Any, Any]:

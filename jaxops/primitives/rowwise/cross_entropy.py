@@ -13,6 +13,7 @@ from jaxops import define
 from jaxops._dtypes import working_dtype
 from jaxops._operands import ArrayOperand, as_int32
 from jaxops._static import concrete, is_integer, static_number
+from jaxops._sums import broadcast_like, fenced, total
 from jaxops.primitives.rowwise import arguments
 from jaxops.primitives.rowwise.class_losses import hard_loss, soft_loss
 from jaxops.primitives.rowwise.mapping import map_rows
@@ -168,12 +169,12 @@ def _reduced_loss(
     if reduction == "none":
         return (losses if keepdim else losses.squeeze(axis)).astype(dtype)
     if reduction == "sum":
-        return jnp.sum(losses).astype(dtype)
+        return total(losses).astype(dtype)
     if not x.size or (weights is None and counted is None):
-        return jnp.mean(losses).astype(dtype)
+        return jnp.mean(fenced(losses)).astype(dtype)
     weights = jnp.ones((), x.dtype) if weights is None else weights
-    total = jnp.sum(weights if counted is None else jnp.where(counted, weights, 0))
-    return (jnp.sum(losses) / jnp.where(total == 0, 1, total)).astype(dtype)
+    divisor = total(weights if counted is None else jnp.where(counted, weights, 0))
+    return (total(losses) / jnp.where(divisor == 0, 1, divisor)).astype(dtype)
 
 
 def _soft_losses(
@@ -186,14 +187,16 @@ def _soft_losses(
 
     def loss(x: jax.Array, target: jax.Array) -> jax.Array:
         if not use_softmax:
-            return -jnp.sum(target * jnp.log(jnp.where((target == 0) & (x == 0), 1, x)), 0)
+            return -total(target * jnp.log(jnp.where((target == 0) & (x == 0), 1, x)), 0)
         return soft_loss(x, target)
 
     losses = map_rows(loss, [axis], x, target)
     if weight is None:
         return losses, None
     others = [i for i in range(x.ndim) if i != axis]
-    return losses, jnp.sum(target * jnp.expand_dims(weight, others), axis, keepdims=True)
+    return losses, total(
+        target * broadcast_like(jnp.expand_dims(weight, others), x), axis, keepdims=True
+    )
 
 
 def _hard_losses(

@@ -15,21 +15,13 @@ from jaxops._dtypes import working_dtype
 from jaxops._lod import Like, LoDTensor, Tensor, rows_of
 from jaxops._operands import ArrayOperand
 from jaxops._static import is_integer, static_number
+from jaxops._sums import broadcast_like, total
 from jaxops.primitives.kernels.arithmetic import power
-from jaxops.primitives.kernels.rows import (
-    is_short,
-    once_per_row,
-    row_max,
-    row_sum,
-    spread,
-    unit_scale,
-)
+from jaxops.primitives.kernels.rows import Rows, UnrolledRows, on_rows, spread, unit_scale
 from jaxops.primitives.rowwise import arguments
 from jaxops.primitives.rowwise.mapping import map_rows
 
 _NAME = "layer_norm"
-# Below this, the squares that count span nearly as many exponents as float32 has.
-_SMALLEST_USUAL_EPSILON = 1e-12
 
 
 def layer_norm(
@@ -46,8 +38,7 @@ def layer_norm(
     ``normalized_shape`` is the shape of those axes. ``weight`` and ``bias`` have it too, or are
     flat, as in Paddle. A mean far larger than the spread costs no digits, and derivatives stay
     accurate where one element dwarfs the others. A constant row gives 0, even if ``epsilon`` is 0.
-    Nothing overflows in rows of up to 16 elements. At the default ``epsilon``, a longer row gives
-    NaN if its deviations from the mean have a norm above 1e32, or in float64 above 1e296.
+    Nothing overflows, even at the largest floats.
 
     >>> print(layer_norm(jnp.array([1000, 1000.0625, 1000.125]), 3).round(4))
     [-1.2224  0.      1.2224]
@@ -94,7 +85,8 @@ def _over_last_axes(x: Any, weight: Any, bias: Any, *, count: int, epsilon: floa
     x = jnp.asarray(x, working_dtype(dtype))
 
     def shaped(affine: Any) -> jax.Array:
-        return lax.broadcast_to_rank(affine.astype(x.dtype).reshape(x.shape[-count:]), x.ndim)
+        affine = affine.astype(x.dtype).reshape(x.shape[-count:])
+        return broadcast_like(lax.broadcast_to_rank(affine, x.ndim), x)
 
     y = map_rows(functools.partial(_standardize, epsilon=epsilon), range(x.ndim)[-count:], x)
     y = y if weight is None else y * shaped(weight)
@@ -102,7 +94,7 @@ def _over_last_axes(x: Any, weight: Any, bias: Any, *, count: int, epsilon: floa
 
 
 class _Moments(NamedTuple):
-    scale: Any
+    scale: jax.Array
     """A power of two that keeps sums of x·scale from overflowing."""
     high: jax.Array
     low: jax.Array
@@ -116,33 +108,28 @@ class _Moments(NamedTuple):
         return ((x * self.scale - self.high) - self.low) * self.gain
 
 
-def _moments(x: jax.Array, epsilon: float) -> _Moments:
-    n, info = x.size, jnp.finfo(x.dtype)
-    scale: Any = 1.0
-    shrink = 1.0
-    if is_short(x) or epsilon < _SMALLEST_USUAL_EPSILON:
-        scale = once_per_row(unit_scale(jnp.maximum(row_max(x, jnp.abs), math.sqrt(epsilon))))
-    else:
-        # Finding the largest would take a pass. Instead, shrink the deviations as far as is
-        # possible while the squares that count beside epsilon stay normal.
-        shrink = 2.0 ** ((info.minexp + info.nmant - math.frexp(epsilon)[1]) // 2 + 1)
+def _moments(rows: Rows, x: jax.Array, epsilon: float) -> _Moments:
+    n, tiny = x.size, float(jnp.finfo(x.dtype).tiny)
+    # With `rows.scales`, a GPU would make one kernel of it all, but take minutes over its rules.
+    scale = rows.once(unit_scale(rows.max(x, jnp.abs, max(math.sqrt(epsilon), tiny))))
     # A sample's mean, corrected by that of the deviations from it, has twice the digits.
-    sample = x if is_short(x) else x[: (n + 15) // 16]
-    guess = once_per_row(row_sum(sample, of=lambda x: x * scale) / sample.size)
-    correction = once_per_row(row_sum(x, of=lambda x: x * scale - guess) / n)
+    sample = rows.sample(x)
+    if epsilon < tiny:
+        guess = rows.once(rows.sum(sample, of=lambda x: x * scale) / sample.size)
+    else:  # What underflows does not count, so a GPU need not wait a pass for the scale.
+        share = 0.5 / jnp.asarray(sample.size, x.dtype)
+        guess = rows.once(rows.sum(sample, of=lambda x: x * share) * scale * 2)
+    correction = rows.once(rows.sum(x, of=lambda x: x * scale - guess) / n)
     high = guess + correction
-    about_high = once_per_row(row_sum(x, of=lambda x: power((x * scale - high) * shrink, 2)) / n)
+    minus_scale = rows.once(-scale)  # XLA would share x·scale between the sums, through memory.
+    about_high = rows.once(rows.sum(x, of=lambda x: power(x * minus_scale + high, 2)) / n)
     low = jnp.where(about_high == 0, 0, (guess - high) + correction)
-    variance = about_high - power(low * shrink, 2)
-    gain = shrink * _inverse_root(variance + epsilon * shrink * shrink * scale * scale)
+    variance = about_high - power(low, 2)
+    square = variance + epsilon * scale * scale
+    gain = jnp.where(square == 0, 0, lax.rsqrt(square))
     # Scaling can flush epsilon, which matters only if it is all there is.
     r = jnp.where(variance == 0, epsilon and epsilon**-0.5, gain * scale)
-    return _Moments(scale, *map(once_per_row, (high, low, gain, r)))
-
-
-def _inverse_root(square: jax.Array) -> jax.Array:
-    """0 for 0, and NaN for a square that has overflowed, lest the row pass for constant."""
-    return jnp.where(square == 0, 0, lax.rsqrt(square) + (square - square))
+    return _Moments(scale, *map(rows.once, (high, low, gain, r)))
 
 
 # The plain rule, dy = r·(dx - mean dx - y·mean(y·dx)), cancels at an outlier that makes up nearly
@@ -164,8 +151,8 @@ class _Parts(NamedTuple):
     bulk_size: Any
 
 
-def _parts_formula(x: jax.Array, *, epsilon: float) -> _Parts:
-    moments, n = _moments(x, epsilon), jnp.asarray(x.size, x.dtype)
+def _parts_formula(rows: Rows, x: jax.Array, *, epsilon: float) -> _Parts:
+    moments, n = _moments(rows, x, epsilon), jnp.asarray(x.size, x.dtype)
     scale, high, low, gain, r = moments
     if x.shape == (2,):  # Either element lies as far out as is possible.
         bulk, found, of_outlier = lax.iota(x.dtype, 2), jnp.array(True), moments.standardize(x[0])
@@ -175,20 +162,20 @@ def _parts_formula(x: jax.Array, *, epsilon: float) -> _Parts:
         bulk = jnp.clip(jnp.ceil(0.75 * n - 0.5 - power(moments.standardize(x), 2)), 0, 1)
         # All of y sums to 0, so the bulk's sum is the outlier's y, negated. Negating high
         # first keeps XLA from sharing x - high through memory.
-        minus_high = once_per_row(-high)
-        bulk_sum = row_sum(x, bulk, of=lambda x, b: (x * scale + minus_high) * b) - (n - 1) * low
-        of_outlier = once_per_row(-bulk_sum * gain)
+        minus_high = rows.once(-high)
+        bulk_sum = rows.sum(x, bulk, of=lambda x, b: (x * scale + minus_high) * b) - (n - 1) * low
+        of_outlier = rows.once(-bulk_sum * gain)
         found = jnp.abs(of_outlier) > 0.5
     others = jnp.maximum(n - 1, 1)
-    bulk_mean = row_sum(x, bulk, of=lambda x, b: x * scale * b) / others
+    bulk_mean = rows.sum(x, bulk, of=lambda x, b: x * scale * b) / others
     high, low = (
-        once_per_row(jnp.where(found, bulk_mean, high)),
-        once_per_row(jnp.where(found, 0, low)),
+        rows.once(jnp.where(found, bulk_mean, high)),
+        rows.once(jnp.where(found, 0, low)),
     )
     z = bulk * moments._replace(high=high, low=low).standardize(x)
     s = jnp.where(found, of_outlier * (n / others), 0)
-    bulk_share = row_sum(z, of=jnp.square) / n + epsilon * r * r
-    return _Parts(z, s, r, once_per_row(bulk_share), bulk, jnp.where(found, others, n))
+    bulk_share = rows.sum(z, of=jnp.square) / n + epsilon * r * r
+    return _Parts(z, s, r, rows.once(bulk_share), bulk, jnp.where(found, others, n))
 
 
 class _Changes(NamedTuple):
@@ -204,9 +191,9 @@ class _Changes(NamedTuple):
 def _changes(dx: jax.Array, parts: _Parts) -> _Changes:
     z, s, r, bulk_share, bulk, bulk_size = parts
     n = jnp.asarray(dx.size, dx.dtype)
-    bulk_mean = jnp.sum(bulk * dx) * (r / bulk_size)
-    of_outlier = jnp.sum((1 - bulk) * dx) * r - (n - bulk_size) * bulk_mean
-    along_bulk = jnp.sum(z * dx) * (r / n)
+    bulk_mean = total(bulk * dx) * (r / bulk_size)
+    of_outlier = total((1 - bulk) * dx) * r - (n - bulk_size) * bulk_mean
+    along_bulk = total(z * dx) * (r / n)
     growth = along_bulk + s * ((n - 1) / (n * n)) * of_outlier
     return _Changes(bulk_mean, growth, bulk_share * of_outlier - s * along_bulk)
 
@@ -214,8 +201,10 @@ def _changes(dx: jax.Array, parts: _Parts) -> _Changes:
 def _parts_jvp(dx: jax.Array, result: Any, x: jax.Array, *, epsilon: float) -> _Parts:
     parts, n = _Parts(*result), jnp.asarray(x.size, x.dtype)
     bulk_mean, growth, ds = _changes(dx, parts)
-    # A bulk of one element is its own mean.
-    dz = None if x.shape == (2,) else parts.bulk * (parts.r * dx - bulk_mean) - parts.z * growth
+    dz = None  # A bulk of one element is its own mean.
+    if x.shape != (2,):
+        r, mean, stretch = (broadcast_like(each, x) for each in (parts.r, bulk_mean, growth))
+        dz = parts.bulk * (r * dx - mean) - parts.z * stretch
     return _Parts(dz, ds, -parts.r * growth, parts.s * (2 * (1 - n) / (n * n)) * ds, None, None)
 
 
@@ -223,9 +212,9 @@ def _jvp(dx: jax.Array, _: jax.Array, x: jax.Array, *, epsilon: float) -> jax.Ar
     parts, n = _Parts(*_parts(x, epsilon=epsilon)), jnp.asarray(x.size, x.dtype)
     bulk_mean, growth, ds = _changes(dx, parts)
     if x.shape == (2,):
-        return (0.5 - parts.bulk) * ds
+        return (0.5 - parts.bulk) * broadcast_like(ds, x)
     # Each number is spread over the row once, since each spreading is a sum in reverse mode.
-    in_bulk = parts.r * dx + spread(-(bulk_mean + ds / n), x)
+    in_bulk = broadcast_like(parts.r, x) * dx + spread(-(bulk_mean + ds / n), x)
     at_outlier = spread(ds * ((n - 1) / n), x)
     return parts.bulk * in_bulk + parts.z * spread(-growth, x) + (1 - parts.bulk) * at_outlier
 
@@ -236,11 +225,15 @@ def _infer_parts(x: Any, *, epsilon: float) -> _Parts:
 
 
 _parts = define.structured(
-    "layer_norm_parts", _parts_formula, infer=_infer_parts, jvp=_parts_jvp, outputs=6
+    "layer_norm_parts",
+    on_rows(_parts_formula, UnrolledRows),
+    infer=_infer_parts,
+    jvp=_parts_jvp,
+    outputs=6,
 )
 _standardize = define.structured(
     _NAME,
-    lambda x, *, epsilon: _moments(x, epsilon).standardize(x),
+    on_rows(lambda rows, x, *, epsilon: _moments(rows, x, epsilon).standardize(x), UnrolledRows),
     infer=lambda x, *, epsilon: x,
     jvp=_jvp,
 )

@@ -14,8 +14,9 @@ from jaxops import define
 from jaxops._dtypes import checked_float_dtype, working_dtype
 from jaxops._operands import ArrayOperand
 from jaxops._static import static_number
+from jaxops._sums import broadcast_like, total
 from jaxops.primitives.kernels.arithmetic import power
-from jaxops.primitives.kernels.rows import row_max, row_sum, unit_scale
+from jaxops.primitives.kernels.rows import CpuRows, Rows, on_rows, unit_scale
 from jaxops.primitives.rowwise import arguments
 from jaxops.primitives.rowwise.mapping import map_rows
 
@@ -83,7 +84,7 @@ def _over_axes(
 
     def of_row(row: jax.Array) -> jax.Array:
         if row.size == 0:
-            return jnp.sum(row.real, 0)
+            return total(row.real, 0)
         return _matrix_norm(row.reshape(shape), p) if is_matrix else _vector_norm(row, p)
 
     result = map_rows(of_row, axes, x.astype(working_dtype(dtype))).astype(jnp.finfo(dtype).dtype)
@@ -94,8 +95,8 @@ def _matrix_norm(x: jax.Array, p: Any) -> jax.Array:
     if p in ("nuc", 2, -2):
         candidates = jnp.linalg.svdvals(x)
     else:
-        candidates = jnp.sum(_magnitudes(x), 0 if abs(p) == 1 else 1)
-    result = jnp.sum(candidates) if p == "nuc" else (jnp.max if p > 0 else jnp.min)(candidates)
+        candidates = total(_magnitudes(x), 0 if abs(p) == 1 else 1)
+    result = total(candidates) if p == "nuc" else (jnp.max if p > 0 else jnp.min)(candidates)
     return jnp.where(result == 0, 0, result)
 
 
@@ -103,7 +104,7 @@ def _vector_norm(x: jax.Array, p: float) -> jax.Array:
     if p == 0:
         return jnp.sum(x != 0, 0, dtype=jnp.finfo(x.dtype).dtype)
     if p in (1, math.inf, -math.inf):
-        return (jnp.sum if p == 1 else jnp.max if p > 0 else jnp.min)(_magnitudes(x), 0)
+        return (total if p == 1 else jnp.max if p > 0 else jnp.min)(_magnitudes(x), 0)
     return _norm(_magnitudes(x) if jnp.iscomplexobj(x) else x, p=p)
 
 
@@ -121,25 +122,27 @@ def _raised(size: jax.Array, exponent: float) -> jax.Array:
     return power(size, int(exponent)) if exponent in range(1, 9) else size**exponent
 
 
-def _scaled_norm(x: jax.Array, p: float) -> tuple[jax.Array, jax.Array]:
+def _scaled_norm(rows: Rows, x: jax.Array, p: float) -> tuple[jax.Array, jax.Array]:
     """A power of two, and the norm of x times it, whose reciprocal is normal too."""
-    sizes = jnp.abs(x)
-    extreme = row_max(sizes) if p > 0 else -row_max(-sizes)
-    scale = unit_scale(extreme)
     if p == 2:
-        return scale, jnp.sqrt(row_sum(x, of=lambda x: power(x * scale, 2)))
+        scale, same_scale = rows.scales(x)
+        return same_scale, jnp.sqrt(rows.sum(x, of=lambda x: power(x * scale, 2)))
+    sizes = jnp.abs(x)
+    extreme = rows.max(sizes) if p > 0 else -rows.max(-sizes)
+    scale = unit_scale(jnp.maximum(extreme, jnp.finfo(x.dtype).tiny))
     # For a large p, the largest term must be 1 and not merely near it.
     unit = extreme * scale
-    length = unit * _raised(row_sum(_raised(sizes * scale / unit, p)), 1 / p)
+    length = unit * _raised(rows.sum(_raised(sizes * scale / unit, p)), 1 / p)
     return scale, jnp.where((unit == 0) | (unit == jnp.inf), unit, length)
 
 
 def _scaled_norm_on_cpu(x: jax.Array, p: float) -> tuple[jax.Array, jax.Array]:
     """Float64 holds the square of any float32, which saves the pass that finds the largest."""
+    rows = CpuRows()
     if p != 2 or x.dtype != np.float32:
-        return _scaled_norm(x, p)
+        return _scaled_norm(rows, x, p)
     with jax.enable_x64(True):
-        length = jnp.sqrt(row_sum(power(x.astype(np.float64), 2)))
+        length = jnp.sqrt(rows.sum(power(x.astype(np.float64), 2)))
         scale = jnp.where(length > 2.0**64, 2.0**-64, 1.0)
         return scale.astype(x.dtype), (length * scale).astype(x.dtype)
 
@@ -173,17 +176,18 @@ def _direction_jvp(dx: jax.Array, result: Any, x: jax.Array, *, p: float) -> Any
     # du = (dx - u·Σ g·dx)/‖x‖ cancels at an element that makes up nearly all of the norm. It
     # ignores any multiple of u in dx, so take out the one that makes that element's dx zero.
     u, inverse = result
-    gradient, relative = _gradient(u, p), dx * inverse
+    gradient, relative = _gradient(u, p), dx * broadcast_like(inverse, x)
     dominant = u * gradient > _DOMINANT
-    pivot = jnp.where(jnp.any(dominant, 0), jnp.sum(jnp.where(dominant, u, 0), 0), 1)
-    multiple = jnp.sum(jnp.where(dominant, relative, 0), 0) / pivot
-    across = jnp.where(dominant, 0, relative - multiple * u)
-    return across - u * jnp.sum(gradient * across, 0), -inverse * jnp.sum(gradient * relative, 0)
+    pivot = jnp.where(jnp.any(dominant, 0), total(jnp.where(dominant, u, 0), 0), 1)
+    multiple = total(jnp.where(dominant, relative, 0), 0) / pivot
+    across = jnp.where(dominant, 0, relative - broadcast_like(multiple, u) * u)
+    along = broadcast_like(total(gradient * across, 0), u)
+    return across - u * along, -inverse * total(gradient * relative, 0)
 
 
-def _shares_formula(x: jax.Array, *, p: float) -> jax.Array:
+def _shares_formula(rows: Rows, x: jax.Array, *, p: float) -> jax.Array:
     """‖x‖/x, and 0 where the norm is. For a negative p it is this that lies within ±1."""
-    scale, length = _scaled_norm(x, p)
+    scale, length = _scaled_norm(rows, x, p)
     return jnp.where(length == 0, 0, length / (x * scale))
 
 
@@ -193,18 +197,20 @@ def _shares_jvp(dx: jax.Array, v: jax.Array, x: jax.Array, *, p: float) -> jax.A
     gradient, slope = _signed_power(v, exponent=1 - p), _signed_power(v, exponent=-1 - p)
     dominant = v * slope > _DOMINANT
     apart = dominant | (v == 0)
-    others = jnp.where(apart, 0, (jnp.sum(gradient * dx, 0) - v * dx) / jnp.where(apart, 1, x))
-    return jnp.where(dominant, -jnp.sum(slope * others, 0) / jnp.where(dominant, slope, 1), others)
+    growth = broadcast_like(total(gradient * dx, 0), x)
+    others = jnp.where(apart, 0, (growth - v * dx) / jnp.where(apart, 1, x))
+    balance = broadcast_like(-total(slope * others, 0), x)
+    return jnp.where(dominant, balance / jnp.where(dominant, slope, 1), others)
 
 
 def _norm_jvp(dx: jax.Array, _: jax.Array, x: jax.Array, *, p: float) -> jax.Array:
     if p < 0:
-        return jnp.sum(_signed_power(_shares(x, p=p), exponent=1 - p) * dx, 0)
-    return jnp.sum(_gradient(_direction(x, p=p)[0], p) * dx, 0)
+        return total(_signed_power(_shares(x, p=p), exponent=1 - p) * dx, 0)
+    return total(_gradient(_direction(x, p=p)[0], p) * dx, 0)
 
 
 def _by_platform(formula: Any) -> dict[str, Any]:
-    ways = {"default": _scaled_norm, "cpu": _scaled_norm_on_cpu}
+    ways = on_rows(_scaled_norm) | {"cpu": _scaled_norm_on_cpu}
     return {platform: functools.partial(formula, way) for platform, way in ways.items()}
 
 
@@ -222,7 +228,7 @@ _direction = define.structured(
     outputs=2,
 )
 _shares = define.structured(
-    "norm_shares", _shares_formula, infer=lambda x, *, p: x, jvp=_shares_jvp
+    "norm_shares", on_rows(_shares_formula), infer=lambda x, *, p: x, jvp=_shares_jvp
 )
 _norm = define.structured(
     "norm",

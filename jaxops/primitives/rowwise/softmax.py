@@ -14,9 +14,9 @@ from jaxops import define
 from jaxops._dtypes import checked_float_dtype, working_dtype
 from jaxops._lod import Like, LoDTensor, Tensor, rows_of
 from jaxops._operands import ArrayOperand
+from jaxops._sums import total
 from jaxops.primitives.activations.logistic import sigmoid
-from jaxops.primitives.kernels.exponential import decay
-from jaxops.primitives.kernels.rows import once_per_row, row_max, row_sum, spread
+from jaxops.primitives.kernels.rows import Rows, on_rows, spread
 from jaxops.primitives.rowwise import arguments
 from jaxops.primitives.rowwise.logaddexp import log_odds
 from jaxops.primitives.rowwise.mapping import map_rows
@@ -95,51 +95,47 @@ def _over_axes(
 class Exponentials(NamedTuple):
     """A row's exponentials, divided by the largest."""
 
-    largest: jax.Array
-    """The largest logit."""
     shift: jax.Array
-    """The same, but finite in a row that is all masked."""
+    """The largest logit, but finite in a row that is all masked."""
     terms: jax.Array
     total: jax.Array
     """The sum of the terms, or 1 if all are masked."""
     rest: jax.Array
     """total - 1, accurate however small."""
 
-    @property
-    def probabilities(self) -> jax.Array:
-        return self.terms * once_per_row(1 / self.total)
+    def probabilities(self, rows: Rows) -> jax.Array:
+        return self.terms * rows.once(1 / self.total)
 
 
-def finite_shift(largest: jax.Array) -> jax.Array:
-    return once_per_row(jnp.maximum(largest, jnp.finfo(largest.dtype).min))
+def finite_shift(rows: Rows, x: jax.Array) -> jax.Array:
+    return rows.once(rows.max(x, least=jnp.finfo(x.dtype).min))
 
 
-def exponentials(x: jax.Array) -> Exponentials:
-    largest = row_max(x)
-    shift = finite_shift(largest)
+def exponentials(rows: Rows, x: jax.Array) -> Exponentials:
+    shift = finite_shift(rows, x)
     # The select also keeps XLA from moving the polynomial into a sum, where it is slow.
-    terms = jnp.where(x == -jnp.inf, 0, decay(shift - x).value)
-    total = jnp.maximum(row_sum(terms), 1)
+    terms = jnp.where(x == -jnp.inf, 0, rows.exp_below(x, shift))
+    whole = jnp.maximum(rows.sum(terms), 1)
     # A total below 2 has just one term of 1. Unlike a select, floor fuses into the CPU's sums.
-    rest = jnp.where(total < 1.5, row_sum(terms, of=lambda e: e - jnp.floor(e)), total - 1)
-    return Exponentials(largest, shift, terms, total, rest)
+    rest = jnp.where(whole < 1.5, rows.sum(terms, of=lambda e: e - jnp.floor(e)), whole - 1)
+    return Exponentials(shift, terms, whole, rest)
 
 
-def _softmax_formula(x: jax.Array) -> jax.Array:
-    return exponentials(x).probabilities
+def _softmax_formula(rows: Rows, x: jax.Array) -> jax.Array:
+    return exponentials(rows, x).probabilities(rows)
 
 
-def _log_softmax_formula(x: jax.Array) -> jax.Array:
-    row = exponentials(x)
+def _log_softmax_formula(rows: Rows, x: jax.Array) -> jax.Array:
+    row = exponentials(rows, x)
     # XLA would share shift - x with the exponentials, through memory.
     return (x - row.shift) - jnp.log1p(row.rest)
 
 
-def _logsumexp_formula(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _logsumexp_formula(rows: Rows, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """With its gradient, for which XLA would otherwise compute the exponentials again."""
-    row = exponentials(x)
-    excess = jnp.where(row.largest == jnp.inf, 0, jnp.log1p(row.rest))
-    return row.largest + excess, row.probabilities
+    row, largest = exponentials(rows, x), rows.max(x)
+    excess = jnp.where(largest == jnp.inf, 0, jnp.log1p(row.rest))
+    return largest + excess, row.probabilities(rows)
 
 
 def _row_logsumexp(x: jax.Array) -> jax.Array:
@@ -148,7 +144,7 @@ def _row_logsumexp(x: jax.Array) -> jax.Array:
 
 def _logsumexp_jvp(dx: jax.Array, results: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     _, y = results
-    return jnp.sum(y * dx, 0), softmax_jvp(dx, y, x)
+    return total(y * dx, 0), softmax_jvp(dx, y, x)
 
 
 # Both rules take the mean under y out of a tangent, which cancels where one y is near 1. Doing it
@@ -159,25 +155,27 @@ def softmax_jvp(dx: jax.Array, y: jax.Array, x: jax.Array) -> jax.Array:
     if x.shape[0] == 2:  # The sigmoid's closed forms do not cancel at a tie, where y is 1/2.
         return jax.jvp(sigmoid, (log_odds(x, x[::-1]),), (dx - dx[::-1],))[1]
     weighted = y * dx
-    rough = weighted - y * spread(jnp.sum(weighted, 0), y)
-    return rough - y * spread(jnp.sum(rough, 0), y)
+    rough = weighted - y * spread(total(weighted, 0), y)
+    return rough - y * spread(total(rough, 0), y)
 
 
 def _log_softmax_jvp(dx: jax.Array, _: jax.Array, x: jax.Array) -> jax.Array:
     y = row_softmax(x)
     if x.shape[0] == 2:  # Linear in y, so that higher orders are the sigmoid's alone.
         return y[::-1] * (dx - dx[::-1])
-    rough = dx - spread(jnp.sum(y * dx, 0), y)
-    return rough - spread(jnp.sum(y * rough, 0), y)
+    rough = dx - spread(total(y * dx, 0), y)
+    return rough - spread(total(y * rough, 0), y)
 
 
-row_softmax = define.structured("softmax", _softmax_formula, infer=lambda x: x, jvp=softmax_jvp)
+row_softmax = define.structured(
+    "softmax", on_rows(_softmax_formula), infer=lambda x: x, jvp=softmax_jvp
+)
 row_log_softmax = define.structured(
-    "log_softmax", _log_softmax_formula, infer=lambda x: x, jvp=_log_softmax_jvp
+    "log_softmax", on_rows(_log_softmax_formula), infer=lambda x: x, jvp=_log_softmax_jvp
 )
 _logsumexp = define.structured(
     "logsumexp",
-    _logsumexp_formula,
+    on_rows(_logsumexp_formula),
     infer=lambda x: (jax.ShapeDtypeStruct(x.shape[1:], x.dtype), x),
     jvp=_logsumexp_jvp,
     outputs=2,

@@ -40,6 +40,7 @@ RECORDS = [
         functools.partial(definitions.norm, p=-2),
         np.array([0.3, -1.2, 0.8]),
     ),
+    _record("short_softmax", jaxops.softmax, definitions.softmax, np.array([0.3, -1.2, 0.8])),
     Record("logaddexp", jaxops.logaddexp, definitions.logaddexp),
     _record(
         "cross_entropy",

@@ -1,6 +1,7 @@
 """The normalisations and losses against mpmath, in the tails and in long rows."""
 
 import math
+import types
 from functools import partial
 
 import jax
@@ -13,10 +14,11 @@ from jaxops import cross_entropy, layer_norm, log_softmax, logaddexp, logsumexp,
 from jaxops.testing import check_accuracy
 from jaxops.testing._probe import quick_jit
 from tests.calculus import nested_grad
-from tests.compiling import quick_compilation
+from tests.compiling import gpu_jit, quick_compilation
 from tests.primitives.rowwise import definitions
 
 INF = math.inf
+on_both = pytest.mark.parametrize("jit", [jax.jit, gpu_jit], ids=["own", "gpu"])
 
 # The largest probability rounds to 1 from a gap of 17 in float32, and of 37 in float64.
 LOGITS = [
@@ -62,6 +64,7 @@ CASES = {
     # The fourth derivative at the second vector overflows float32.
     "norm": (norm, definitions.norm, [VECTORS[0], *VECTORS[2:]]),
 }
+ELEMENTWISE = "logaddexp", "binary_cross_entropy"
 VARIANTS = {
     "two classes": (log_softmax, exact(definitions.log_softmax), PAIRS),
     "two features": (partial(layer_norm, normalized_shape=2), definitions.layer_norm, PAIRS),
@@ -89,6 +92,29 @@ def test_orders_0_to_4_are_within_64_units(name, dtype, mode):
         check_accuracy(op, reference, *points, dtype=dtype, mode=mode, name=name)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "mode", "order"),
+    [
+        *((name, "float32", "reverse", 4) for name in CASES if name not in ELEMENTWISE),
+        # The rules are the same everywhere, and two orders reach every formula.
+        *((name, "float32", "reverse", 2) for name in VARIANTS),
+        *((name, "float64", "forward", 2) for name in CASES if name not in ELEMENTWISE),
+    ],
+)
+def test_the_formulas_for_a_gpu_are_within_64_units(name, dtype, mode, order, monkeypatch):
+    lowering_for_gpu = types.SimpleNamespace(**vars(jax) | {"jit": gpu_jit})
+    monkeypatch.setattr("jaxops.testing._check_accuracy.jax", lowering_for_gpu)
+    op, reference, *points = (CASES | VARIANTS)[name]
+    check_accuracy(op, reference, *points, dtype=dtype, mode=mode, order=order, name=name)
+
+
+def test_lowering_for_a_gpu_gives_its_own_formulas():
+    def uses_exp(jit):
+        return "stablehlo.exponential" in jax.jit(jit(softmax)).lower(np.ones(3)).as_text()
+
+    assert (uses_exp(gpu_jit), uses_exp(jax.jit)) == (True, jax.default_backend() == "gpu")
+
+
 def pair(x):
     return jnp.array([x, 0])
 
@@ -98,8 +124,9 @@ def masked_pair(x):
     return jnp.array([x, 0, -INF])
 
 
+@on_both
 @pytest.mark.parametrize("row", [pair, masked_pair])
-def test_hard_cases_of_logits(row):
+def test_hard_cases_of_logits(row, jit):
     def results(x):
         return [
             cross_entropy(row(x - 8), 0),
@@ -111,7 +138,7 @@ def test_hard_cases_of_logits(row):
         ]
 
     expected = [6.1441935e-6, -2.0611536e-9, *[2.0611536e-9] * 4]
-    np.testing.assert_allclose(jax.jit(results)(np.float32(20)), expected, rtol=3e-7)
+    np.testing.assert_allclose(jit(results)(np.float32(20)), expected, rtol=3e-7)
 
 
 def test_a_masked_class_with_a_soft_label_of_zero_adds_nothing():
@@ -120,26 +147,35 @@ def test_a_masked_class_with_a_soft_label_of_zero_adds_nothing():
     assert (value, gradient.tolist()) == (0, [0, 0])
 
 
+@on_both
 @pytest.mark.parametrize("repeats", [1, 333])
-def test_layer_norm_of_offset_constant_and_huge_rows(repeats):
-    rows = np.float32([[1000, 1000.0625, 1000.125], [1000.1] * 3, [1e25] * 3, [-1e28, 0, 1e28]])
+def test_layer_norm_of_offset_constant_and_huge_rows(repeats, jit):
+    rows = np.float32([[1000, 1000.0625, 1000.125], [1000.1] * 3, [1e25] * 3, [-3e38, 0, 3e38]])
     expected = [[-1.2224001, 0, 1.2224001], [0] * 3, [0] * 3, [-(1.5**0.5), 0, 1.5**0.5]]
-    got = layer_norm(np.tile(rows, repeats), 3 * repeats)
+    got = jit(partial(layer_norm, normalized_shape=3 * repeats))(np.tile(rows, repeats))
     np.testing.assert_allclose(got, np.tile(expected, repeats), rtol=3e-7, atol=1e-7)
 
 
-def test_layer_norm_at_the_largest_floats_is_right_or_nan():
-    row = np.float32([-3e38, 3e38, 3e38, -3e38])
-    np.testing.assert_allclose(layer_norm(row, 4), np.sign(row), rtol=3e-7)
-    assert np.isnan(layer_norm(np.tile(row / 1000, 5), 20)).all()
-    np.testing.assert_allclose(layer_norm(np.tile(row, 5), 20, epsilon=0)[:4], np.sign(row), 3e-7)
+@on_both
+@pytest.mark.parametrize(("repeats", "epsilon"), [(1, 1e-5), (5, 1e-5), (5, 0)])
+def test_layer_norm_at_the_largest_floats(repeats, epsilon, jit):
+    row = np.tile(np.float32([-3e38, 3e38, 3e38, -3e38]), repeats)
+    got = jit(partial(layer_norm, normalized_shape=row.size, epsilon=epsilon))(row)
+    np.testing.assert_allclose(got, np.sign(row), rtol=3e-7)
 
 
+def test_layer_norm_of_tiny_rows_without_epsilon():
+    rows = np.tile(np.float32([[3e-38] * 3, [2e-38, 3e-38, 4e-38]]), 333)
+    expected = np.tile([[0] * 3, [-(1.5**0.5), 0, 1.5**0.5]], 333)
+    np.testing.assert_allclose(layer_norm(rows, 999, epsilon=0), expected, atol=1e-6)
+
+
+@on_both
 @pytest.mark.parametrize(("dtype", "far"), [(np.float32, 1e30), (np.float64, 1e300)])
-def test_norm_neither_overflows_nor_underflows(dtype, far, x64):
+def test_norm_neither_overflows_nor_underflows(dtype, far, jit, x64):
     scales = np.array([far, 1 / far, np.finfo(dtype).max / 6, np.finfo(dtype).tiny, 0, INF], dtype)
     rows = np.array([3, -4], dtype) * scales[:, None]
-    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(norm)))(rows)
+    values, gradients = jit(jax.vmap(jax.value_and_grad(norm)))(rows)
     tolerance = 2 * np.finfo(dtype).eps
     np.testing.assert_allclose(values, 5 * scales, rtol=tolerance)
     np.testing.assert_allclose(gradients[:5], [[0.6, -0.8]] * 4 + [[0, 0]], rtol=tolerance)
@@ -178,8 +214,8 @@ def test_masks_act_at_every_order_as_very_low_logits_do():
     assert not orders[1:, 2:].any()
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_a_million_float32_terms_sum_as_well_as_in_pairs(axis):
+@pytest.mark.parametrize(("axis", "jit"), [(0, jax.jit), (1, jax.jit), (1, gpu_jit)])
+def test_a_million_float32_terms_sum_as_well_as_in_pairs(axis, jit):
     # Nearly equal terms make the errors of a running sum add up.
     rows = np.resize(np.float32([0.1, 0.13, 0.7]), (2, 10**6))
     weights = np.resize(np.float32([0.3, 0.9]), rows.shape)
@@ -194,7 +230,7 @@ def test_a_million_float32_terms_sum_as_well_as_in_pairs(axis):
     chances = definitions.softmax(wide, np)
     gradient = weights - chances * weights.sum(1, np.float64, keepdims=True)
     expected = [chances, np.log(chances), gradient, *(definitions.norm(wide, p) for p in (2, 3))]
-    got = jax.jit(results)(rows, weights)
+    got = jit(results)(rows, weights)
     if axis:
         got, expected = [*got, layer_norm(rows, 10**6)], [*expected, definitions.layer_norm(wide)]
     for have, want in zip(got, expected, strict=True):

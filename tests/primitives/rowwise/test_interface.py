@@ -16,6 +16,7 @@ import jaxops
 from jaxops import binary_cross_entropy_with_logits as binary_cross_entropy
 from jaxops import cross_entropy, layer_norm, log_softmax, logaddexp, logsumexp, norm, softmax
 from jaxops.testing._probe import quick_jit
+from tests.compiling import gpu_jit
 from tests.primitives.rowwise import definitions
 
 INF, NAN = math.inf, math.nan
@@ -94,8 +95,8 @@ def test_the_binary_mean_is_that_of_the_labels_that_count():
     assert binary_cross_entropy(x, 0 * x - 100) == 0
 
 
-@pytest.mark.parametrize("length", [3, 4200])
-def test_infinities_and_nan(length):
+@pytest.mark.parametrize(("length", "jit"), [(3, quick_jit), (4200, quick_jit), (3, gpu_jit)])
+def test_infinities_and_nan(length, jit):
     rows = np.full((4, length), -INF, np.float32)
     rows[:, 0], rows[:, 1] = [-INF, 2, 0, 0], [-INF, -INF, INF, NAN]
 
@@ -109,7 +110,7 @@ def test_infinities_and_nan(length):
         ]
 
     expected = [[0, 1, NAN, NAN], [-INF, 0, NAN, NAN], [-INF, 2, INF, NAN], [INF, 0, NAN, NAN]]
-    np.testing.assert_array_equal(quick_jit(results)(rows), expected)
+    np.testing.assert_array_equal(jit(results)(rows), expected)
 
 
 def test_limits_and_empty_rows():
