@@ -147,7 +147,7 @@ def eager_calls():
 
 FLOATS = ("float32", "float64")
 ROWS = [
-    *((f"tanh, order {n}", functools.partial(tanh_calls, n), FLOATS) for n in (0, 1, 2, 4, 8)),
+    *((f"tanh, order {n}", functools.partial(tanh_calls, n), FLOATS) for n in (0, 1, 2, 3, 4, 8)),
     ("mod", mod_calls, (*FLOATS, "int32", "int64")),
     ("gaussian", gaussian_calls, FLOATS),
     ("truncated to ±2", functools.partial(truncated_calls, -2.0, 2.0), FLOATS),

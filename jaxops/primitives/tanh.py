@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxops import define
 from jaxops._lod import Like, Tensor
-from jaxops.primitives.kernels.exponential import decay
+from jaxops.primitives.kernels.exponential import decay, hyperbolic
 from jaxops.primitives.kernels.logistic import tanh_factors
 
 # sech²x is carried times 2 to this power, as a high order can be normal where it has underflowed.
@@ -30,18 +30,31 @@ def tanh(x: Like[Tensor]) -> Tensor:
     return _tanh(x)
 
 
-def _derivative(x: jax.Array, *, order: int) -> jax.Array:
-    # Every order is a polynomial in the same two arrays, which XLA then computes once for all.
+def _derivative(x: jax.Array, *, order: int, shared: bool = False) -> jax.Array:
+    """A polynomial in sech²x, times sech²x and at even orders times tanh x.
+
+    Where all orders are wanted, tanh x is at hand and XLA computes sech²x once for all. A lone
+    order is faster with its tanh x from the same exponential.
+    """
     if jnp.iscomplexobj(x):
         shift, (t, scaled) = 0, _complex_parts(x)
+        with_tanh = t * scaled
     else:
         shift = _SHIFT * math.ceil(order / _SHIFT)
-        e, complement, top = decay(2 * jnp.abs(x), shift=shift + 2)
-        # This form of (1 + e)² keeps sech²x from rounding to above 1.
-        t, scaled = lax.tanh(x), top / (complement * complement + 4 * e)
-    sech2, leading = 2.0**-shift * scaled, 2.0 ** (order - 1 - shift) * scaled
-    factors = (1 - factor * sech2 for factor in tanh_factors(order))
-    return math.prod(factors, start=leading if order % 2 else -t * leading)
+        sinh, cosh, one, square = hyperbolic(jnp.abs(x), shift)
+        scaled = one / square
+        cube = (cosh * cosh if order == 2 else square) * cosh
+        with_tanh = lax.tanh(x) * scaled if shared else _with_sign(sinh, x) * one / cube
+    leading = (-2.0) ** (order - 1) * 2.0**-shift * (scaled if order % 2 else with_tanh)
+    factors = (1 - factor * (2.0**-shift * scaled) for factor in tanh_factors(order))
+    return math.prod(factors, start=leading)
+
+
+def _with_sign(size: jax.Array, x: jax.Array) -> jax.Array:
+    """`copysign` for a size that is not negative, in one instruction where that takes four."""
+    integer = jnp.dtype(f"int{jnp.finfo(x.dtype).bits}")
+    sign = lax.bitcast_convert_type(x, integer) & jnp.iinfo(integer).min
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(size, integer) | sign, x.dtype)
 
 
 def _complex_parts(z: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -63,4 +76,9 @@ def _value(x: jax.Array) -> jax.Array:
     return _complex_parts(x)[0] if jnp.iscomplexobj(x) else lax.tanh(x)
 
 
-_tanh = define.smooth("tanh", _value, derivative=_derivative, cheap=True)
+_tanh = define.smooth(
+    "tanh",
+    _value,
+    derivative=lambda x, *, order: _derivative(x, order=order),
+    shared=lambda x, *, order: _derivative(x, order=order, shared=True),
+)
