@@ -22,8 +22,8 @@ class LoDTensor:
     ``lod`` holds one array of offsets per level, outermost first. Sequence ``i`` of the last level
     is ``data[lod[-1][i]:lod[-1][i + 1]]``; an outer level indexes the next level's sequences.
     Each level starts at 0, never decreases, and ends at the count of what it indexes. Concrete
-    offsets that break these rules raise ``ValueError``. Traced ones cannot raise, and make NaN the
-    floating results of the sequence operators that read them.
+    offsets that break these rules raise ``ValueError``. Traced ones cannot raise, and the sequence
+    operators that read them give NaN, or the most extreme integer.
 
     With ``spare_rows=True`` the last level may end before the rows do. The rest belong to no
     sequence, so batches with different totals can share one shape and one compilation.

@@ -85,9 +85,15 @@ def fill(x: jax.Array, where: jax.Array, pad: jax.Array, fits: jax.Array) -> jax
 
 
 def nan_unless(fits: jax.Array, x: jax.Array) -> jax.Array:
-    """Traced offsets cannot raise, so where they do not fit, a result is NaN if it can be."""
-    if not jnp.issubdtype(x.dtype, jnp.inexact):
-        return x
+    """Traced offsets cannot raise, so where they do not fit, a result is NaN.
+
+    Other dtypes get what ``jnp.take`` gives out of bounds, which passes for no ordinary value.
+    """
+    if x.dtype == np.bool_:
+        return x | ~fits
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        info = jnp.iinfo(x.dtype)
+        return jnp.where(fits, x, np.array(info.min or info.max, x.dtype))
     one_or_zero = fits.astype(np.float32)  # A literal NaN would trip debug_nans on valid input.
     return jnp.where(fits, x, (one_or_zero / one_or_zero).astype(x.dtype))
 

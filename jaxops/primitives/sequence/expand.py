@@ -29,7 +29,7 @@ def sequence_expand(
 
     ``rows``, the result's row count, must be given if ``x`` has a LoD and either LoD is traced. Any
     rows to spare are zero and belong to no sequence. Too few raise; with traced offsets they make
-    floating results NaN.
+    the result NaN, or the most extreme integer.
 
     >>> x = LoDTensor.from_lengths(jnp.array([1, 2, 3]), [[2, 1]])
     >>> y = LoDTensor.from_lengths(jnp.zeros(5), [[2, 3]])

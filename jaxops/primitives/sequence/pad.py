@@ -22,8 +22,8 @@ def sequence_pad(
 
     Returns ``(padded, lengths)``. ``x`` has rank 2 or more, and ``pad_value`` is a number or a
     whole row. ``maxlen`` defaults to the longest length, and must be given if the offsets are
-    traced. One that is too small raises; with traced offsets it makes floating rows NaN and
-    cuts others, while ``lengths`` stays true.
+    traced. One that is too small raises; with traced offsets it makes the rows NaN, or the
+    most extreme integer, while ``lengths`` stays true.
 
     >>> x = LoDTensor.from_lengths(jnp.array([[1], [2], [3], [4], [5]]), [[2, 0, 3]])
     >>> padded, lengths = sequence_pad(x, 0)
@@ -57,7 +57,8 @@ def sequence_unpad(
 
     ``rows``, the result's row count, defaults to the sum of the lengths, and must be given if they
     are traced. Any rows to spare are zero and belong to no sequence. Too few rows, or a length
-    outside ``0`` to ``padded.shape[1]``, raises; with traced lengths it makes floating results NaN.
+    outside ``0`` to ``padded.shape[1]``, raises; with traced lengths it makes the result NaN, or
+    the most extreme integer.
 
     >>> x = sequence_unpad(jnp.array([[1, 2, 0], [0, 0, 0], [3, 4, 5]]), [2, 0, 3])
     >>> x.data.tolist(), x.lod[0].tolist()

@@ -129,6 +129,19 @@ def test_offsets_that_do_not_fit_give_nan_when_traced_and_raise_when_concrete(ca
         call(jax.tree.map(lambda leaf: leaf.astype(np.float16), X))
 
 
+@pytest.mark.parametrize(("dtype", "mark"), [(np.int32, -(2**31)), (np.uint8, 255)])
+def test_integers_that_do_not_fit_are_marked_when_traced(dtype, mark):
+    @quick_jit
+    def results(offsets):
+        x = LoDTensor(np.ones((5, 1), dtype), [offsets])
+        pooled = [jaxops.sequence_pool(x, kind) for kind in ("max", "last")]
+        return jaxops.sequence_pad(x, 0, 3)[0], jaxops.sequence_reverse(x).data, *pooled
+
+    assert all(y.max() == 1 and y.min() >= 0 for y in results(np.int32([0, 2, 5])))
+    assert all((y == mark).all() for y in results(np.int32([0, 2, 7])))
+    assert (results(np.int32([0, 1, 5]))[0][1] == mark).all()  # Longer than maxlen.
+
+
 MOST = 2**31 - 1
 # In 32 bits each adds up to 5, or is cut to lengths that do.
 WRAPPING = [
