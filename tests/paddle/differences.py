@@ -4,6 +4,8 @@ test_differences.py runs each example on both libraries, and checks that docs/po
 tables. ``python -m tests.paddle.differences`` prints them.
 """
 
+import re
+import textwrap
 from typing import NamedTuple
 
 ERROR = "error"
@@ -184,13 +186,25 @@ def _names(names):
 
 
 def markdown_tables():
-    differences = ["| In jaxops | Example | Paddle gives | jaxops gives |", "|---|---|---|---|"]
+    """Results that differ, with an example of each; what only one library accepts; and orders."""
+    by_rule = {}
     for entry in DIFFERENCES:
-        example = f"`{entry.example}`" + (f" for {_names(entry.each_f)}" if entry.each_f else "")
-        differences.append(f"| {entry.rule} | {example} | {entry.paddle} | {entry.jaxops} |")
+        if ERROR not in (entry.paddle, entry.jaxops):
+            by_rule.setdefault(entry.rule, entry)
+    results = ["| In jaxops | Example | Paddle gives | jaxops gives |", "|---|---|---|---|"]
+    for entry in by_rule.values():
+        example = re.sub(r"\bf\b", entry.each_f[0] if entry.each_f else "f", entry.example)
+        results.append(f"| {entry.rule} | `{example}` | {entry.paddle} | {entry.jaxops} |")
+    accepted, refused = (
+        textwrap.fill(" ".join(dict.fromkeys(rules)), 105, break_on_hyphens=False)
+        for rules in (
+            [entry.rule for entry in DIFFERENCES if entry.paddle == ERROR],
+            [entry.rule for entry in DIFFERENCES if entry.jaxops == ERROR],
+        )
+    )
     orders = ["| Paddle's highest order | Operators |", "|---|---|"]
     orders += [f"| {order} | {_names(names)} |" for order, names in ORDERS.items()]
-    return "\n".join(differences), "\n".join(orders)
+    return "\n".join(results), accepted, refused, "\n".join(orders)
 
 
 if __name__ == "__main__":

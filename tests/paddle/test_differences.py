@@ -56,7 +56,9 @@ def test_what_jaxops_gives(ours, entry, f):
     assert outcome(ours, entry.example, f) == entry.jaxops != entry.paddle
 
 
-@pytest.mark.parametrize("table", markdown_tables(), ids=["differences", "orders"])
+@pytest.mark.parametrize(
+    "table", markdown_tables(), ids=["results", "accepted", "refused", "orders"]
+)
 def test_the_guide_shows_the_table(table):
     blocks = [block.strip() for block in GUIDE.read_text(encoding="utf-8").split("\n\n")]
     assert table in blocks, "paste in the output of python -m tests.paddle.differences"
