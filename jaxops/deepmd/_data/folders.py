@@ -280,8 +280,7 @@ class _StoredSet:
             for field in found.keys() & PER_ATOM:
                 found[field][atype == _PADDING] = 0
         for field, values in found.items():
-            name = self.arrays[field].name
-            check_values(field, values, lambda row, name=name: f"{name}, frame {index[row]}")
+            check_values(field, values, self.arrays[field].name, index)
         if (weights := found.get("atom_pref")) is not None:
             for row, atom, _ in np.argwhere(weights != weights[..., :1]):
                 where = f"{self.arrays['atom_pref'].name}, frame {index[row]}, atom {atom}"
@@ -330,12 +329,12 @@ class _StoredSet:
         return copies.astype(np.int64)
 
 
-def check_values(field: str, values: np.ndarray, where: Callable[[int], str]) -> None:
-    """Refuse a number that is not finite, or a negative weight. ``where`` names a frame."""
+def check_values(field: str, values: np.ndarray, name: str, index: np.ndarray | None) -> None:
+    """Refuse a number that is not finite, or a negative weight. ``index`` numbers the frames."""
     is_weight = field in ("atom_pref", "weight")
     if not (right := np.isfinite(values) & (values >= 0 if is_weight else True)).all():
-        wrong = np.argwhere(~right)
-        frame, rule = wrong[0, 0], "a finite number" + " from 0" * is_weight
-        atoms = np.unique(wrong[wrong[:, 0] == frame, 1:2]) if field in PER_ATOM else ()
-        place = f"{where(frame)}, {name_atoms(atoms)}" if len(atoms) else where(frame)
-        raise InputError(f"{place}: {values[*wrong[0]]} is not {rule}")
+        wrong, rule = np.argwhere(~right), "a finite number" + " from 0" * is_weight
+        place = [name] if index is None else [name, f"frame {index[wrong[0, 0]]}"]
+        if field in PER_ATOM:
+            place.append(name_atoms(np.unique(wrong[wrong[:, 0] == wrong[0, 0], 1])))
+        raise InputError(f"{', '.join(place)}: {values[*wrong[0]]} is not {rule}")

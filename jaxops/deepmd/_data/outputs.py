@@ -126,7 +126,7 @@ def _gaussian(file: TextIO, _: Path) -> Steps:
             and re.match(r" {26}Input.*SCF Done:", step, re.DOTALL)
             and not re.search(r"(?m)^ *(E2 =|E2\(|Energy=|\d+ +-2 )", step)
         ):
-            yield from _parsed("gaussian/log", step) or [_INCOMPLETE]
+            yield next(iter(_parsed("gaussian/log", step)), _INCOMPLETE)
         else:  # dpdata knows only the SCF energies of molecules with forces.
             yield gaussian.read_gaussian_out(io.StringIO(step))
 
@@ -203,7 +203,7 @@ def _cp2k(file: TextIO, path: Path) -> Steps:
             yield _UNCONVERGED if "SCF run NOT converged" in run else _INCOMPLETE
         project = re.search(r"Project name +(\S+)", header)
         saved = path.with_name(f"{project and project[1]}-pos-1.xyz")
-        moved = formats.read(saved, ":", "extxyz") if len(steps) > 1 and saved.exists() else []
+        moved = list(formats.iread(saved, ":")) if len(steps) > 1 and saved.exists() else []
         energies = np.array([atoms.info["E"] for atoms in moved])
         for number, (energy, (before, *after)) in enumerate(steps.items()):
             verdicts = re.findall(r"SCF run (?:NOT|converged)|SCF loop (?:FAILED|conv)", before)

@@ -40,7 +40,9 @@ _DEFAULT_KEYS = {
 _LOOKALIKES = {"energy": "energy", "force": "force", "virial": "virial|stress$"}
 _OTHER_KEYS = "name other keys than ASE's with the data section's label_keys, or with --label-keys"
 _WEIGHT = re.compile(r"(?i)(?:config_)?(?:(energy|force|virial|stress)s?_)?weight")  # MACE's, NEP's
-_UNIT = re.compile(r"(?i)(.*?)[-_]?units?|units?[-_](.+)")
+_UNIT = re.compile(
+    r"(?i)(.*?)[-_]?units?|units?[-_](?!cell)(.+)"
+)  # ASE writes unit_cell=primitive.
 _SUBJECT = r"^(?:(energy|force|virial|stress|cell)s?|pos|positions?|coords?|distance|lengths?)$"
 
 # Units as `_plain_unit` spells them.
@@ -172,10 +174,11 @@ class _Frame:
         self.info = {key.lower(): value for key, value in atoms.info.items()}
         # The getters of `Atoms` would zero the forces on atoms that a constraint fixes.
         stored = {**atoms.info, **atoms.arrays, **getattr(atoms.calc, "results", {})}
-        settings = (key for key in atoms.info if _WEIGHT.fullmatch(key) or _UNIT.fullmatch(key))
-        stored |= dict.fromkeys(("numbers", "positions", "Timestep", NAMES, *settings))
+        stored |= dict.fromkeys(("numbers", "positions", "Timestep", NAMES))
         self.stored = {key: value for key, value in stored.items() if value is not None}
-        self.used: dict[str, str] = {}  # The quantity that each key gave.
+        # The quantity that each key gave.
+        self.used = {key: "unit" for key in atoms.info if _UNIT.fullmatch(key)}
+        self.used |= {key: "weight" for key in atoms.info if _WEIGHT.fullmatch(key)}
         self._units = _stated_units(self.info)
         self._cell = _checked("the cell", atoms.cell.array) * self._unit("length", "cell")
         self._volume = np.array(abs(np.linalg.det(self._cell)))
@@ -210,7 +213,8 @@ class _Frame:
 
     def why_no(self, label: str) -> str:
         """Why a label is missing, if the frame seems to hold it."""
-        alike = [key for key in self.stored if re.search(_LOOKALIKES.get(label, "^$"), key.lower())]
+        pattern = _LOOKALIKES.get(label, "^$")
+        alike = [k for k in self.stored if k not in self.used and re.search(pattern, k.lower())]
         return self.passed_over.get(label) or f"there is {some(alike)}; {_OTHER_KEYS}" * bool(alike)
 
     def weights(self) -> np.ndarray:
@@ -272,7 +276,7 @@ def _checked(key: str, value: Any, *shapes: tuple[int, ...], field: str = "") ->
     if shapes and values.shape not in shapes:
         wanted = " or ".join(map(str, shapes)) if shapes[0] else "that of one number"
         raise InputError(f"the shape of {key} is {values.shape}, but it must be {wanted}")
-    check_values(field, values[None], lambda _: key)
+    check_values(field, values[None], key, None)
     if field in ("virial", "stress") and values.size == 6:
         values = voigt_6_to_full_3x3_stress(values)
     return values.astype(np.float64).reshape(shapes[0] if shapes else values.shape)
@@ -311,7 +315,7 @@ def report(files: list[Trajectory], labels: Collection[str], keys: LabelKeys, la
         if is_wanted and met and met.isdisjoint(map(str.lower, own)):
             found = f"no frame has that key; {files[0].name} has the keys {some([*files[0].keys])}"
             raise InputError(f"the {quantity} is to be under {' or '.join(own)}, but {found}")
-    for file in (file for file in files if {*file.keys.values()} <= {"", *PARAMETERS}):
+    for file in (own for own in files if {*own.keys.values()}.isdisjoint((*LABELS, "stress"))):
         if hidden := " or ".join({n: n for n, reason in file.lacking if _OTHER_KEYS in reason}):
             found = f"{file.name} has the keys {some([*file.keys])}"
             raise InputError(f"{found}, and so no {hidden}; {_OTHER_KEYS}")

@@ -152,6 +152,7 @@ def test_files_without_frames(refusal):
             HARTREE / 2 / BOHR,
             HARTREE / 2 / BOHR**3,
         ),
+        ("units=metal unit_cell=conventional formula_units=2", 1, 1, 1, 1),
         ("units=real", KCAL_PER_MOLE, 1, KCAL_PER_MOLE, KCAL_PER_MOLE),
         ('units="a.u."', HARTREE, BOHR, HARTREE / BOHR, HARTREE / BOHR**3),
         ('units="energy:meV length:Å"', 1e-3, 1, 1e-3, 1e-3),
@@ -198,6 +199,7 @@ def test_labels_of_no_weight_and_isolated_atoms_are_left_out_and_named(read):
     )
     assert found.energy.tolist() == [-1.5] * 2
     assert_allclose(found.virial, [np.full((3, 3), np.nan), VIRIAL])
+    assert "weight from config_stress_weight" in found.log
     assert "left out 1 frame (data.xyz, frame 0), since an isolated atom" in found.log
     assert "left out 2 frames (data.xyz, frames 1-2), since the weight is 0" in found.log
     assert "no virial in 1 frame (data.xyz, frame 3), since its weight is 0" in found.log

@@ -520,3 +520,13 @@ def test_frames_of_any_kind_share_a_file_and_keep_their_order(tmp_path, monkeypa
         assert (frames.box is None, frames.force is None) == (number == 3, number == 5)
     chosen = [f.energy.tolist() for f in group.shuffled_chunks(np.random.RandomState(0), 3)]
     assert sorted(np.concatenate(chosen)) == sorted(np.random.RandomState(0).permutation(7)[:3])
+
+
+def test_only_lammps_files_state_time_steps(tmp_path):
+    dump = "ITEM: TIMESTEP\n{}\nITEM: NUMBER OF ATOMS\n1\nITEM: BOX BOUNDS pp pp pp\n" + "0 5\n" * 3
+    dump += "ITEM: ATOMS type x y z\n1 0 0 0\n"
+    for name, text in (("a.dump", dump), ("a.xyz", "1\nTimestep={}\nH 0 0 0\n")):
+        (tmp_path / name).write_text(text.format(5000) + text.format(2**40 + 1))
+        assert read_all(tmp_path / name)[0].step.tolist() == [5000, 2**40 + 1]
+    (tmp_path / "a.xyz").write_text("1\ntimestep=2\nH 0 0 0\n")
+    assert read_all(tmp_path / "a.xyz")[0].step is None
