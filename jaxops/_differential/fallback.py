@@ -22,6 +22,7 @@ from jaxops._differential.equations import (
 )
 from jaxops._differential.push_forward import paired, push_forward
 from jaxops._differential.series import Channels, Series, derived, order_of, value_of, zeros
+from jaxops._sums import fenced
 
 # mixed(function, inputs) differentiates a function of arrays once in each of n parameters on which
 # those depend. It gets the 2ⁿ derivatives of the arrays by each subset of the parameters.
@@ -137,5 +138,5 @@ def _derivatives(
 def _combined(y: jax.Array, block: Block, rows: Sequence[int], weights: Sequence[Any]) -> jax.Array:
     column = np.expand_dims(np.array(weights, float), tuple(range(1, y.ndim))).astype(y.dtype)
     if not block.stacked:
-        return (column * y).sum(axis=0)
+        return fenced(column * y).sum(axis=0)
     return jax.ops.segment_sum(column * y, np.array(rows), block.size, indices_are_sorted=True)

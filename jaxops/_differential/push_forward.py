@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._differential.series import total
+from jaxops._sums import fenced
 
 # Below any usual threshold for clipping, and far above the terms that guard a division.
 _SMALL = 2.0**-14
@@ -56,7 +57,7 @@ def is_no_derivative(function: Callable[..., Any], point: Sequence[Any]) -> jax.
 
 def paired(cotangents: Any, tangents: Any) -> jax.Array:
     pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(tangents), strict=True)
-    return total([jnp.sum(a * b).real for a, b in pairs])
+    return total([jnp.sum(fenced(a * b)).real for a, b in pairs])
 
 
 def _small(y: jax.Array) -> jax.Array:

@@ -18,6 +18,7 @@ from jax.extend.core import JaxprEqn, primitives
 from jaxops._differential.equations import as_function, is_inexact, varying, walk
 from jaxops._differential.series import value_of, zeros
 from jaxops._dtypes import working_dtype
+from jaxops._sums import fenced
 from jaxops.primitives.rowwise.norm import norm_p
 
 # These act on a multiple of roots through its coefficient alone, which is their first operand.
@@ -141,7 +142,7 @@ class _Rewriter:
         if has_roots and primitive is lax.mul_p:
             return [self._product(equation, operands, *multiples)]
         if primitive is lax.dot_general_p and _is_inner_product(equation, multiples):
-            return [self._call(lambda a, b: jnp.sum(a * b), *operands)]
+            return [self._call(lambda a, b: jnp.sum(fenced(a * b)), *operands)]
         if primitive in _POWERS and multiples[0].roots:
             x, exponent = (*operands, params.get("y", 2))[:2]
             # An array of exponents may have more elements than x.
@@ -187,9 +188,11 @@ class _Rewriter:
             return None
         # Higher powers than squares would leave the range of floats at everyday sizes.
         scale = one if p == 2 else lax.stop_gradient(jnp.where(y == 0, 1, y))
-        radicand = self._call(
-            lambda x, scale: jnp.sum((x / jnp.expand_dims(scale, axis)) ** int(p), axis), x, scale
-        )
+
+        def sum_of_powers(x: jax.Array, scale: jax.Array) -> jax.Array:
+            return jnp.sum(fenced((x / jnp.expand_dims(scale, axis)) ** int(p)), axis)
+
+        radicand = self._call(sum_of_powers, x, scale)
         return _Multiple(scale, (_Root(y / scale, radicand, int(p)),))
 
     def _moved(self, equation: JaxprEqn, multiples: Sequence[_Multiple]) -> list[_Multiple]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._differential.algebra import VALUE, Algebra, Block, Term
+from jaxops._sums import fenced
 
 # A block that is absent is zero.
 Channels = dict[Block, jax.Array]
@@ -141,8 +142,10 @@ def _contracted(term: Term, u: Any, v: Any, multiply: Bilinear) -> tuple[float, 
         # Padding has the weight 0, which must not turn an infinite channel into NaN.
         weight, parts = 1.0, column * (parts if weights.all() else jnp.where(column == 0, 0, parts))
     if rows == 1:
-        return weight, parts.sum(axis=0)
-    return weight, parts if width == 1 else parts.reshape(rows, width, *parts.shape[1:]).sum(axis=1)
+        return weight, fenced(parts).sum(axis=0)
+    if width == 1:
+        return weight, parts
+    return weight, fenced(parts.reshape(rows, width, *parts.shape[1:])).sum(axis=1)
 
 
 def _gathered(array: jax.Array, block: Block, rows: np.ndarray) -> tuple[jax.Array, int | None]:
