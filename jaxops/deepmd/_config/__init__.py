@@ -14,8 +14,8 @@ from jaxops.deepmd._models.model import Architecture, BatchCount
 from jaxops.deepmd._models.schema import REQUIRED, Count, NotNegative, Positive, Section, Text, key
 
 MAX_MIXED_FRAMES = 10_000
-KEYED_LABELS = ("energy", "force", "virial", "stress", "atom_energy", "atom_pref")
-KEYED_LABELS += ("fparam", "aparam")
+KEYED_LABELS = ["energy", "force", "virial", "stress", "atom_energy", "atom_pref"]
+KEYED_LABELS += ["fparam", "aparam"]
 _STEPS = "stop_batch", "num_steps", "num_step", "numb_step"
 
 _Fraction = Annotated[float, schema.number("a number from 0 to 1", ge=0, le=1)]

@@ -79,7 +79,8 @@ def serialize(model: Model) -> Tree:
     fitting = a.fitting.to_tree(model.params, model.statistics, inner)
     fitting |= {"type_map": list(a.type_map), "exclude_types": list(a.atom_exclude_types)}
 
-    whole = _common_keys(a) | {"type": "standard", "descriptor": descriptor, "fitting": fitting}
+    whole: Tree = {"type": "standard", "descriptor": descriptor, "fitting": fitting}
+    whole |= _common_keys(a)
     section = a.as_json()
     if a.short_range:
         parts = [whole, _common_keys(a) | short_range.table_tree(a, model.statistics)]
@@ -156,7 +157,7 @@ def _architecture(outer: Tree, net: Tree, script: Tree, backend: str | None) -> 
     refuse_settings(env_mat := descriptor.get("env_mat", {}), "env_mat", ("use_exp_switch",))
     refuse_settings(fitting, "fitting", ("tot_ener_zero", "spin"))
     protection = descriptor.get("env_protection") or env_mat.get("protection") or 0
-    section = {name: outer.get(name) for name in ("type_map", *_EXCLUSIONS)}
+    section: Tree = {name: outer.get(name) for name in ("type_map", *_EXCLUSIONS)}
     section["descriptor"] = kind.keys_in(descriptor) | {"sel": [*descriptor["sel"]]}
     section["descriptor"]["env_protection"] = 0 if protection == _BARS_TENSORFLOW else protection
     section["fitting_net"] = Fitting.keys_in(fitting, backend)

@@ -11,7 +11,7 @@ of it is summed over the neighbours of each type before the factor for that type
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class _Entries(NamedTuple):
 
 
 class DPA1(Angular):
-    names = ("se_atten", "dpa1")
+    names: ClassVar[tuple[str, ...]] = ("se_atten", "dpa1")
     unsupported = {"attn_mask": False, "use_econf_tebd": False, "lmax": 1}
     mixes_types = True
 
@@ -70,7 +70,7 @@ class DPA1(Angular):
 
     def finished(self) -> Any:
         """se_atten with the settings that se_atten_v2 fixes is se_atten_v2."""
-        fields = vars(super().finished()) | {"stripped_type_embedding": None}
+        fields: Tree = vars(super().finished()) | {"stripped_type_embedding": None}
         if self.stripped_type_embedding is not None:
             fields["tebd_input_mode"] = "strip" if self.stripped_type_embedding else "concat"
         is_v2 = fields["tebd_input_mode"] == "strip" and self.smooth_type_embedding
@@ -364,7 +364,7 @@ class DPA1(Angular):
         del outer["smooth"]
 
         def tree(weights: Params) -> Tree:
-            own = inner | {"num_heads": 1, "bias": True}
+            own: Tree = inner | {"num_heads": 1, "bias": True}
             for name, layer in self.projections.items():
                 own[f"{name}_proj"] = network.layer_tree(layer, weights[name], dtype)
                 own[f"{name}_proj"]["resnet"] = False

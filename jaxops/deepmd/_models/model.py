@@ -44,8 +44,10 @@ class Architecture(ShortRangeKeys):
     """The ``model`` section. Once `completed`, it is all of a model that is static under `jit`."""
 
     names = ("standard",)
-    without_effect = ("data_bias_nsample", "bridging_r_inner", "bridging_r_outer")
-    without_effect += ("model_branch_alias", "info")
+    without_effect = (
+        *("data_bias_nsample", "bridging_r_inner", "bridging_r_outer"),
+        *("model_branch_alias", "info"),
+    )
     unsupported = {
         **dict.fromkeys(("preset_out_bias", "type_embedding", "modifier", "spin", "compress")),
         **dict.fromkeys(("finetune_head", "model_dict", "shared_dict")),
@@ -63,7 +65,7 @@ class Architecture(ShortRangeKeys):
     def __post_init__(self) -> None:
         """Tell the parts what they need to know of the whole, also after `replace`."""
         d = replace(self.descriptor, ntypes=len(self.type_map) or self.descriptor.ntypes)
-        sizes = {"ntypes": d.ntypes, "features": d.width, "mixed_types": d.mixes_types}
+        sizes: Tree = {"ntypes": d.ntypes, "features": d.width, "mixed_types": d.mixes_types}
         vars(self).update(descriptor=d, fitting_net=replace(self.fitting_net, **sizes))
 
     def faults(self, given: set[str]) -> Iterator[str]:
@@ -83,7 +85,7 @@ class Architecture(ShortRangeKeys):
             ("pair_exclude_types", self.pair_exclude_types),
             ("atom_exclude_types", self.atom_exclude_types),
         ]:
-            if (kind := np.max(listed, initial=0)) >= ntypes:
+            if (kind := np.array(listed).max(initial=0)) >= ntypes:
                 yield f"{name} holds {kind:.0f}, but the types are numbered from 0 to {ntypes - 1}"
         if (weights := self.count_weights()) > MAX_WEIGHTS:
             yield f"fitting_net.neuron gives {weights:,} weights; the limit is {MAX_WEIGHTS:,}"
@@ -101,8 +103,8 @@ class Architecture(ShortRangeKeys):
         return result
 
     def with_dtype(self, dtype: str) -> Self:
-        descriptor, fitting = (replace(x, precision=dtype) for x in (self.descriptor, self.fitting))
-        return replace(self, descriptor=descriptor, fitting_net=fitting)
+        d = replace(self.descriptor, precision=dtype)
+        return replace(self, descriptor=d, fitting_net=replace(self.fitting, precision=dtype))
 
     def settings(self) -> Tree:
         """The keys that decide what it computes, by path. Equal models have equal settings."""

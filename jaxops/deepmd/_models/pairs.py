@@ -28,7 +28,7 @@ class Pairs(NamedTuple):
     def without(self, dropped: Any) -> "Pairs":
         return self._replace(neighbor_type=jnp.where(dropped, -1, self.neighbor_type))
 
-    def among(self, type_pairs: Sequence[tuple[int, int]], ntypes: int) -> jax.Array:
+    def among(self, type_pairs: Sequence[Sequence[int]], ntypes: int) -> jax.Array:
         """Which slots hold a pair of these types, in either order."""
         listed = jnp.asarray(pair_mask(type_pairs, ntypes).ravel())
         return take(listed, self.centre_type[:, None, None] * ntypes + self.neighbor_type) & (
@@ -73,7 +73,7 @@ class NeighborCounts(NamedTuple):
         return NeighborCounts(tuple(map(max, self.by_type, other.by_type)), max(self[1], other[1]))
 
 
-def pair_mask(type_pairs: Sequence[tuple[int, int]], ntypes: int) -> np.ndarray:
+def pair_mask(type_pairs: Sequence[Sequence[int]], ntypes: int) -> np.ndarray:
     """A symmetric matrix (T, T) that is true for these pairs of types."""
     mask = np.zeros((ntypes, ntypes), bool)
     for one, other in type_pairs:
@@ -82,7 +82,7 @@ def pair_mask(type_pairs: Sequence[tuple[int, int]], ntypes: int) -> np.ndarray:
 
 
 def renumbered_pairs(
-    type_pairs: Sequence[tuple[int, int]], earlier: np.ndarray
+    type_pairs: Sequence[Sequence[int]], earlier: np.ndarray
 ) -> tuple[tuple[int, int], ...]:
     """Pairs of types in a new numbering, in which type t was ``earlier[t]``."""
     new = {old: kind for kind, old in enumerate(earlier.tolist())}

@@ -238,7 +238,7 @@ class Section:
         return f"the keys here are {', '.join(cls.fields())}, and comments start with _"
 
 
-_adapter = functools.cache(pydantic.TypeAdapter)
+_adapter: Callable[[Any], Any] = functools.cache(pydantic.TypeAdapter)
 
 
 def kind_named(path: str, name: Any, kinds: Iterable[Any]) -> Any:
