@@ -79,7 +79,10 @@ def test_a_file_is_read_by_the_rules_of_its_back_end(x64, tmp_path, backend, rul
 
 
 def test_pytorchs_rule_survives_init_model_a_checkpoint_and_freezing(tmp_path, capsys):
-    expected = by_hand(foreign_file(tmp_path / "pt.dp", "PyTorch"), *FRAME, backend="PyTorch")
+    values = foreign_file(tmp_path / "pt.dp", "PyTorch")
+    alone = atom_energies_by_hand(values, np.zeros((1, 3)), None, np.zeros(1, int), 0, "PyTorch")
+    values.statistics["bias"][0] += -3.0 - alone.real.item()  # A new run honours its atom_ener.
+    expected = by_hand(values, *FRAME, backend="PyTorch")
     write_job(tmp_path, **CHANGES, **NO_STEPS)
     with warnings.catch_warnings(action="always"):
         assert train(tmp_path, "--init-model", "pt.dp") == 0
