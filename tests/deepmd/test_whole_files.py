@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -39,7 +38,10 @@ def test_text_that_does_not_fit_changes_nothing(tmp_path, name, append):
 
 
 def test_an_interrupted_file_does_not_appear(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
         write_text(tmp_path / "new.out", "whole", append=False)
     assert tree(tmp_path) == {}

@@ -210,15 +210,18 @@ def test_a_type_that_the_data_lacks_is_announced(tmp_path, capsys):
 
 @pytest.mark.parametrize(("stored", "warns"), [("format-1", True), ("format-2", False)])
 def test_a_model_whose_isolated_atoms_miss_atom_ener_is_announced(tmp_path, capsys, stored, warns):
-    write_job(
-        tmp_path,
-        model__descriptor__exclude_types=[[0, 1]],
-        model__fitting_net__atom_ener=[-3.0, -1.0],
-        training__disp_training=False,
-    )
+    changes = {
+        "model__descriptor__exclude_types": [[0, 1]],
+        "model__fitting_net__atom_ener": [-3.0, -1.0],
+        "training__disp_training": False,
+    }
+    write_job(tmp_path, **changes)
     checkpoint = Path(__file__).parents[1] / f"stored/{stored}-atom-ener/model.ckpt"
     assert train(tmp_path, "--restart", checkpoint) == 0
-    assert ("not its atom_ener of -3," in capsys.readouterr().err) == warns
+    assert ("not at their atom_ener; use --init-model" in capsys.readouterr().err) == warns
+    write_input(tmp_path, **changes, training__numb_steps=0)
+    assert train(tmp_path, "--init-model", checkpoint) == 0
+    assert saved(tmp_path / "model.ckpt", "statistics/bias").tolist() == [-3, -1]
 
 
 def test_a_longer_run_goes_on_and_says_what_changed(finished, capsys):
@@ -328,7 +331,7 @@ def test_a_checkpoint_of_a_later_format_is_refused(finished, capsys):
     [
         ({"training__disp_frq": 1}, [], "disp_freq"),
         ({}, ["--restart", "absent"], "there is no checkpoint absent"),
-        ({}, ["--restart", "model.dp"], "train from it with --init-model"),
+        ({}, ["--restart", "model.dp"], "use --init-model"),
         ({"training__numb_steps": 5}, ["-r", "model.ckpt"], "at step 12, past"),
         ({"model__descriptor__rcut": 4}, ["-r", "model.ckpt"], "rcut is 4.0 in the input, but 3.0"),
         ({"model__fitting_net__neuron": [5]}, ["-i", "model.dp"], "fitting_net.neuron is [5] in"),
