@@ -37,7 +37,7 @@ class Rows:
 
     def scales(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`unit_scale` of the largest |xᵢ| twice: once to multiply x, and once for all else."""
-        least = jnp.finfo(x.dtype).tiny
+        least = float(jnp.finfo(x.dtype).tiny)
         sizes = self.max(x, jnp.abs, least), self.max(x, lambda x: jnp.maximum(x, -x), least)
         return unit_scale(sizes[0]), unit_scale(sizes[1])
 
@@ -73,7 +73,7 @@ class CpuRows(UnrolledRows):
     """The other steps too take the forms that XLA vectorises on a CPU."""
 
     def scales(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale = unit_scale(self.max(x, jnp.abs, jnp.finfo(x.dtype).tiny))
+        scale = unit_scale(self.max(x, jnp.abs, float(jnp.finfo(x.dtype).tiny)))
         return scale, scale
 
     def element(self, x: jax.Array, index: jax.Array) -> jax.Array:

@@ -108,7 +108,7 @@ class Exponentials(NamedTuple):
 
 
 def finite_shift(rows: Rows, x: jax.Array) -> jax.Array:
-    return rows.once(rows.max(x, least=jnp.finfo(x.dtype).min))
+    return rows.once(rows.max(x, least=float(jnp.finfo(x.dtype).min)))
 
 
 def exponentials(rows: Rows, x: jax.Array) -> Exponentials:
