@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot, InputError
-from tests.deepmd.potentials import assert_close, rewritten, stored_tree
+from tests.deepmd.potentials import assert_close, edit, rewritten, stored_tree
 from tests.deepmd.training_runs import train
 
 NAMES = ["atten_v2", "atten_v2_layers", "dpa1_concat", "params", "srtab", "srtab_se_a"]
@@ -101,7 +101,10 @@ def test_a_new_model_has_the_same_statistics_and_shapes(models, tmp_path, name):
 
 def test_a_dropped_table_is_asked_for_checked_named_and_then_kept(models, tmp_path, monkeypatch):
     (folder := tmp_path / "model").mkdir()
-    model, beside = shutil.copy(models / "srtab_se_a.dp", folder), folder / "srtab_table.txt"
+    model, beside = folder / "model.dp", folder / "srtab_table.txt"
+    shutil.copyfile(models / "srtab_se_a.dp", model)
+    edit(model, "@variables", {})
+    edit(model, "@variables.min_nbor_dist", np.array(0.6))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=r"srtab_table\.txt.* dropped that table"):
         DeepPot(model)

@@ -34,8 +34,8 @@ def test_the_table_trains_as_the_nets_do_also_on_several_devices(zbl_run, tmp_pa
 
 
 def test_a_mixed_batch_has_the_errors_of_its_frames(tmp_path):
-    """Each system has one frame, and the first batch of three holds both."""
-    write_job(tmp_path, "zbl", training__numb_steps=0)
+    """Each system has one frame, a batch has three, and the weights hardly move."""
+    write_job(tmp_path, "zbl", learning_rate={"start_lr": 1e-12, "stop_lr": 0})
     for path in [*tmp_path.glob("bulk/*/*.npy"), *tmp_path.glob("cluster/*/*.npy")]:
         np.save(path, np.load(path)[:1])
     assert train(tmp_path) == 0
@@ -48,12 +48,15 @@ def test_a_mixed_batch_has_the_errors_of_its_frames(tmp_path):
         )
         errors.append([(x.ravel() - data[key]) / n if key in data else [] for x, key, n in labels])
     names = (tmp_path / "lcurve.out").read_text().split("\n")[0].split()[1:]
-    row = dict(zip(names, np.loadtxt(tmp_path / "lcurve.out"), strict=True))
-    candidates = [
-        [np.sqrt(np.mean(np.r_[*x] ** 2)) for x in zip(*errors, third, strict=True)]
-        for third in errors
+    rows = np.loadtxt(tmp_path / "lcurve.out")[:, [names.index(f"rmse_{x}_trn") for x in "efv"]]
+    batches = [[errors[0]] * bulk + [errors[1]] * (3 - bulk) for bulk in (1, 2, 3)]
+    expected = [
+        pytest.approx([np.sqrt(np.mean(np.r_[*x] ** 2)) for x in zip(*batch, strict=True)], 6e-3)
+        for batch in batches
     ]
-    assert [row[f"rmse_{key}_trn"] for key in "efv"] in [pytest.approx(x, 6e-3) for x in candidates]
+    with_bulk = [row for row in rows.tolist() if not np.isnan(row[2])]
+    assert all(row in expected for row in with_bulk)
+    assert any(row in expected[:2] for row in with_bulk)
 
 
 def test_of_sixty_types_any_may_meet(tmp_path):
