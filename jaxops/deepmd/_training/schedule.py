@@ -45,7 +45,7 @@ def learning_rate(settings: LearningRateInput, total_steps: int, step: int) -> f
     if decay is None:
         period = fitted_period(settings, total_steps)
         span = _decay_span(settings, total_steps)
-        decay = (max(settings.stop_lr, 1e-10) / settings.start_lr) ** (period / span)
+        decay = min(max(settings.stop_lr, 1e-10) / settings.start_lr, 1) ** (period / span)
     step -= settings.warmup_steps
     periods = step / period if settings.smooth else step // period
     with np.errstate(over="ignore"):  # A rate above 1 overflows, which ends as a non-finite loss.

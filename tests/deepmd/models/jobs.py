@@ -15,6 +15,7 @@ DESCRIPTOR = {
     "attn_layer": 0,
 }
 QUICK = {"training__numb_steps": 0, "training__disp_training": False}  # Compiles no step.
+NO_TABLE = dict.fromkeys(("model__use_srtab", "model__sw_rmin", "model__sw_rmax"))
 JOBS = {
     "attention": {
         "model__descriptor": DESCRIPTOR | {"attn_layer": 1, "attn": 8, "env_protection": 0.125},

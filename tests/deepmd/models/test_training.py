@@ -9,7 +9,7 @@ from ase.data import chemical_symbols
 from jaxops import deepmd
 from jaxops.deepmd import DeepPot, InputError
 from tests.deepmd.data_files import write_npy
-from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, QUICK, held_out, write_job
+from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, NO_TABLE, QUICK, held_out, write_job
 from tests.deepmd.potentials import assert_close, stored_tree
 from tests.deepmd.training_runs import INPUT, TYPES, labelled_arrays, train, weights
 
@@ -62,7 +62,7 @@ def test_a_mixed_batch_has_the_errors_of_its_frames(tmp_path):
 def test_of_sixty_types_any_may_meet(tmp_path):
     """The table sums by the types that are present, of which here there are first 2 and then 9."""
     names = ["O", "H", *chemical_symbols[20:78]]
-    changes = {"model__type_map": names, "model__use_srtab": None}
+    changes = {"model__type_map": names, **NO_TABLE}
     assert train(write_job(tmp_path, "zbl", **changes, **QUICK)) == 0
     pots = [DeepPot(tmp_path / "model.dp", exact=exact) for exact in (False, True)]
     coord = np.array(list(np.ndindex(3, 2, 2))) * 1.7 + np.random.default_rng(0).random((12, 3)) / 3

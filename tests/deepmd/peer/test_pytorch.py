@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxops.deepmd import DeepPot
-from tests.deepmd.models.jobs import DESCRIPTOR, held_out, write_job
+from tests.deepmd.models.jobs import DESCRIPTOR, NO_TABLE, held_out, write_job
 from tests.deepmd.peer.test_conversion import run
 from tests.deepmd.potentials import assert_close, stored_tree
 from tests.deepmd.training_runs import INPUT, train
@@ -28,7 +28,6 @@ convert_backend(INPUT="model.dp", OUTPUT="model.pth")
 numpy.savez("results.npz", *DeepPot("model.pth").eval(**numpy.load("frames.npz"), atomic=True))
 convert_backend(INPUT="model.pth", OUTPUT="back.dp")
 """
-NO_TABLE = {"model__use_srtab": None}
 FIRST_VERSION = DESCRIPTOR | {"type": "se_atten", "attn_layer": 2, "attn": 4}
 EXCLUSIONS = {"model__pair_exclude_types": [[1, 1]], "model__atom_exclude_types": [0]}
 CASES = {
