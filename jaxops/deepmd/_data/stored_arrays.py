@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import math
 import re
 import tempfile
@@ -72,10 +73,18 @@ class Scratch:
 
 
 def npy_array(name: str, path: str) -> StoredArray:
-    with reading(name, "a whole .npy file of numbers"):
-        array = np.lib.format.open_memmap(path, "r")
-    order = "F" if array.flags.fnc else "C"
-    return _mapped_array(name, path, array.dtype, array.offset, array.shape, order)
+    with reading(name, "a whole .npy file of numbers"), io.FileIO(path) as file:
+        start = file.read(2**13)  # More than any header, which is 12 bytes and then one line.
+        header = start[: start.find(b"\n", 12) + 1]
+        shape, is_fortran, dtype = _npy_layout(header)
+    return _mapped_array(name, path, dtype, len(header), shape, "F" if is_fortran else "C")
+
+
+@functools.lru_cache(maxsize=1024)  # Headers repeat, and parsing all doubles a large start-up.
+def _npy_layout(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    file, npy = io.BytesIO(header), np.lib.format
+    is_version_1 = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0)(file)
 
 
 def hdf5_array(name: str, path: str, dataset: h5py.Dataset) -> StoredArray:

@@ -293,7 +293,7 @@ def with_value(stem, position, value):
         ({"virial": np.ones((4, 6))}, r"virial.npy: its shape is \(4, 6\)"),
         ({"energy": np.ones(3)}, "energy.npy has 3 frames, but .*coord.npy has 4"),
         ({"energy": np.array(list("abcd"))}, "energy.npy: holds <U1 values"),
-        ({"energy": np.array([None] * 4)}, "energy.npy: not a whole .npy file of numbers"),
+        ({"energy": np.array([None] * 4)}, "energy.npy: holds object values"),
         ({"atom_pref": -np.eye(4, 3, -1)}, "atom_pref.npy, frame 1, atom 0: -1.0 is not .* from 0"),
         ({"atom_pref": np.eye(4, 9)}, r"atom 0: \[1. 0. 0.\], but an atom has one weight"),
         ({"force": np.ones((11, 3))}, r"force.npy: its shape is \(11, 3\)"),
