@@ -210,7 +210,7 @@ def _describe(config: TrainingInput, data: TrainingData, survey: Survey, where: 
 def named_paths(config: TrainingInput, output: Path) -> dict[str, Path]:
     """The files that a job writes, by the option or key that names each."""
     run = config.training
-    paths = {"--output": output, "training.save_ckpt": run.save_ckpt}
+    paths = {"--output": str(output), "training.save_ckpt": run.save_ckpt}
     paths["training.disp_file"] = run.disp_file if run.disp_training else ""
     paths["training.stat_file"] = run.stat_file or ""
     return {role: Path(path) for role, path in paths.items() if path}

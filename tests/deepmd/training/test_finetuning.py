@@ -309,8 +309,8 @@ def test_faults_of_finetuning(folder, changes, arguments, message, capsys):
 def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(folder):
     with opened(folder / "old.dp", "r+") as (file, model):
         file[model["descriptor"]["@variables"]["davg"]][...] = 0
-    assert without_steps(folder, "-i", "old.dp", model__descriptor__sel=[8, 12]) == 0
-    assert DeepPot(folder / "model.dp", exact=True).get_sel() == [8, 12]
+    assert without_steps(folder, "-i", "old.dp", model__descriptor__sel=[8, 13]) == 0
+    assert DeepPot(folder / "model.dp", exact=True).get_sel() == [8, 13]
     both = (results(folder / x, labelled_arrays(4, 9), TYPES) for x in ("model.dp", "old.dp"))
     for ours, theirs in zip(*both, strict=True):
         assert_close(ours, theirs, 1e-12)
@@ -323,7 +323,7 @@ def test_otherwise_the_old_frames_move_little_and_the_log_says_how_far(folder, c
         new |= {name: 0.8 * new[name] for name in ("coord", "box")}
     del new["energy"], new["atom_ener"]
     write_npy(folder / "c", new, types=[0] * 5 if new_data_is == "without H" else TYPES)
-    changes = {"model__descriptor__sel": [8, 12], "training__training_data__systems": "c"}
+    changes = {"model__descriptor__sel": [8, 13], "training__training_data__systems": "c"}
     assert without_steps(folder, "-i", "old.dp", **changes) == 0
     said = max(map(float, re.findall(r"energy by up to (\S+) eV/atom", capsys.readouterr().err)))
     # What undoing the divisor alone would give.
@@ -332,7 +332,7 @@ def test_otherwise_the_old_frames_move_little_and_the_log_says_how_far(folder, c
     with opened(rescaled, "r+") as (file, model):
         for net, (first, _) in zip(model["fitting"]["nets"]["networks"], old_nets, strict=True):
             names = net["layers"][0]["@variables"]
-            file[names["w"]][...], file[names["b"]][...] = first["w"] * (20 / 16) ** 2, first["b"]
+            file[names["w"]][...], file[names["b"]][...] = first["w"] * (21 / 16) ** 2, first["b"]
     before, *others = (
         results(x, own, TYPES)[0] / 5 for x in (folder / "old.dp", folder / "model.dp", rescaled)
     )
