@@ -70,7 +70,8 @@ def must_be(wanted: str, convert: Callable[[Any], Any] = lambda x: x) -> Any:
 
 
 def number(wanted: str, **bounds: Any) -> GetPydanticSchema:
-    checks = Field(allow_inf_nan=False, **bounds), must_be(wanted, as_number)
+    finite = must_be(wanted, lambda value: x if math.isfinite(x := as_number(value)) else None)
+    checks = Field(**bounds), finite
     return GetPydanticSchema(lambda kind, handler: handler(Annotated[kind, *checks]))
 
 
