@@ -1,6 +1,7 @@
 """DeePMD's programs, compiled for an H100. `benchmarks.h100` prints these rows."""
 
 import contextlib
+import functools
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,8 @@ import jax
 
 from benchmarks import timing, water_like
 from jaxops.deepmd import DeepPot, train
-from jaxops.deepmd._engine.graph import update
+from jaxops.deepmd._data import Frames
+from jaxops.deepmd._engine.graph import as_batch, update
 from jaxops.deepmd._engine.programs import Programs
 
 # The most launches that these may take.
@@ -62,11 +64,11 @@ def report(cost, memory):
         train(job)
         for cells in (4, 32):
             frame, pot = water_like.frame(cells), DeepPot("model.dp")
-            jitted, arguments, keywords = program_of("evaluate", lambda: pot.eval(*frame))  # noqa: B023
-            (_, batch, *_), plan, atoms = arguments, keywords["plan"], f"{len(frame[2]):,} atoms"
-            search = jax.jit(lambda batch: update(plan, batch, pot.get_rcut()))  # noqa: B023
-            # A bin of water holds up to 64 atoms, which the search tests in two passes.
-            passes = {"runs": 2, "chunks": plan.chunks}
-            row(f"search, {atoms}", search, [batch], {}, passes)
-            row(f"forces with their search, {atoms}", jitted, arguments, keywords, passes)
+            jitted, arguments, keywords = program_of("predict", functools.partial(pot.eval, *frame))
+            plan, (coord, box, atype) = keywords["plan"], (x[None] for x in frame)
+            batch = as_batch([Frames(coord, atype, box)], plan.atoms, plan.frames)
+            # A bin of water holds up to 64 atoms, which the search tests in two runs.
+            search, atoms = jax.jit(update, static_argnums=0), f"{atype.size:,} atoms"
+            row(f"search, {atoms}", search, (plan, batch, pot.get_rcut()), {}, {"runs": 2})
+            row(f"forces, {atoms}", jitted, arguments, keywords, {"chunks": plan.chunks})
     return excessive

@@ -15,7 +15,7 @@ from benchmarks import timing
 from benchmarks.deepmd_jobs import ROOT, read_config
 from benchmarks.deepmd_worker import load_supercells
 from jaxops.deepmd import DeepPot, train
-from jaxops.deepmd._engine.programs import Programs
+from jaxops.deepmd._engine.programs import Programs, search_program
 
 DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared/deepmd"), "The reference data.")
 STEPS = 5000
@@ -39,6 +39,17 @@ def remembering(name, answer, real=Programs.jit):
     return mock.patch.object(Programs, "jit", jit)
 
 
+def remembered_search():
+    graphs = []
+
+    def search(*arguments):
+        if not graphs:
+            graphs.append(search_program()(*arguments))
+        return graphs[0]
+
+    return mock.patch("jaxops.deepmd._inference.evaluator.search_program", lambda: search)
+
+
 def training_step(data, frames):
     config, times = read_config(data / "configs/water_3000.json"), []
     config["training"] |= {"numb_steps": STEPS, "disp_freq": 1000, "save_freq": STEPS}
@@ -57,7 +68,7 @@ def training_step(data, frames):
 
 def evaluation(data, repeats):
     pot, seconds = DeepPot(data / "models/water_full.dp"), []
-    with remembering("evaluate", lambda result, *_: result):
+    with remembering("predict", lambda result, *_: result), remembered_search():
         for frame in itertools.islice(load_supercells(data / "water/data_3", repeats), 40):
             start = time.perf_counter()
             pot.eval(*frame)

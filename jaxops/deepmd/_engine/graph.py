@@ -1,5 +1,6 @@
 """From positions to pairs in compiled code: wrap, sort by type, search, and reuse within a skin."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jaxops._neighbors.candidates import sort_into_bins
 from jaxops._neighbors.lattice import dot, times
 from jaxops._neighbors.search import list_from_all_pairs, list_neighbors
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._engine.plan import Capacity, Plan
+from jaxops.deepmd._engine.plan import Plan
 from jaxops.deepmd._models.pairs import Pairs
 
 # In Å. Above float32 rounding, which is all that parts an atom from its copy on the opposite face.
@@ -63,21 +64,16 @@ def pad(array: np.ndarray, length: int, fill: Any = 0) -> np.ndarray:
     return padded
 
 
-def as_batch(parts: Sequence[Frames], capacity: Capacity, parameters: Any = None) -> Batch:
-    coord, atype, box, periodic, sizes = [], [], [], [], []
-    for part in parts:
-        coord.append(part.coord.reshape(-1, 3))
-        atype.append(part.atype.ravel())
-        box.append(np.zeros((len(part), 3, 3)) if part.box is None else part.box)
-        periodic += [part.box is not None] * len(part)
-        sizes += [part.natoms] * len(part)
+def as_batch(parts: Sequence[Frames], atoms: int, frames: int, parameters: Any = None) -> Batch:
+    sizes = [part.natoms for part in parts for _ in range(len(part))]
+    boxes = [np.zeros((len(part), 3, 3)) if part.box is None else part.box for part in parts]
     return Batch(
-        pad(np.concatenate(coord, dtype=np.float64), capacity.atoms),
-        pad(np.concatenate(atype, dtype=np.int32), capacity.atoms, -1),
-        pad(np.arange(len(sizes), dtype=np.int32).repeat(sizes), capacity.atoms),
-        pad(np.concatenate(box, dtype=np.float64), capacity.frames),
-        pad(np.array(periodic), capacity.frames),
-        None if parameters is None else pad(parameters, capacity.atoms),
+        pad(np.concatenate([part.coord.reshape(-1, 3) for part in parts], dtype=float), atoms),
+        pad(np.concatenate([part.atype.ravel() for part in parts], dtype=np.int32), atoms, -1),
+        pad(np.arange(len(sizes), dtype=np.int32).repeat(sizes), atoms),
+        pad(np.concatenate(boxes, dtype=float), frames),
+        pad(np.array([part.box is not None for part in parts for _ in range(len(part))]), frames),
+        None if parameters is None else pad(parameters, atoms),
     )
 
 
@@ -124,21 +120,10 @@ def update(
     return lax.cond(is_same & (shortening <= plan.skin + 1e-9), lambda: moved, search)
 
 
-def empty_list(plan: Plan, dtype: Any) -> NeighborList:
-    """A list to keep before the first search. It serves no atoms."""
-    atoms, frames, tiles = (plan.atoms,), (plan.frames,), (plan.chunks, plan.tiles)
-    rows = plan.chunks * plan.tiles * plan.size
-    point, matrix = np.zeros((*atoms, 3), dtype), np.zeros((*frames, 3, 3), dtype)
-    nobody = np.full(atoms, -2, np.int32)
-    return NeighborList(
-        np.zeros((*tiles, plan.size), np.int32),
-        np.zeros(tiles, np.int32),
-        Slots(np.zeros((rows, plan.slots), np.int32), np.zeros((rows, plan.slots, 3), np.int16)),
-        np.zeros(rows, np.int32),
-        nobody,
-        Atoms(point, point, nobody, matrix, matrix[:, 0], np.zeros(frames, bool)),
-        matrix,
-    )
+def empty_list(plan: Plan, batch: Batch) -> NeighborList:
+    """A list to keep before the first search. Its cells have no size, so it serves no atoms."""
+    shapes = jax.eval_shape(lambda batch: update(plan, batch, 1.0).neighbors, batch)
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
 
 def sort_into_tiles(plan: Plan, atype: jax.Array, part: Any) -> tuple[jax.Array, jax.Array]:
@@ -182,10 +167,8 @@ def _search(plan: Plan, atoms: Atoms, centres: jax.Array, cutoff: Any) -> tuple[
         first, _, found = state
         own = lax.dynamic_slice_in_dim(centres, first, plan.searched)
         rows = list_neighbors(atoms, bins, own, cutoff, plan.slots)
-        found = jax.tree.map(
-            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, first, 0), found, rows
-        )
-        return first + plan.searched, rows[1].max(), found
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        return first + plan.searched, rows[1].max(), jax.tree.map(write, found, rows)
 
     def unfinished(state: Any) -> jax.Array:
         # Far too many neighbours end the search, so that a heap of atoms fails quickly.

@@ -11,16 +11,9 @@ from jax import lax
 from jaxops._device import cpu_barrier, platform
 from jaxops.deepmd._engine.graph import Graph, count_used, pairs_of
 from jaxops.deepmd._engine.plan import Plan, loop_lengths
+from jaxops.deepmd._models import model as models
 from jaxops.deepmd._models.embedding import TableError
-from jaxops.deepmd._models.model import (
-    Architecture,
-    Operands,
-    atom_energies,
-    energies_and_gradient,
-    isolated_outputs,
-    listed_pairs,
-    pair_term_gradient,
-)
+from jaxops.deepmd._models.model import Architecture, Operands
 from jaxops.deepmd._models.pairs import NeighborCounts
 from jaxops.primitives.environment.lookup import sum_by_index
 
@@ -69,38 +62,34 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    a: Architecture, plan: Plan, model: Operands, graph: Graph, wanted: Wanted
+    a: Architecture, model: Operands, graph: Graph, plan: Plan, wanted: Wanted
 ) -> Prediction:
     """One part's share of the results. They are differentiable, unless the plan skips padding."""
-    isolated, found = isolated_outputs(a, model), graph.neighbors
+    isolated, found = models.isolated_outputs(a, model), graph.neighbors
 
     def add_chunk(chunk: Any, sums: Prediction) -> Prediction:
         centres = found.centres[chunk]
         pairs, needed, coincide = pairs_of(plan, graph, chunk, a.rcut, a.dtype)
         by_type = pairs.count_by_type(a.ntypes).max(axis=(0, 1))
-        overflows, pairs = a.descriptor.overflows(pairs), listed_pairs(a, pairs)
+        overflows, pairs = a.descriptor.overflows(pairs), models.listed_pairs(a, pairs)
+        operands, error = (a, model, pairs, isolated), TableError.none(a.dtype)
         if wanted == "energy":
-            energies, error = atom_energies(a, model, pairs, isolated), TableError.none(a.dtype)
+            energies = models.atom_energies(*operands)
         else:
-            energies, gradient, error = energies_and_gradient(
-                a, model, pairs, isolated, centres >= 0
-            )
-        sums = sums._replace(
-            atom_energy=_add(sums.atom_energy, centres, energies),
-            report=sums.report.joined(Report(by_type, needed, 0, coincide, overflows, error)),
-        )
+            energies, gradient, error = models.energies_and_gradient(*operands, centres >= 0)
+        report = sums.report.joined(Report(by_type, needed, 0, coincide, overflows, error))
+        sums = sums._replace(atom_energy=_add(sums.atom_energy, centres, energies), report=report)
         if wanted == "energy":
             return sums
         gradient = cpu_barrier(gradient)
         force = _add(sums.force, centres, jnp.moveaxis(gradient.sum(axis=-1), 0, -1))
         force = _add(force, pairs.neighbor, -jnp.moveaxis(gradient, 0, -1))
         # A pair's virial goes to its centre, which is cheap, or as in deepmd-kit to its neighbour.
-        shares = {"force": [], "virial": [(centres, gradient)]}.get(
-            wanted, [(pairs.neighbor, gradient)]
-        )
+        owners = centres if wanted == "virial" else pairs.neighbor
+        shares = [] if wanted == "force" else [(owners, gradient)]
         if wanted == "atom_virial" and a.short_range and not a.descriptor.mixes_types:
             # deepmd-kit has such a model in TensorFlow alone, where both atoms share a pair term.
-            half = pair_term_gradient(a, model, pairs) / 2
+            half = models.pair_term_gradient(a, model, pairs) / 2
             shares = [(centres, half), (pairs.neighbor, gradient - half)]
         virial = sums.virial
         for owners, share in shares:

@@ -12,16 +12,22 @@ from typing import Any
 import jax
 
 from jaxops._device import platform
+from jaxops.deepmd._engine.graph import update
 from jaxops.deepmd._models.model import Architecture
 
 # Older JAX drops optimisation barriers before it fuses loops for a CPU, where they are needed most.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
-def outermost_jit(function: Callable[..., Any], **settings: Any) -> Any:
-    """`jax.jit` for a program that no other contains."""
+def _outermost_jit(function: Callable[..., Any], **settings: Any) -> Any:
     options = _CPU_OPTIONS if platform() == "cpu" else None
     return jax.jit(function, compiler_options=options, **settings)
+
+
+@functools.cache
+def search_program() -> Any:
+    """`update`, jitted apart from any model, so that all models and tables share its programs."""
+    return _outermost_jit(update, static_argnums=0)
 
 
 class Programs:
@@ -41,7 +47,7 @@ class Programs:
         if function not in self._jitted:
             bound = functools.wraps(function)(functools.partial(function, self._architecture))
             del bound.__wrapped__  # Or JAX would count the architecture among the arguments.
-            jit = outermost_jit if outermost else jax.jit
+            jit = _outermost_jit if outermost else jax.jit
             self._jitted[function] = jit(bound, static_argnames=static, **settings)
         return self._jitted[function]
 

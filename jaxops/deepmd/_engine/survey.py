@@ -20,16 +20,10 @@ from jaxops._neighbors.checks import BadGeometry, check_coordinates, checked_lat
 from jaxops._neighbors.lattice import images_per_axis
 from jaxops._neighbors.search import MAX_NEIGHBORS
 from jaxops.deepmd._data import Frames, System
-from jaxops.deepmd._engine.graph import COINCIDENT, MAX_LENGTH, Graph, as_batch, pairs_of, update
-from jaxops.deepmd._engine.plan import (
-    LEAST_ATOMS,
-    Capacity,
-    Plan,
-    atom_capacity,
-    plan,
-    round_up,
-    until_sufficient,
-)
+from jaxops.deepmd._engine import plan as planning
+from jaxops.deepmd._engine.graph import COINCIDENT, MAX_LENGTH, Graph, as_batch, pairs_of
+from jaxops.deepmd._engine.plan import LEAST_ATOMS, Capacity, Plan
+from jaxops.deepmd._engine.programs import search_program
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models.pairs import NeighborCounts, Pairs
 
@@ -74,18 +68,13 @@ class Searched(NamedTuple):
         return np.asarray(values)[: len(self.atype)]
 
 
-def over_pairs(
-    function: Callable[[Pairs], jax.Array],
-    plan: Plan,
-    source: tuple[Graph, Any],
-    dtype: Any = float,
-) -> jax.Array:
-    """For each atom, the values (B, 1, ...) that `function` gives its pairs."""
-    graph, cutoff = source
-    chunks = np.arange(plan.chunks, dtype=np.int32)
-    values = jax.lax.map(
-        lambda chunk: function(pairs_of(plan, graph, chunk, cutoff, dtype)[0]), chunks
-    )
+def over_pairs(function: Callable, plan: Plan, source: Any, dtype: Any = float) -> jax.Array:
+    """For each atom, the values (B, 1, ...) that `function` gives its `Pairs`."""
+
+    def on_chunk(chunk: jax.Array) -> jax.Array:
+        return function(pairs_of(plan, source[0], chunk, source[1], dtype)[0])
+
+    values = jax.lax.map(on_chunk, np.arange(plan.chunks, dtype=np.int32))
     return values.reshape(-1, *values.shape[3:])
 
 
@@ -110,9 +99,9 @@ def survey_each(systems: Sequence[System], rcut: float, quiet: bool = False) -> 
     # Systems that serve for both training and validation are read once.
     keys = [tuple(frame_set.name for frame_set in system.sets) for system in systems]
     distinct = dict(zip(keys, systems, strict=True))
-    _check_cutoff(distinct.values(), rcut)
-    tagged = ((key, part) for key, system in distinct.items() for part in system.chunks())
     total = sum(system.nframes for system in distinct.values())
+    _check_cutoff(systems, rcut)
+    tagged = ((key, part) for key, system in distinct.items() for part in system.chunks())
     surveys: dict[tuple[str, ...], Survey] = {}
     with tqdm(
         desc="checking data", total=total, unit="frame", delay=2, leave=False, disable=quiet or None
@@ -143,9 +132,6 @@ def _packed(tagged: Iterable[tuple[Tag, Frames]]) -> Iterator[list[tuple[Tag, Fr
         yield batch
 
 
-_update = jax.jit(update, static_argnums=0)
-
-
 @functools.partial(jax.jit, static_argnames=("ntypes", "plan"))
 def _count(ntypes: int, source: tuple[Graph, Any], plan: Plan) -> jax.Array:
     """For each atom: its neighbours of each type, the least distance, and the atom that has it."""
@@ -162,9 +148,9 @@ def _count(ntypes: int, source: tuple[Graph, Any], plan: Plan) -> jax.Array:
 def _searched(parts: Sequence[Frames], cutoff: float, ntypes: int, slots: int) -> Searched:
     frames = [(part, row) for part in parts for row in range(len(part))]
     starts = np.cumsum([0, *(part.natoms for part, _ in frames)])
-    size = atom_capacity(int(starts[-1]))
+    size = planning.atom_capacity(int(starts[-1]))
     cells = 1 if size > LEAST_ATOMS else size // ATOMS_PER_FRAME
-    batch = as_batch(parts, Capacity(size, cells, 0))
+    batch = as_batch(parts, size, cells)
     atype = batch.atype[: starts[-1]]
     by_type = np.add.reduceat(atype[:, None] == np.arange(ntypes), starts[:-1], dtype=int)
     typical, images = _check(parts, batch.box, batch.periodic, by_type.sum(axis=1), cutoff)
@@ -174,9 +160,9 @@ def _searched(parts: Sequence[Frames], cutoff: float, ntypes: int, slots: int) -
         return part.where(row), atom - starts[batch.frame[atom]]
 
     def run() -> tuple[Searched, np.ndarray]:
-        sizes = plan(None, Capacity(size, cells, slots, may_overflow=True))
+        sizes = planning.plan(None, Capacity(size, cells, slots, may_overflow=True))
         with jax.enable_x64(platform() != "tpu"):
-            graph = _update(sizes, batch, cutoff)
+            graph = search_program()(sizes, batch, cutoff)
         found = Searched(sizes, graph, cutoff, atype, batch.frame[: len(atype)], [])
         return found, found.per_atom(_count, ntypes)
 
@@ -198,7 +184,7 @@ def _searched(parts: Sequence[Frames], cutoff: float, ntypes: int, slots: int) -
         return bool(is_short)
 
     slots = max(slots, _slots_for(typical))
-    found, values = until_sufficient(run, grow)
+    found, values = planning.until_sufficient(run, grow)
     counts = np.column_stack([values[:, :ntypes], values[:, :ntypes].sum(axis=1)]).astype(int)
     most = np.maximum.reduceat(counts, starts[:-1]).tolist()
     closest = np.minimum.reduceat(values[:, ntypes], starts[:-1]).tolist()
@@ -210,7 +196,7 @@ def _searched(parts: Sequence[Frames], cutoff: float, ntypes: int, slots: int) -
 
 def _slots_for(neighbors: float) -> int:
     """Few sizes, with room to spare, because each is a compilation and costs little else."""
-    return max(64, round_up(1.25 * neighbors, steps=2))
+    return max(64, planning.round_up(1.25 * neighbors, steps=2))
 
 
 def _check(
@@ -253,21 +239,18 @@ def _refuse_crowd(where: str, cutoff: float) -> NoReturn:
     )
 
 
-def _check_cutoff(systems: Iterable[System], rcut: float) -> None:
-    """Notice a mistyped cutoff from each system's density, before any neighbour is counted."""
-    message, pairs = "", 0.0
-    for system in systems:
-        first = next(system.chunks(1))
-        atoms = (first.atype >= 0).sum()
-        neighbors = 0 if first.box is None else _neighbors_by_density(atoms, first.box[0], rcut)
-        if _IMPLAUSIBLE_NEIGHBORS < neighbors <= MAX_NEIGHBORS:  # The search refuses more.
-            pairs += neighbors * atoms * system.nframes
-            message = message or (
-                f"rcut is {rcut:g} Å, which gives each atom of {system.name} about "
-                f"{round(neighbors, -3):,.0f} neighbours, where a few hundred are usual. "
-                "Is rcut as meant, and are the lengths in Å?"
-            )
-    if pairs > _MOST_IMPLAUSIBLE_PAIRS:
-        raise InputError(message)
-    if message:
+def _check_cutoff(systems: Sequence[System], rcut: float) -> None:
+    """Notice a mistyped cutoff from the largest system's density, before counting takes hours."""
+    system = max(systems, key=lambda own: own.nframes * own.natoms * own.periodic)
+    first = next(system.chunks(1))
+    atoms = (first.atype >= 0).sum()
+    neighbors = 0 if first.box is None else _neighbors_by_density(atoms, first.box[0], rcut)
+    if _IMPLAUSIBLE_NEIGHBORS < neighbors <= MAX_NEIGHBORS:  # The search refuses more.
+        message = (
+            f"rcut is {rcut:g} Å, which gives each atom of {system.name} about "
+            f"{round(neighbors, -3):,.0f} neighbours, where a few hundred are usual. "
+            "Is rcut as meant, and are the lengths in Å?"
+        )
+        if neighbors * sum(own.nframes * own.natoms for own in systems) > _MOST_IMPLAUSIBLE_PAIRS:
+            raise InputError(message)
         warnings.warn(message, stacklevel=1)

@@ -1,4 +1,4 @@
-"""The host's side of inference: one compiled call for a batch, redone if a capacity falls short."""
+"""The host's side of inference: a batch goes out once and is redone if a capacity falls short."""
 
 import functools
 import math
@@ -13,26 +13,17 @@ import numpy as np
 
 from jaxops._device import platform
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._engine.graph import Batch, NeighborList, as_batch, empty_list, update
+from jaxops.deepmd._engine import plan as planning
+from jaxops.deepmd._engine.graph import Graph, NeighborList, as_batch, empty_list
 from jaxops.deepmd._engine.parameters import atom_parameters
-from jaxops.deepmd._engine.plan import (
-    LEAST_ATOMS,
-    Capacity,
-    Plan,
-    atom_capacity,
-    chunk_atoms,
-    plan,
-    round_down,
-    round_up,
-    until_sufficient,
-)
+from jaxops.deepmd._engine.plan import LEAST_ATOMS, Capacity, Plan, round_up
 from jaxops.deepmd._engine.predict import Prediction, Wanted, predict
-from jaxops.deepmd._engine.programs import programs_for
+from jaxops.deepmd._engine.programs import programs_for, search_program
 from jaxops.deepmd._engine.refiner import Refiner, tabulate
 from jaxops.deepmd._engine.survey import ATOMS_PER_FRAME, survey
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models.embedding import Table, TableError
-from jaxops.deepmd._models.model import Architecture, Model, Operands
+from jaxops.deepmd._models.model import Model, Operands
 from jaxops.deepmd._models.pairs import NeighborCounts
 from jaxops.deepmd._runtime.settings import own_settings
 
@@ -46,6 +37,8 @@ SKIN = 1 / 6  # Of the cutoff: 1 Å for the usual 6, which lasts some tens of st
 _MAX_THREADS = 4
 _threads = ThreadPoolExecutor(_MAX_THREADS - 1, "jaxops-evaluator")
 
+Sizes = tuple[int, int, int]  # The capacities for atoms and frames, and the usual number of atoms.
+
 
 @dataclass
 class KeptList:
@@ -53,7 +46,7 @@ class KeptList:
 
     skin: float = 0.0
     key: tuple[Plan, float] | None = None
-    parts: Sequence[NeighborList] = field(default_factory=list)
+    parts: list[NeighborList] = field(default_factory=list)
 
 
 class Evaluator:
@@ -67,7 +60,7 @@ class Evaluator:
             self._operands = jax.device_put(Operands(params, model.compact_statistics()))
         self._exact, self._bias = exact, np.append(model.bias, 0)
         # Short rows, and four types at an atom, are cheap beside a second compilation.
-        self._room = Capacity(0, 0, min(64, sum(a.descriptor.sel)), most_types=4)
+        self._room = Capacity(0, 0, 32 if sum(a.descriptor.sel) <= 32 else 64, most_types=4)
         self.was_direct = False  # Whether the last result came without the table.
         self._surveyed: set[float] = set()
         self._hopeless_input = np.inf  # No table covers the inputs from this one on.
@@ -81,47 +74,57 @@ class Evaluator:
     def _tabulated(self, edges: np.ndarray | None) -> Table | None:
         return None if edges is None else self.programs.jit(tabulate)(self.model.params, edges)
 
-    def allow_for(self, counts: NeighborCounts, listed: int = 0) -> bool:
-        """Grow what is too small for so many neighbours, and say whether anything was."""
+    def allow_for(self, counts: NeighborCounts, listed: int = 0) -> None:
+        """Grow what is too small for so many neighbours."""
         room, descriptor = self._room, self.model.architecture.descriptor
         if counts.total > room.neighbors:  # Each slot costs time, so there is little to spare.
-            room = replace(room, neighbors=round_up(1.06 * counts.total, steps=8))
+            self._room = room = replace(room, neighbors=round_up(1.06 * counts.total, steps=8))
         if listed > room.listed:
-            room = replace(room, listed=32 * math.ceil(1.15 * listed / 32))
+            self._room = room = replace(room, listed=32 * math.ceil(1.15 * listed / 32))
         if descriptor.needed_sel(counts) != descriptor.sel:
-            room = replace(room, may_overflow=True)
-        is_grown, self._room = room != self._room, room
-        return is_grown
+            self._room = replace(room, may_overflow=True)
 
-    def plan_for(
-        self, atoms: int, frames: int, usual_atoms: int, types: np.ndarray, skin: float = 0.0
-    ) -> Plan:
-        """For these capacities, and for as many types as a row of `types` holds."""
+    def plan_for(self, sizes: Sizes, types: np.ndarray, skin: float = 0.0) -> Plan:
+        """For these sizes, and for as many types as a row of `types` holds."""
         a, room = self.model.architecture, self._room
-        if (room.most_types or 0) < a.ntypes:
-            most = max(np.count_nonzero(np.bincount(row[row >= 0])) for row in types)
-            most = max(room.most_types or 0, round_up(int(most), steps=2))
-            self._room = room = replace(room, most_types=most)
-        if (key := (room, atoms, frames, usual_atoms, skin)) not in self._plans:
+        if (most := room.most_types or 0) < a.ntypes:
+            found = max(np.count_nonzero(np.bincount(row[row >= 0])) for row in types)
+            self._room = room = replace(room, most_types=max(most, round_up(int(found), steps=2)))
+        if (key := (room, sizes, skin)) not in self._plans:
             listed = max(room.listed, 32 * math.ceil(room.neighbors / 32)) if skin else 0
-            capacity = replace(room, atoms=atoms, frames=frames, skin=skin, listed=listed)
-            self._plans = {key: plan(a, capacity, parts=_thread_count(), usual_atoms=usual_atoms)}
+            room = replace(room, atoms=sizes[0], frames=sizes[1], skin=skin, listed=listed)
+            self._plans = {key: planning.plan(a, room, parts=_thread_count(), usual_atoms=sizes[2])}
         return self._plans[key]
 
     def run(
         self,
-        call: Callable[[Operands, int], Prediction],
-        parts: int,
+        plan_now: Callable[[], Plan],
+        graph_of: Callable[[Plan, int], Graph],
+        wanted: Wanted,
         atoms: int,
-        is_short: Callable[[Prediction], bool] = lambda _: False,
+        measure: Callable[[], None] = lambda: None,
     ) -> Prediction:
-        """The sum of ``call(operands, part)``, redone while `is_short` or the table is inexact."""
-        tables = [self.table]
+        """The sum over the parts' graphs, once the plan has room and the table is exact enough."""
+        tables, program = [self.table], self.programs.jit(predict, "plan", "wanted")
 
         def run() -> Prediction:
-            operands = self._operands._replace(table=tables[-1])
-            results = _side_by_side(lambda part: jax.device_get(call(operands, part)), parts)
-            return functools.reduce(_added, results)
+            plan, model = plan_now(), self._operands._replace(table=tables[-1])
+
+            def call(part: int) -> Prediction:
+                return jax.device_get(
+                    program(model, graph_of(plan, part), plan=plan, wanted=wanted)
+                )
+
+            return functools.reduce(_added, _side_by_side(call, plan.parts))
+
+        def is_short(result: Prediction) -> bool:
+            if result.report.is_sound(plan := plan_now()):
+                return False
+            measure()
+            self.allow_for(result.report.counts, result.report.listed if plan.skin else 0)
+            if plan_now() == plan:
+                raise InputError("the coordinates are too large to tell the atoms' places apart")
+            return True
 
         def is_inexact(result: Prediction) -> bool:
             table, error = tables[-1], result.report.table_error
@@ -133,36 +136,31 @@ class Evaluator:
             if largest < self._hopeless_input and len(tables) < _REFINEMENTS:
                 edges = self._refiner.refined(np.array(table.edges), excess, largest)
             tables.append(self._tabulated(edges))
-            if tables[-1] is None and largest > table.edges[-1]:
-                # The table still serves frames without so close a pair.
+            if edges is None and largest > table.edges[-1]:  # The table still serves other frames.
                 self._hopeless_input = min(self._hopeless_input, largest)
-            elif tables[-1] is None:
+            elif edges is None:
                 self.table = None
             return True
 
-        return until_sufficient(run, is_short, is_inexact)
+        return planning.until_sufficient(run, is_short, is_inexact)
 
-    def on_frames(
-        self, frames: Frames, sizes: tuple[int, int, int], wanted: Wanted, kept: KeptList | None
-    ) -> Prediction:
-        """Results for one batch, with the bias. `sizes` are the first three of `plan_for`."""
+    def on_frames(self, frames: Frames, sizes: Sizes, wanted: Wanted, kept: KeptList | None) -> Any:
+        """A `Prediction` for one batch, with the bias."""
         a, skin = self.model.architecture, kept.skin if kept else 0.0
         types = frames.atype if a.descriptor.mixes_types else frames.atype.reshape(1, -1)
-        program = self.programs.jit(evaluate, "plan", "wanted")
+        batch = as_batch([frames], *sizes[:2], atom_parameters(self.model, frames))
 
-        def prepare() -> Plan:
-            own = self.plan_for(*sizes, types, skin)
-            if kept and kept.key != (own, a.rcut):
-                empty = empty_list(own, jax.dtypes.canonicalize_dtype(float))
-                kept.key, kept.parts = (own, a.rcut), [empty] * own.parts
-            return own
+        def plan_now() -> Plan:
+            plan = self.plan_for(sizes, types, skin)
+            if kept and kept.key != (plan, a.rcut):
+                kept.key, kept.parts = (plan, a.rcut), [empty_list(plan, batch)] * plan.parts
+            return plan
 
-        def call(operands: Operands, part: int) -> Prediction:
-            earlier = kept.parts[part] if kept else None
-            result, neighbors = program(operands, batch, part, earlier, plan=own, wanted=wanted)
+        def graph_of(plan: Plan, part: int) -> Graph:
+            graph = search_program()(plan, batch, a.rcut, part, kept and kept.parts[part])
             if kept:
-                kept.parts[part] = neighbors  # type: ignore[index]
-            return result
+                kept.parts[part] = graph.neighbors
+            return graph
 
         def measure() -> None:
             """Count the neighbours, which also puts any fault of the frames into words."""
@@ -171,38 +169,10 @@ class Evaluator:
             self.allow_for(counts, listed)
             self._surveyed.add(skin)
 
-        def is_short(result: Prediction) -> bool:
-            nonlocal own
-            if result.report.is_sound(own):
-                return False
-            measure()
-            self.allow_for(result.report.counts, result.report.listed if skin else 0)
-            before, own = own, prepare()
-            if own == before:
-                raise InputError(f"{frames.where(0)}: rounding hides where the atoms are")
-            return True
-
         if skin not in self._surveyed:
             measure()
-        own = prepare()
-        batch = as_batch([frames], own, atom_parameters(self.model, frames))
-        result = self.run(call, own.parts, np.count_nonzero(frames.atype >= 0), is_short)
+        result = self.run(plan_now, graph_of, wanted, int((batch.atype >= 0).sum()), measure)
         return result._replace(atom_energy=result.atom_energy + self._bias[batch.atype])
-
-
-def evaluate(
-    a: Architecture,
-    model: Operands,
-    batch: Batch,
-    part: Any,
-    kept: NeighborList | None,
-    *,
-    plan: Plan,
-    wanted: Wanted,
-) -> tuple[Prediction, NeighborList | None]:
-    """From positions to forces. Given a list to keep, it returns the one that it used."""
-    graph = update(plan, batch, a.rcut, part, kept)
-    return predict(a, plan, model, graph, wanted), kept and graph.neighbors
 
 
 def table_excess(error: TableError, atoms: int, xp: Any) -> Any:
@@ -222,11 +192,11 @@ def evaluate_frames(
     """
     a, (count, natoms) = evaluators[0].model.architecture, frames.atype.shape
     kept = kept or (KeptList() if len(evaluators) > 1 else None)
-    in_memory = 0 if platform() == "cpu" else chunk_atoms(a, sum(a.descriptor.sel), "forces")
+    padded, slots = max(natoms, ATOMS_PER_FRAME), sum(a.descriptor.sel)
+    in_memory = 0 if platform() == "cpu" else planning.chunk_atoms(a, slots, "forces")
     # Sizes follow the whole call, so that a short last batch compiles nothing.
-    padded = max(natoms, ATOMS_PER_FRAME)
-    together = min(count, max(1, max(LEAST_ATOMS, round_down(in_memory)) // padded))
-    size = atom_capacity(together * padded)
+    together = min(count, max(1, max(LEAST_ATOMS, planning.round_down(in_memory)) // padded))
+    size = planning.atom_capacity(together * padded)
     cells = 1 if together == 1 and size > LEAST_ATOMS else size // ATOMS_PER_FRAME
     sizes = size, cells, together * natoms
     wanted: Wanted = "atom_virial" if atom_virial else "virial"

@@ -1,7 +1,9 @@
 """Inference on the pairs of someone else's neighbour list."""
 
+import functools
 import math
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +16,8 @@ from jaxops.deepmd._data import Frames
 from jaxops.deepmd._engine.graph import COINCIDENT, Graph, NeighborList, pad, sort_into_tiles
 from jaxops.deepmd._engine.parameters import atom_parameters
 from jaxops.deepmd._engine.plan import Plan, atom_capacity
-from jaxops.deepmd._engine.predict import Prediction, predict
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.evaluator import Evaluator
-from jaxops.deepmd._models.model import Architecture, Operands
 from jaxops.deepmd._models.pairs import NeighborCounts
 
 
@@ -58,10 +58,8 @@ class PairEvaluator:
         used = _used_pairs(pairs, self.architecture.rcut)
         if used is None:
             return self._on_grouped(pairs)
-        rij, centre, types = (
-            x.take(used, axis=0) for x in (pairs.rij, pairs.centre, pairs.neighbor_types)
-        )
-        results = self._on_grouped(pairs._replace(rij=rij, centre=centre, neighbor_types=types))
+        kept = {x: getattr(pairs, x).take(used, 0) for x in ("rij", "centre", "neighbor_types")}
+        results = self._on_grouped(pairs._replace(**kept))
         place = np.full(len(pairs.rij), len(used))
         place[used] = np.arange(len(used))
         return results._replace(gradient=pad(results.gradient, len(used) + 1).take(place, axis=0))
@@ -82,34 +80,31 @@ class PairEvaluator:
         if natoms > self._size:  # With room for a rank's atoms to drift.
             self._size, self._usual_atoms = atom_capacity(math.ceil(1.15 * natoms)), natoms
         types = pairs.neighbor_types if a.descriptor.mixes_types else pairs.atom_types
-        sizes = self._size, 1, self._usual_atoms, types[None]
-        plan, program = evaluator.plan_for(*sizes), evaluator.programs.jit(on_pairs, "plan")
-
-        size, end = plan.atoms, plan.atoms + len(pairs.rij)
-        position = np.zeros((size * (1 + plan.neighbors), 3), a.dtype)
-        atype = np.full(len(position), -1, np.int32)
-        position[size:end], atype[size:end] = pairs.rij, pairs.neighbor_types
-        atype[:natoms] = pairs.atom_types
-        frame = Frames(
-            position[None], atype[None, :natoms], fparam=pairs.fparam, aparam=pairs.aparam
+        size, sizes = self._size, (self._size, 1, self._usual_atoms)
+        plan_now = functools.partial(evaluator.plan_for, sizes, types[None])
+        # The centres lie at the origin, and each pair is an atom of its own, after all of them.
+        # The force on such an atom is minus the pair's gradient.
+        position = np.zeros((size * (1 + plan_now().neighbors), 3), a.dtype)
+        atype, own = np.full(len(position), -1, np.int32), slice(size, size + len(pairs.rij))
+        position[own], atype[own], atype[:natoms] = (
+            pairs.rij,
+            pairs.neighbor_types,
+            pairs.atom_types,
         )
-        parameters = atom_parameters(evaluator.model, frame)
-        parameters = None if parameters is None else pad(parameters, size)
-        given = position, atype, size + pad(bounds.astype(np.int32), size + 1), parameters
+        atoms = Atoms(position, None, atype[:size], np.zeros((1, 3, 3), a.dtype), None, None)
+        frame = Frames(position[None], atype[None, :size], fparam=pairs.fparam)
+        if pairs.aparam is not None:
+            frame = replace(frame, aparam=pad(pairs.aparam[0], size)[None])
+        parameters, ends = atom_parameters(evaluator.model, frame), pad(bounds + size, size + 1)
 
-        def call(operands: Operands, part: int) -> Prediction:
-            return program(operands, *given, part, plan=plan)
-
-        def is_short(result: Prediction) -> bool:
-            nonlocal plan
-            if is_grown := evaluator.allow_for(result.report.counts):
-                plan = evaluator.plan_for(*sizes)
-            return is_grown
+        def graph_of(plan: Plan, part: int) -> Graph:
+            found = NeighborList(*_rows(plan, atype[:size], ends.astype(np.int32), part), atype)
+            return Graph(atoms, found, parameters, np.zeros(1), np.True_)
 
         with jax.enable_x64(a.can_use_float64):
-            result = evaluator.run(call, plan.parts, natoms, is_short)
+            result = evaluator.run(plan_now, graph_of, "force", natoms)
         energies = result.atom_energy[:natoms] + evaluator.model.bias[pairs.atom_types]
-        gradient = np.negative(result.force[size:end], dtype=np.float64)
+        gradient = np.negative(result.force[own], dtype=np.float64)
         if not (np.isfinite(energies).all() and np.isfinite(gradient).all()):
             faulty = ~np.isfinite(energies)
             faulty[pairs.centre[~np.isfinite(gradient).all(axis=1)]] = True
@@ -118,30 +113,13 @@ class PairEvaluator:
         return PairResults(energies, gradient, result.report.counts)
 
 
-def on_pairs(
-    a: Architecture,
-    model: Operands,
-    position: jax.Array,
-    atype: jax.Array,
-    bounds: jax.Array,
-    parameters: jax.Array | None,
-    part: jax.Array,
-    *,
-    plan: Plan,
-) -> Prediction:
-    """The centres lie at the origin, and each pair is an atom of its own, after all of them.
-
-    The force on such an atom is minus the pair's gradient. `bounds` are each centre's first one.
-    """
-    centres, tile_types = sort_into_tiles(plan, atype[: plan.atoms], part)
-    rows = centres.reshape(-1, 1)
-    first, end = take(bounds, rows), take(bounds, rows + 1)
-    index = first + np.arange(plan.neighbors, dtype=np.int32)
-    slots = Slots(jnp.where(index < end, index, -1), jnp.zeros((len(rows), 1, 3), np.int16))
-    atoms = Atoms(position, None, atype, jnp.zeros((1, 3, 3), position.dtype), None, None)
-    neighbors = NeighborList(centres, tile_types, slots, end - first, atype)
-    graph = Graph(atoms, neighbors, parameters, jnp.zeros(1), np.True_)
-    return predict(a, plan, model, graph, "force")
+@functools.partial(jax.jit, static_argnums=0)
+def _rows(plan: Plan, atype: jax.Array, bounds: jax.Array, part: jax.Array) -> Any:
+    """The first fields of a `NeighborList`, from the index of each centre's first pair."""
+    centres, tile_types = sort_into_tiles(plan, atype, part)
+    first, end = (take(bounds, centres.reshape(-1, 1) + i) for i in (0, 1))
+    index, image = first + np.arange(plan.neighbors, dtype=np.int32), jnp.zeros((len(end), 1, 3))
+    return centres, tile_types, Slots(jnp.where(index < end, index, -1), image), end - first
 
 
 def _used_pairs(pairs: PairList, cutoff: float) -> np.ndarray | None:

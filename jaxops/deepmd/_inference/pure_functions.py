@@ -14,12 +14,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops.deepmd._data import Frames
-from jaxops.deepmd._engine.graph import Batch, NeighborList, as_batch, empty_list
+from jaxops.deepmd._engine.graph import Batch, NeighborList, as_batch, empty_list, update
 from jaxops.deepmd._engine.parameters import atom_parameters
 from jaxops.deepmd._engine.plan import Capacity, Plan, Use, plan, round_up
+from jaxops.deepmd._engine.predict import predict
 from jaxops.deepmd._engine.survey import Survey, survey
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference.evaluator import Evaluator, evaluate, evaluate_frames, table_excess
+from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames, table_excess
 from jaxops.deepmd._models.model import Architecture, Model, Operands
 from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._models.pairs import NeighborCounts
@@ -53,7 +54,7 @@ def energy_function(evaluator: Evaluator, example: Frames) -> EnergyFunction:
     overflows = a.descriptor.needed_sel(found.neighbors) != a.descriptor.sel
     neighbors = max(sum(a.descriptor.sel), 2 * found.neighbors.total * overflows)
     sizes = _plan(a, example, found, "energy", neighbors, may_overflow=overflows)
-    as_traced = _batch_maker(model, example, sizes, "energy")
+    as_traced = _batch_maker(model, example, "energy")
     statistics, bias = model.compact_statistics(), float(model.bias[example.atype].sum())
     unbiased = evaluator.programs.jit(_energy, "plan", outermost=False)
 
@@ -92,7 +93,7 @@ def force_function(
     table = None if is_direct else evaluator.table
     params = model.params if sizes.fixed_types else a.fitting.stacked(model.params, np)
     operands = jax.device_put(Operands(params, model.compact_statistics(), table))
-    as_traced, bias = _batch_maker(model, example, sizes, "force"), model.bias[example.atype].sum()
+    as_traced, bias = _batch_maker(model, example, "force"), model.bias[example.atype].sum()
     advance = evaluator.programs.jit(_forces, "plan", outermost=False)
 
     @own_settings()
@@ -106,9 +107,9 @@ def force_function(
         results = energy + float(bias), force, virial
         return jax.tree.map(lambda x: x.astype(batch.coord.dtype), results), state
 
-    frame = np.zeros((example.natoms, 3), dtype), np.zeros((3, 3), dtype)
-    first = np.True_, empty_list(sizes, dtype), *frame, np.int32(needed), np.bool(is_direct)
-    return step, jax.device_put(ForceState._make(first))
+    batch = _as_batch(model, example)
+    first = np.True_, empty_list(sizes, batch), batch.coord, batch.box[0], needed, is_direct
+    return step, jax.device_put(jax.tree.map(np.asarray, ForceState._make(first)))
 
 
 def _plan(
@@ -129,10 +130,12 @@ def _require_x64(a: Architecture, kind: str) -> None:
         )
 
 
-def _batch_maker(
-    model: Model, example: Frames, sizes: Plan, kind: str
-) -> Callable[[ArrayLike, ArrayLike | None], Batch]:
-    a, batch = model.architecture, as_batch([example], sizes, atom_parameters(model, example))
+def _as_batch(model: Model, example: Frames) -> Batch:
+    return as_batch([example], example.natoms, 1, atom_parameters(model, example))
+
+
+def _batch_maker(model: Model, example: Frames, kind: str) -> Callable[[Any, Any], Batch]:
+    a, batch = model.architecture, _as_batch(model, example)
 
     def with_rows(name: str, value: ArrayLike, rows: int) -> jax.Array:
         array = jnp.asarray(value)
@@ -159,7 +162,7 @@ def _batch_maker(
 def _energy(a: Architecture, model: Operands, batch: Batch, *, plan: Plan) -> jax.Array:
     params = jax.tree.map(lambda x: x.astype(a.dtype), model.params)
     model = model._replace(params=params if plan.fixed_types else a.fitting.stacked(params, jnp))
-    result, _ = evaluate(a, model, batch, 0, None, plan=plan, wanted="energy")
+    result = predict(a, model, update(plan, batch, a.rcut), plan, "energy")
     energy = result.atom_energy.sum()
     is_sound = result.report.is_sound(plan) & jnp.isfinite(energy)
     poison = jnp.where(is_sound, 0.0, np.nan).astype(energy.dtype)
@@ -170,12 +173,12 @@ def _energy(a: Architecture, model: Operands, batch: Batch, *, plan: Plan) -> ja
 def _forces(
     a: Architecture, model: Operands, batch: Batch, state: ForceState, *, plan: Plan
 ) -> tuple[Results, ForceState]:
-    result, neighbors = evaluate(a, model, batch, 0, state.neighbors, plan=plan, wanted="virial")
-    assert neighbors is not None
+    graph = update(plan, batch, a.rcut, kept=state.neighbors)
+    result = predict(a, model, graph, plan, "virial")
     energy, report = result.atom_energy.sum(), result.report
     ok = state.ok & report.is_sound(plan) & (table_excess(report.table_error, plan.atoms, jnp) <= 1)
     ok &= jnp.isfinite(energy) & jnp.isfinite(result.force).all()
     results: Any = tuple(jnp.where(ok, x, np.nan) for x in (energy, result.force, result.virial[0]))
     coord = jnp.where(state.ok, batch.coord, state.coord)
     cell = jnp.where(state.ok, batch.box[0], state.cell)
-    return results, state._replace(ok=ok, neighbors=neighbors, coord=coord, cell=cell)
+    return results, state._replace(ok=ok, neighbors=graph.neighbors, coord=coord, cell=cell)

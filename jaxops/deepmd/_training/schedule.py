@@ -15,10 +15,8 @@ from jaxops.deepmd._models.schema import MAX_INTEGER
 def steps_of_epochs(epochs: float, stream: BatchStream) -> int:
     """An epoch lasts until each system that is drawn can be expected to have given every batch."""
     drawn = stream.probabilities > 0
-    longest = (
-        stream.batch_counts[drawn] / stream.probabilities[drawn]
-    ).max() / stream.draws_per_batch
-    epoch = np.ceil(longest * (1 - 1e-14))  # A rounded probability must not add a step.
+    draws = (stream.batch_counts[drawn] / stream.probabilities[drawn]).max()
+    epoch = np.ceil(draws / stream.draws_per_batch * (1 - 1e-14))  # Rounding must not add a step.
     steps = epochs * float(epoch)
     if steps > MAX_INTEGER:
         raise InputError(
@@ -43,25 +41,14 @@ def learning_rate(settings: LearningRateInput, total_steps: int, step: int) -> f
         settings = replace(settings, stop_lr=reached, decay_rate=None)
     decay, period = settings.decay_rate, settings.decay_steps
     if decay is None:
-        period = fitted_period(settings, total_steps)
-        span = _decay_span(settings, total_steps)
+        span = max(total_steps - settings.warmup_steps, 1)
+        if period >= span:  # deepmd-kit's rule for a run that would end before its first decay.
+            period = 100 if span // 10 > 100 else span // 100 + 1
         decay = min(max(settings.stop_lr, 1e-10) / settings.start_lr, 1) ** (period / span)
     step -= settings.warmup_steps
     periods = step / period if settings.smooth else step // period
     with np.errstate(over="ignore"):  # A rate above 1 overflows, which ends as a non-finite loss.
         return max(settings.stop_lr, settings.start_lr * float(np.float64(decay) ** periods))
-
-
-def fitted_period(settings: LearningRateInput, total_steps: int) -> int:
-    """``decay_steps``, or fewer if the run would end before its first decay."""
-    span = _decay_span(settings, total_steps)
-    if settings.decay_steps < span:
-        return settings.decay_steps
-    return 100 if span // 10 > 100 else span // 100 + 1
-
-
-def _decay_span(settings: LearningRateInput, total_steps: int) -> int:
-    return max(total_steps - settings.warmup_steps, 1)
 
 
 def prefactors(config: TrainingInput, rate: Any) -> np.ndarray:

@@ -152,7 +152,7 @@ def _gradient(
 
         def own_part(model: Operands) -> tuple[dict[str, jax.Array], Any]:
             wanted: Any = "virial" if "virial" in known else "force"
-            result = predict(a, plan, model._replace(statistics=statistics), graph, wanted)
+            result = predict(a, model._replace(statistics=statistics), graph, plan, wanted)
             energy = sum_by_frame(result.atom_energy, batch.frame, plan.frames)
             every = result._asdict() | {"energy": energy}
             return {x: every[x].astype(a.dtype) for x in every if x in known}, result.report

@@ -98,7 +98,7 @@ def test_an_accelerator_takes_many_frames_in_one_call(tmp_path, monkeypatch, cal
     results = load(small_model(), tmp_path).eval(np.tile(COORD, (256, 1, 1)), BOX, ATYPE)
     [(name, keywords)] = calls
     plan = keywords["plan"]
-    assert (name, plan.parts, plan.chunks) == ("evaluate", 1, 1)
+    assert (name, plan.parts, plan.chunks) == ("predict", 1, 1)
     assert plan.tiles * plan.size < 2 * 256 * 6
     _, force, virial = by_hand(small_model(), COORD, BOX, ATYPE)
     assert_close(results[1], np.tile(force, (256, 1, 1)))

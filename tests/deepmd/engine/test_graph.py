@@ -59,7 +59,7 @@ def assert_found_beside_another(sizes, frame, like, atol=1e-9):
         frame, like = ((x[t >= 0], t[t >= 0], box) for x, t, box in (frame, like))
         if frame[2] is not None:
             frame = *frame[:2], reduce_boxes_on_host(frame[2][None], RCUT).basis[0]
-    batch = graph.as_batch([as_frames(*other), as_frames(*frame)], sizes)
+    batch = graph.as_batch([as_frames(*other), as_frames(*frame)], 2 * ATOMS, 2)
     found, pairs, most, coincide = traced(sizes, batch)
     expected = assert_pairs(pairs, other)
     if len(frame[0]):
@@ -82,7 +82,7 @@ def test_random_cells_in_a_random_basis(seed, sizes):
 
 def test_a_search_among_all_pairs_says_if_it_has_too_few_images():
     frame = np.zeros((1, 3)), np.zeros(1, np.int32), np.diag([1.0, 1, 2])
-    found, *_ = traced(BY_ALL_PAIRS, graph.as_batch([as_frames(*frame)], BY_ALL_PAIRS))
+    found, *_ = traced(BY_ALL_PAIRS, graph.as_batch([as_frames(*frame)], 2 * ATOMS, 2))
     assert found.neighbors.counts.max() > BY_ALL_PAIRS.slots
 
 
@@ -90,7 +90,7 @@ def test_a_search_among_all_pairs_says_if_it_has_too_few_images():
 def test_an_invalid_frame_is_flagged_on_the_device_and_named_on_the_host(name):
     """Types are checked where they are read."""
     frames = as_frames(*INVALID[name][0])
-    found, _, _, coincide = traced(BY_BINS, graph.as_batch([frames], BY_BINS))
+    found, _, _, coincide = traced(BY_BINS, graph.as_batch([frames], 2 * ATOMS, 2))
     assert coincide or not found.valid
     with pytest.raises(InputError, match=r"frame 0.*(finite|singular|too thin|coincide)"):
         survey(frames, RCUT, 2)
@@ -113,8 +113,9 @@ def test_a_survey_of_any_cells_and_cutoffs_is_one_program():
 
 def moved_to(frame, kept=None):
     """The list, its pairs, and whether it is the one that was kept."""
-    kept = kept or graph.empty_list(WITH_SKIN, float)
-    found, pairs, _, _ = traced(WITH_SKIN, graph.as_batch([as_frames(*frame)], WITH_SKIN), kept)
+    batch = graph.as_batch([as_frames(*frame)], ATOMS, 1)
+    kept = kept or graph.empty_list(WITH_SKIN, batch)
+    found, pairs, _, _ = traced(WITH_SKIN, batch, kept)
     same = map(np.array_equal, *map(jax.tree.leaves, (found.neighbors, kept)))
     return found.neighbors, pairs, all(same)
 

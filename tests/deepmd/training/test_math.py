@@ -103,7 +103,7 @@ def test_automatic_sel_and_type_map_come_from_the_data(tmp_path):
     untrained_model(tmp_path, model__type_map=None, model__descriptor__sel="auto")
     pot = DeepPot(tmp_path / "model.dp")
     assert (pot.get_type_map(), pot.get_sel()) == (["F", "P"], [8, 4])
-    assert stored_tree(tmp_path / "model.dp")["@variables"]["min_nbor_dist"] == pytest.approx(1)
+    assert stored_tree(tmp_path / "model.dp")["jaxops_min_nbor_dist"] == pytest.approx(1)
 
 
 def test_curve_errors_equal_deepmd_kits_last_row(shared, tmp_path):
@@ -144,6 +144,7 @@ def test_relative_forces_and_padding_atoms(tmp_path):
         assert curve[f"{column}_trn"] == float(f"{np.sqrt(square):.2e}")
 
 
+@pytest.mark.filterwarnings("ignore:sel = ")
 def test_validation_mean_is_weighted_by_atoms_and_skips_missing_labels(tmp_path):
     small, large = labelled_arrays(1, 3, natoms=2), labelled_arrays(1, 4, natoms=10)
     small["force"] *= 1000

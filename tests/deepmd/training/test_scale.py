@@ -155,7 +155,7 @@ def test_compositions_of_similar_size_compile_one_training_step_and_one_predicti
             name: pot.eval(arrays[name]["coord"], arrays[name]["box"], types)[0].ravel()
             for name, types in systems.items()
         }
-    assert [compiled.count(f"jit({name})") for name in ("train_block", "evaluate")] == [1, 1]
+    assert [compiled.count(f"jit({name})") for name in ("train_block", "predict")] == [1, 1]
 
     model = trained_by_hand(tmp_path)
     for name, types in systems.items():
