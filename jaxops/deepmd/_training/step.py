@@ -143,7 +143,9 @@ def _gradient(
 
     def operands(params: Params) -> Operands:
         flags = a.trainable(stacked=is_stacked)
-        params = jax.tree.map(lambda x, trains: x if trains else lax.stop_gradient(x), params, flags)
+        params = jax.tree.map(
+            lambda x, trains: x if trains else lax.stop_gradient(x), params, flags
+        )
         return Operands(params, {}, None if edges is None else tabulate(a, params, edges))
 
     def on_plan(plan: Plan, model: Operands) -> Any:
