@@ -107,12 +107,8 @@ class DP(Calculator):
         self._parameters = self._parameters_of(current)
         frames = as_frames(architecture, current.positions, cell, types, **self._parameters)
         energy, forces, virial, *shares = self.dp._eval_frames(frames, atomic, self._kept)
-        self.results = {
-            "energy": float(energy[0, 0]),
-            "free_energy": float(energy[0, 0]),
-            "forces": forces[0],
-            "virial": virial.reshape(3, 3),
-        }
+        self.results = dict.fromkeys(("energy", "free_energy"), float(energy[0, 0]))
+        self.results |= {"forces": forces[0], "virial": virial.reshape(3, 3)}
         if atomic:
             self.results["energies"] = shares[0].ravel()
         if cell is not None and current.cell.rank == 3:
@@ -147,10 +143,8 @@ def _type_indices(dp: DeepPot, given: Any) -> dict[str, int]:
         raise InputError(f"type_dict must map each symbol to its index, as {own}, got {given!r}")
     for symbol, index in (given or {}).items():
         if own.get(symbol, index) != index:
-            message = (
-                f"type_dict makes {symbol} type {index}, but the model has it as {own[symbol]}"
-            )
-            warnings.warn(message, stacklevel=2)
+            fault = f"the model has it as {own[symbol]}"
+            warnings.warn(f"type_dict makes {symbol} type {index}, but {fault}", stacklevel=2)
     return dict(given or own)
 
 

@@ -1,7 +1,6 @@
 """Where the pieces of the embedding table begin and end. This runs on the host, and rarely."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from jaxops.deepmd._engine.programs import programs_for
 from jaxops.deepmd._models.embedding import MAX_PIECES, TERMS, Table, make_table
 from jaxops.deepmd._models.model import Architecture, Model
-from jaxops.deepmd._models.network import Params, Weights
+from jaxops.deepmd._models.network import Params
 
 # A fallback is several times slower. As a warning, it shows even where logging is not set up.
 _log = logging.getLogger(__name__)
@@ -37,9 +36,8 @@ def tabulate(architecture: Architecture, params: Params, edges: jax.Array) -> Ta
     table = make_table(architecture.descriptor.layers, params["embedding"], edges)
     steepness = architecture.fitting.steepness(jax.lax.stop_gradient(params))
     factor = jnp.maximum(steepness / _ORDINARY_STEEPNESS, 1)
-    return table._replace(
-        value_error=factor * table.value_error, slope_error=factor * table.slope_error
-    )
+    value, slope = factor * table.value_error, factor * table.slope_error
+    return table._replace(value_error=value, slope_error=slope)
 
 
 class Refiner:
@@ -131,8 +129,6 @@ def _no_table(reason: str, when: str = "") -> Any:
     _log.warning("%susing the direct embedding: %s", when, reason)
 
 
-def _piece_errors(
-    architecture: Architecture, weights: Sequence[Weights], edges: jax.Array
-) -> jax.Array:
-    table = make_table(architecture.descriptor.layers, weights, edges)
+def _piece_errors(a: Architecture, weights: Any, edges: jax.Array) -> jax.Array:
+    table = make_table(a.descriptor.layers, weights, edges)
     return table.value_error + table.slope_error

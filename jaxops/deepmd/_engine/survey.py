@@ -103,9 +103,8 @@ def survey_each(systems: Sequence[System], rcut: float, quiet: bool = False) -> 
     _check_cutoff(systems, rcut)
     tagged = ((key, part) for key, system in distinct.items() for part in system.chunks())
     surveys: dict[tuple[str, ...], Survey] = {}
-    with tqdm(
-        desc="checking data", total=total, unit="frame", delay=2, leave=False, disable=quiet or None
-    ) as bar:
+    style: Any = {"unit": "frame", "delay": 2, "leave": False, "disable": quiet or None}
+    with tqdm(desc="checking data", total=total, **style) as bar:
         for tags, found in search(tagged, rcut, len(systems[0].type_map)):
             for key, own in zip(tags, found.surveys, strict=True):
                 surveys[key] = surveys.get(key, own) | own

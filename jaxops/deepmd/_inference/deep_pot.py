@@ -106,9 +106,8 @@ class DeepPot:
             UserWarning: If an atom has more neighbours than ``sel``, with the value needed.
         """
         with own_settings():
-            frames = as_frames(
-                self._model.architecture, coords, cells, atom_types, mixed_type, fparam, aparam
-            )
+            a = self._model.architecture
+            frames = as_frames(a, coords, cells, atom_types, mixed_type, fparam, aparam)
             return self._eval_frames(frames, bool(atomic))
 
     def _eval_frames(
@@ -155,13 +154,11 @@ class DeepPot:
         Warns:
             UserWarning: If an atom has more neighbours than ``sel``, with the value needed.
         """
-        architecture = self._model.architecture
+        a = self._model.architecture
         with own_settings():
-            pairs = as_pair_list(
-                architecture, rij, centre, atom_types, neighbor_types, fparam, aparam
-            )
+            pairs = as_pair_list(a, rij, centre, atom_types, neighbor_types, fparam, aparam)
             energies, gradient, counts = self._pair_evaluator(pairs)
-        architecture.warn_if_truncated(counts, stacklevel=2)
+        a.warn_if_truncated(counts, stacklevel=2)
         return energies, gradient
 
     def energy_function(
@@ -184,9 +181,7 @@ class DeepPot:
         unannounced. For a float64 model it needs JAX's 64-bit mode, and raises without.
         """
         with own_settings():
-            example = self._example(
-                "energy_function", coords, cell, atom_types, False, fparam, aparam
-            )
+            example = self._example("energy", coords, cell, atom_types, False, fparam, aparam)
             return pure_functions.energy_function(self._evaluator, example)
 
     def force_function(
@@ -217,21 +212,18 @@ class DeepPot:
         Raises:
             InputError: As `eval` does, also for the geometry on which ``state`` failed.
         """
-        skin = SKIN * self.get_rcut() if skin is None else skin
-        if not (isinstance(skin, numbers.Real) and 0 <= skin <= self.get_rcut()):
-            raise InputError(
-                f"skin must be from 0 to the cutoff of {self.get_rcut():g}, got {skin!r}"
-            )
+        rcut = self.get_rcut()
+        skin = SKIN * rcut if skin is None else skin
+        if not (isinstance(skin, numbers.Real) and 0 <= skin <= rcut):
+            raise InputError(f"skin must be from 0 to the cutoff of {rcut:g}, got {skin!r}")
         with own_settings():
-            example = self._example(
-                "force_function", coords, cell, atom_types, False, fparam, aparam
-            )
+            example = self._example("force", coords, cell, atom_types, False, fparam, aparam)
             return pure_functions.force_function(self._evaluator, example, float(skin), state)
 
-    def _example(self, caller: str, *arguments: Any) -> Frames:
+    def _example(self, kind: str, *arguments: Any) -> Frames:
         frames = as_frames(self._model.architecture, *arguments)
         if len(frames) != 1:
-            raise InputError(f"{caller} takes one frame, but coords has {len(frames)}")
+            raise InputError(f"{kind}_function takes one frame, but coords has {len(frames)}")
         return frames
 
     @property

@@ -111,9 +111,8 @@ class Evaluator:
             plan, model = plan_now(), self._operands._replace(table=tables[-1])
 
             def call(part: int) -> Prediction:
-                return jax.device_get(
-                    program(model, graph_of(plan, part), plan=plan, wanted=wanted)
-                )
+                graph = graph_of(plan, part)
+                return jax.device_get(program(model, graph, plan=plan, wanted=wanted))
 
             return functools.reduce(_added, _side_by_side(call, plan.parts))
 

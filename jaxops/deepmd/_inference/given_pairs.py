@@ -40,10 +40,7 @@ class PairList(NamedTuple):
     aparam: np.ndarray | None = None
 
 
-class PairResults(NamedTuple):
-    energies: np.ndarray  # (N,)
-    gradient: np.ndarray  # (P, 3)
-    counts: NeighborCounts
+PairResults = tuple[np.ndarray, np.ndarray, NeighborCounts]  # Energies (N,) and gradient (P, 3).
 
 
 class PairEvaluator:
@@ -59,23 +56,20 @@ class PairEvaluator:
         if used is None:
             return self._on_grouped(pairs)
         kept = {x: getattr(pairs, x).take(used, 0) for x in ("rij", "centre", "neighbor_types")}
-        results = self._on_grouped(pairs._replace(**kept))
+        energies, gradient, counts = self._on_grouped(pairs._replace(**kept))
         place = np.full(len(pairs.rij), len(used))
         place[used] = np.arange(len(used))
-        return results._replace(gradient=pad(results.gradient, len(used) + 1).take(place, axis=0))
+        return energies, pad(gradient, len(used) + 1).take(place, axis=0), counts
 
     def _on_grouped(self, pairs: PairList) -> PairResults:
         a, evaluator, natoms = self.architecture, self.evaluator, len(pairs.atom_types)
         if not natoms:
-            return PairResults(np.zeros(0), np.zeros((0, 3)), NeighborCounts.none(a.ntypes))
+            return np.zeros(0), np.zeros((0, 3)), NeighborCounts.none(a.ntypes)
         bounds = np.searchsorted(pairs.centre, np.arange(natoms + 1, dtype=pairs.centre.dtype))
         count = np.diff(bounds)
         if count[fullest := int(count.argmax())] > MAX_NEIGHBORS:
-            raise BadPair(
-                f"centre {fullest} has more than the limit of {MAX_NEIGHBORS} neighbours "
-                f"within {a.rcut:g} Å. Are the lengths in Å?",
-                fullest,
-            )
+            fault = f"more than the limit of {MAX_NEIGHBORS} neighbours within {a.rcut:g} Å"
+            raise BadPair(f"centre {fullest} has {fault}. Are the lengths in Å?", fullest)
         evaluator.allow_for(NeighborCounts.none(a.ntypes)._replace(total=int(count[fullest])))
         if natoms > self._size:  # With room for a rank's atoms to drift.
             self._size, self._usual_atoms = atom_capacity(math.ceil(1.15 * natoms)), natoms
@@ -86,11 +80,8 @@ class PairEvaluator:
         # The force on such an atom is minus the pair's gradient.
         position = np.zeros((size * (1 + plan_now().neighbors), 3), a.dtype)
         atype, own = np.full(len(position), -1, np.int32), slice(size, size + len(pairs.rij))
-        position[own], atype[own], atype[:natoms] = (
-            pairs.rij,
-            pairs.neighbor_types,
-            pairs.atom_types,
-        )
+        position[own], atype[own] = pairs.rij, pairs.neighbor_types
+        atype[:natoms] = pairs.atom_types
         atoms = Atoms(position, None, atype[:size], np.zeros((1, 3, 3), a.dtype), None, None)
         frame = Frames(position[None], atype[None, :size], fparam=pairs.fparam)
         if pairs.aparam is not None:
@@ -110,7 +101,7 @@ class PairEvaluator:
             faulty[pairs.centre[~np.isfinite(gradient).all(axis=1)]] = True
             worst = int(faulty.argmax())
             raise BadPair(f"centre {worst}: {evaluator.model.overflow_cause}", worst)
-        return PairResults(energies, gradient, result.report.counts)
+        return energies, gradient, result.report.counts
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -135,12 +126,9 @@ def _used_pairs(pairs: PairList, cutoff: float) -> np.ndarray | None:
         message = f"rij: pair {pair}, of centre {centre[pair]}, is {rij[pair].tolist()}"
         raise BadPair(message, int(centre[pair]), int(pair))
     if square[pair := square.argmin()] < COINCIDENT**2:
-        raise BadPair(
-            f"rij: the atoms of pair {pair}, of centre {centre[pair]}, coincide (they are "
-            f"{math.sqrt(square[pair]):.1g} Å apart, and the limit is {COINCIDENT:g})",
-            int(centre[pair]),
-            int(pair),
-        )
+        gap = f"they are {math.sqrt(square[pair]):.1g} Å apart, and the limit is {COINCIDENT:g}"
+        message = f"rij: the atoms of pair {pair}, of centre {centre[pair]}, coincide ({gap})"
+        raise BadPair(message, int(centre[pair]), int(pair))
     is_grouped = (centre[1:] >= centre[:-1]).all()
     if is_grouped and longest < cutoff**2:
         return None

@@ -1,4 +1,4 @@
-"""A committee of models, and how far they disagree on frames."""
+"""How far a committee's models disagree, as deepmd-kit defines it, and model_devi.out's lines."""
 
 import itertools
 import math
@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 
 from jaxops.deepmd._data.frames import Frames
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference import deviation
 from jaxops.deepmd._inference.arguments import as_frames
 from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._inference.evaluator import evaluate_frames
@@ -26,6 +25,38 @@ from jaxops.deepmd._runtime.settings import own_settings
 Member = DeepPot | str | os.PathLike[str]
 
 _HEAD_BYTES = 8192  # Enough for a system's path and the headings.
+
+
+def spread(
+    values: np.ndarray, label: Any = None, relative: float | None = None, by_component: bool = False
+) -> np.ndarray:
+    """Each element's RMS distance from the mean of the models (the first axis), or from a label.
+
+    A `relative` one is measured against the last axis's norm or, as LAMMPS's virial, by component.
+    """
+    centre = values.mean(axis=0) if label is None else label
+    deviation = np.sqrt(np.mean(np.square(values - centre), axis=0))
+    size = np.abs(centre) if by_component else np.linalg.norm(centre, axis=-1, keepdims=True)
+    with np.errstate(divide="ignore", invalid="ignore"):  # A level of 0 meets a force of 0.
+        return deviation if relative is None else deviation / (size + relative)
+
+
+def summary(of_virial: np.ndarray, of_force: np.ndarray, is_real: Any = True) -> list[np.ndarray]:
+    """The six columns, from the virial's nine deviations and those of the atoms that are real."""
+    virial = of_virial.max(-1), of_virial.min(-1), np.sqrt(np.square(of_virial).mean(-1))
+    most, mean = of_force.max(-1, where=is_real, initial=0), of_force.mean(-1, where=is_real)
+    return [*virial, most, of_force.min(-1, where=is_real, initial=np.inf), mean]
+
+
+def heading_line(atomic: bool, *further: str) -> str:
+    names = [f"{kind}_devi_{of}" for of in "vf" for kind in ("max", "min", "avg")]
+    names += [*further, *["atm_devi_f(N)"] * atomic]
+    return f"#{'step':>11}" + "".join(f"{name:>19}" for name in names) + "\n"
+
+
+def as_lines(steps: Iterable[int], rows: np.ndarray) -> str:
+    lines = ("".join(f"{value:19.6e}" for value in row) for row in rows.tolist())
+    return "".join(map("{:12d}{}\n".format, steps, lines))
 
 
 @dataclass(frozen=True)
@@ -43,21 +74,15 @@ class Columns:
                 raise InputError(f"{name} must be a number that is not negative, got {level!r}")
 
     def heading(self, title: str) -> str:
-        names = [*deviation.HEADINGS, deviation.ENERGY_HEADING]
-        names += [deviation.ATOMS_HEADING] * self.atomic
-        return f"# {' '.join(title.splitlines())}\n{deviation.heading_line(names)}"
+        return f"# {' '.join(title.splitlines())}\n{heading_line(self.atomic, 'devi_e')}"
 
 
 def check_alike(names: Sequence[str], models: Sequence[Model]) -> None:
     """Refuse models that cannot take the same frames, or that cannot disagree."""
-    architectures = [model.architecture for model in models]
-    facts: dict[str, list[Any]] = {
-        "types": [list(a.type_map) or a.ntypes for a in architectures],
-        "numb_fparam and numb_aparam": [
-            (a.fitting.numb_fparam, a.fitting.numb_aparam) for a in architectures
-        ],
-    }
-    for what, values in facts.items():
+    each = [model.architecture for model in models]
+    types: list[Any] = [list(a.type_map) or a.ntypes for a in each]
+    counts = [(a.fitting.numb_fparam, a.fitting.numb_aparam) for a in each]
+    for what, values in [("types", types), ("numb_fparam and numb_aparam", counts)]:
         for name, own in zip(names, values, strict=True):
             if own != values[0]:
                 raise InputError(
@@ -79,10 +104,7 @@ class Committee:
     """Models of the same types, of which like ones share a neighbour search."""
 
     def __init__(self, models: Sequence[Member], *, exact: bool = False) -> None:
-        names = [
-            f"model {number}" if isinstance(model, DeepPot) else os.fspath(model)
-            for number, model in enumerate(models)
-        ]
+        names = [f"model {i}" if isinstance(x, DeepPot) else str(x) for i, x in enumerate(models)]
         members = [x if isinstance(x, DeepPot) else DeepPot(x, exact=exact) for x in models]
         check_alike(names, [each._model for each in members])
         self._evaluators = [each._evaluator for each in members]
@@ -94,29 +116,21 @@ class Committee:
             raise InputError("one model always agrees with itself; give several, or labels")
         results = evaluate_frames(self._evaluators, frames)
         energies, forces, virials = (np.stack(each) for each in zip(*results, strict=True))
-        is_real, count = frames.atype >= 0, len(frames)
-        atoms = is_real.sum(axis=1)
+        atoms = (is_real := frames.atype >= 0).sum(axis=1, keepdims=True)
 
-        def label(values: np.ndarray | None, divisor: Any, *shape: int) -> np.ndarray | None:
+        def deviation(name: str, values: np.ndarray, per: Any, level: float | None) -> np.ndarray:
             if not columns.real_error:
-                return None
-            if values is None:
-                return np.full((count, *shape), np.nan)
-            return values.reshape(count, *shape) / divisor
+                return spread(values / per, None, level)
+            label = getattr(frames, name)
+            label = np.full(values[0].shape, np.nan) if label is None else label
+            return spread(values / per, label.reshape(values[0].shape) / per, level)
 
-        of_energy = deviation.spread(energies.sum(axis=2) / atoms, label(frames.energy, atoms))
-        with np.errstate(divide="ignore", invalid="ignore"):  # A level of 0 meets a force of 0.
-            of_virial = deviation.virial_deviation(
-                virials.reshape(len(results), count, 9) / atoms[:, None],
-                label(frames.virial, atoms[:, None], 9),
-                columns.relative_v,
-            )
-            of_force = deviation.force_deviation(
-                forces, label(frames.force, 1, frames.natoms, 3), columns.relative
-            )
-        summary = [deviation.virial_columns(of_virial), deviation.force_columns(of_force, is_real)]
+        of_energy = deviation("energy", energies.sum(axis=2, keepdims=True), atoms, None)
+        virials = virials.reshape(len(results), len(frames), 9)
+        of_virial = deviation("virial", virials, atoms, columns.relative_v)
+        of_force = np.linalg.norm(deviation("force", forces, 1, columns.relative), axis=-1)
         by_atom = [np.where(is_real, of_force, 0)] if columns.atomic else []
-        return np.column_stack([*summary, of_energy, *by_atom])
+        return np.column_stack([*summary(of_virial, of_force, is_real), of_energy, *by_atom])
 
 
 def check_appendable(path: Path) -> None:
@@ -127,10 +141,6 @@ def check_appendable(path: Path) -> None:
             head = file.read(_HEAD_BYTES)
         if head and not (head.startswith(b"#") and b"max_devi_f" in head):
             raise InputError(f"cannot append to {path}: it is not a file of model deviations")
-
-
-def as_lines(steps: Iterable[int], rows: np.ndarray) -> str:
-    return "".join(map(deviation.row_line, steps, rows.tolist()))
 
 
 def calc_model_devi(
@@ -184,13 +194,10 @@ def calc_model_devi(
     if fname:
         check_appendable(Path(fname))
     with own_settings():
-        committee = Committee(members)
-        frames = as_frames(
-            committee.architecture, coords, cells, atom_types, mixed_type, fparam, aparam
-        )
-        rows = committee.rows(
-            frames if real_data is None else _labelled(frames, real_data), columns
-        )
+        a = (committee := Committee(members)).architecture
+        frames = as_frames(a, coords, cells, atom_types, mixed_type, fparam, aparam)
+        frames = frames if real_data is None else _labelled(frames, real_data)
+        rows = committee.rows(frames, columns)
     steps = range(0, len(rows) * frequency, frequency)
     if fname:
         write_text(Path(fname), columns.heading("") + as_lines(steps, rows), append=True)
@@ -199,20 +206,16 @@ def calc_model_devi(
 
 def _labelled(frames: Frames, real_data: Mapping[str, ArrayLike]) -> Frames:
     count, atoms = len(frames), (frames.atype >= 0).sum(axis=1, keepdims=True)
-    layouts: dict[str, Any] = {
-        "energy": (1, atoms),
-        "force": (3 * frames.natoms, 1),
-        "virial": (9, atoms),
-    }
-    if not real_data or not real_data.keys() <= layouts.keys():
-        raise InputError(f"real_data has the keys {list(real_data)}; it takes {list(layouts)}")
+    sizes = {"energy": 1, "force": 3 * frames.natoms, "virial": 9}
+    if not real_data or not real_data.keys() <= sizes.keys():
+        raise InputError(f"real_data has the keys {list(real_data)}; it takes {list(sizes)}")
     labels: dict[str, Any] = {}
     for name, given in real_data.items():
-        values, (size, factor) = np.asarray(given, np.float64), layouts[name]
+        values, size = np.asarray(given, np.float64), sizes[name]
         if values.size != count * size:
             raise InputError(
                 f"real_data[{name!r}] has shape {values.shape}, but each of the {count} frames "
                 f"needs {size} values"
             )
-        labels[name] = values.reshape(count, size) * factor
+        labels[name] = values.reshape(count, size) * (1 if name == "force" else atoms)
     return replace(frames, **labels)

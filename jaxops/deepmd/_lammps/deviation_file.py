@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._inference import deviation
+from jaxops.deepmd._inference.model_devi import as_lines, heading_line, spread, summary
 from jaxops.deepmd._lammps.process import until_exit
 from jaxops.deepmd._lammps.simulation import Simulation, pair_sums
 from jaxops.deepmd._runtime.outputs import Backup, check_writable, exclusive, write_text
@@ -78,8 +78,7 @@ class DeviationFile:
         """A restarted run keeps the rows up to its step. A file that loses any is backed up."""
         check_writable(path)
         _claim(path.resolve())
-        headings = deviation.HEADINGS + (deviation.ATOMS_HEADING,) * self.keywords.atomic
-        lines = [deviation.heading_line(headings)]
+        lines = [heading_line(self.keywords.atomic)]
         earlier = path.read_text("utf-8", "replace").splitlines(True) if path.is_file() else []
         if self._is_restart and step > 0 and earlier and earlier[0].split() == lines[0].split():
             lines = earlier.copy()
@@ -94,12 +93,11 @@ class DeviationFile:
     def add_row(self, data: Any, gradients: Sequence[np.ndarray]) -> None:
         """From ML-IAP's `data`, and each model's gradient in its pairs."""
         keywords, simulation = self.keywords, self._simulation
-        ids, forces = simulation.sum_over_ghosts(
-            np.subtract(*pair_sums(data, np.hstack(gradients)))
-        )
+        sums = pair_sums(data, np.hstack(gradients))
+        ids, forces = simulation.sum_over_ghosts(np.subtract(*sums))
         listed = data.iatoms if data.nlistatoms else []
         forces = forces[listed].reshape(-1, len(gradients), 3).swapaxes(0, 1)
-        by_atom = deviation.force_deviation(forces, relative=keywords.relative)
+        by_atom = np.linalg.norm(spread(forces, None, keywords.relative), axis=-1)
         rij = data.rij if data.npairs else np.zeros((0, 3))
         virials = np.array([-(gradient.T @ rij).ravel() for gradient in gradients])
         parts = simulation.gather((ids[listed], by_atom, virials))
@@ -108,12 +106,9 @@ class DeviationFile:
         all_ids, all_deviations, all_virials = zip(*parts, strict=True)
         by_atom = np.concatenate(all_deviations)[np.concatenate(all_ids).argsort()]
         virials = np.sum(all_virials, axis=0) / len(by_atom)
-        of_virial = deviation.virial_deviation(
-            virials, None, keywords.relative_v, by_component=True
-        )
-        row = [*deviation.virial_columns(of_virial), *deviation.force_columns(by_atom)]
-        line = deviation.row_line(simulation.step, [*row, *by_atom] if keywords.atomic else row)
-        write_text(keywords.out_file, line, append=True)
+        of_virial = spread(virials, None, keywords.relative_v, by_component=True)
+        row = np.hstack([*summary(of_virial, by_atom), *[by_atom] * keywords.atomic])
+        write_text(keywords.out_file, as_lines([simulation.step], row[None]), append=True)
 
 
 def _is_row_up_to(line: str, step: int) -> bool:

@@ -149,12 +149,13 @@ class PairStyle:
         """One model's atomic energies and its gradient in the pairs, times `unit`."""
         a = self.models[number].architecture
         fparam, aparam = as_parameters(a, *self._parameters, 1, len(pairs.atom_types))
-        results = self._evaluators[number](pairs._replace(fparam=fparam, aparam=aparam))
-        if a.descriptor.needed_sel(results.counts) != a.descriptor.sel:
+        pairs = pairs._replace(fparam=fparam, aparam=aparam)
+        energies, gradient, counts = self._evaluators[number](pairs)
+        if a.descriptor.needed_sel(counts) != a.descriptor.sel:
             with warnings.catch_warnings(record=True, action="always") as caught:
-                a.warn_if_truncated(results.counts)
+                a.warn_if_truncated(counts)
             warn_once("sel", str(caught[0].message))
-        return unit * results.energies, unit * results.gradient
+        return unit * energies, unit * gradient
 
     def _lone_atom_energies(self) -> np.ndarray:
         types = np.arange(len(self.element_types), dtype=np.int32)

@@ -161,9 +161,7 @@ class Feed:
         terms = (each * (store.by_frame["weight"][rows] > 0)).sum(axis=1)
         plans = [self._plan_of[source.demands[x]] for x in source.kinds(batches, atoms.sum(axis=1))]
         weights = schedule.prefactors(self._config, rates[:, None]) / np.maximum(terms, 1)
-        with np.errstate(
-            over="ignore"
-        ):  # What overflows float32 ends as a loss that is not finite.
+        with np.errstate(over="ignore"):  # That ends as a loss which is not finite.
             scalars = [x.astype(self._model.architecture.dtype) for x in (rates, weights)]
         steps = Steps(*(pad(x, self.page_steps) for x in (np.int32(plans), rows, *scalars)))
         return Page(batches, terms, atoms.sum(), steps, None if store is self.store else store)
@@ -201,9 +199,8 @@ class Feed:
         weight = np.ones((count, 3)) if frames.weight is None else frames.weight
         weight = weight[:, [0, 1, 2, 0, 1]].astype(model.architecture.dtype)
         for column, term in enumerate(TERMS):
-            weight[:, column] *= term in loss.terms and np.all(
-                [is_known[x] for x in loss.needs(term)], 0
-            )
+            is_used = term in loss.terms
+            weight[:, column] *= is_used and np.all([is_known[x] for x in loss.needs(term)], 0)
         parameters = atom_parameters(model, frames)
         by_frame = {name: labels.pop(name) for name in ("energy", "virial") if name in labels}
         by_frame |= {

@@ -142,10 +142,8 @@ def _gradient(
     is_shared, is_stacked = program.mesh.size > 1, program.plans[0].fixed_types is None
 
     def operands(params: Params) -> Operands:
-        flags = a.trainable(stacked=is_stacked)
-        params = jax.tree.map(
-            lambda x, trains: x if trains else lax.stop_gradient(x), params, flags
-        )
+        trains = a.trainable(stacked=is_stacked)
+        params = jax.tree.map(lambda x, yes: x if yes else lax.stop_gradient(x), params, trains)
         return Operands(params, {}, None if edges is None else tabulate(a, params, edges))
 
     def on_plan(plan: Plan, model: Operands) -> Any:
