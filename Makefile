@@ -22,6 +22,9 @@ RELEASES_VENV ?= .venv-releases
 LAMMPS_VENV ?= .venv-lammps
 LAMMPS = python=3.12 "lammps=2025.07.22=cpu_py312*openmpi*" h5py pip
 
+# The application's size goal: a feature past it has to be paid for by deleting.
+DEEPMD_LINES = 12000
+
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
 # These run whole programs, and take minutes.
@@ -54,6 +57,8 @@ lint: $(VENV)/.has-deepmd $(VENV)/.has-lint
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
 	$(VENV)/bin/lint-imports --no-cache
+	@lines=$$(find jaxops/deepmd -name '*.py' -exec cat {} + | wc -l); \
+		echo "jaxops/deepmd has $$lines lines, of at most $(DEEPMD_LINES)"; test $$lines -le $(DEEPMD_LINES)
 
 docs: $(VENV)/.has-docs
 	$(RUN) -m mkdocs build
