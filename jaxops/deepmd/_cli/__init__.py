@@ -35,13 +35,11 @@ def run(arguments: Sequence[str] | None = None) -> int:
         stack.enter_context(_messages_on_stderr(options.log_level))
         try:
             if options.log_path:
-                stack.enter_context(_log_file(options))
+                _open_log_file(options, stack)
             command = pkgutil.resolve_name(f"{__name__}.{options.function}")
             if "compilation_cache" in options:
                 # All processes of a job need the same cache, but their machines may share no home.
-                is_alone = not (
-                    vars(options).get("distributed") or vars(options).get("coordinator")
-                )
+                is_alone = not any(vars(options).get(key) for key in ("distributed", "coordinator"))
                 cache = compilation_cache(options.compilation_cache, default_folder=is_alone)
                 stack.enter_context(cache)
             with own_settings(), announced_compilations():
@@ -101,9 +99,12 @@ class _LogFile(logging.FileHandler):
         self.addFilter(lambda record: False)
         log.warning("the log %s ends here: %s", self.baseFilename, sys.exception())
 
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # Closing repeats a write that failed.
+            super().close()
 
-@contextlib.contextmanager
-def _log_file(options: Namespace) -> Iterator[None]:
+
+def _open_log_file(options: Namespace, stack: contextlib.ExitStack) -> None:
     """Append the messages and results to the file of ``-l``, unless that would spoil another."""
     path = options.log_path
     for key, value in vars(options).items():
@@ -119,12 +120,7 @@ def _log_file(options: Namespace) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = _LogFile(path, encoding="utf-8", errors="replace")
     handler.setFormatter(logging.Formatter("[%(asctime)s] %(levelname)-7s %(message)s"))
+    stack.callback(handler.close)
     for logger in (log, _results):
         logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        for logger in (log, _results):
-            logger.removeHandler(handler)
-        with contextlib.suppress(OSError):  # Closing repeats a write that failed.
-            handler.close()
+        stack.callback(logger.removeHandler, handler)

@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxops.deepmd._cli import log, show_results
 from jaxops.deepmd._cli.commands import open_systems
-from jaxops.deepmd._data import LABELS, Frames, System, system_groups
-from jaxops.deepmd._data.frames import ALL_LABELS
+from jaxops.deepmd._data.frames import ALL_LABELS, LABELS, Frames, System, system_groups
 from jaxops.deepmd._data.system import warn_about_unsupported_files
 from jaxops.deepmd._engine.parameters import check_parameters
 from jaxops.deepmd._errors import InputError
@@ -44,9 +43,8 @@ def run(options: Namespace) -> None:
         from jaxops.deepmd._cli.plots import ParityPlot  # matplotlib is slow to import.
 
         parity = ParityPlot(options.plot)
-    with (
-        _drafts(options.detail_file) if options.detail_file else contextlib.nullcontext() as drafts
-    ):
+    prefix, shuffled = options.detail_file, options.shuffle_test
+    with _drafts(prefix) if prefix else contextlib.nullcontext() as drafts:
         potential = DeepPot(options.model, exact=options.exact)
         systems = open_systems(options, potential._model.architecture, ALL_LABELS)
         warn_about_unsupported_files(systems)
@@ -57,10 +55,8 @@ def run(options: Namespace) -> None:
         limit, pooled, groups = options.numb_test or None, Errors(), system_groups(systems)
         for system in groups:
             errors, count, headed = Errors(), 0, set[str]()
-            shuffled = options.shuffle_test
-            for frames in (
-                system.shuffled_chunks(random, limit) if shuffled else system.chunks(limit)
-            ):
+            chunks = system.shuffled_chunks(random, limit) if shuffled else system.chunks(limit)
+            for frames in chunks:
                 tables = _compare(potential, frames)
                 count += len(frames)
                 errors.add(frames, tables)
@@ -81,9 +77,8 @@ def _check_labels(systems: list[System], options: Namespace) -> None:
             raise InputError(f"-a compares atomic energies, but {frame_set.name} has no atom_ener")
     unlabelled = [system for system in systems if system.labels.isdisjoint(LABELS)]
     if len(unlabelled) == len(systems) and not options.detail_file:
-        raise InputError(
-            f"{systems[0].name} has no labels to compare with; -d PREFIX writes the predictions"
-        )
+        remedy = "-d PREFIX writes the predictions"
+        raise InputError(f"{systems[0].name} has no labels to compare with; {remedy}")
     for system in unlabelled:
         log.warning("%s has no labels to compare with", system.name)
 
@@ -162,7 +157,6 @@ def _add_details(prefix: Path, system: str, tables: Tables, headed: set[str]) ->
             with path.open("a", encoding="utf-8", errors="replace") as file:
                 np.savetxt(file, rows, header=heading)
         except OSError as error:
-            raise InputError(
-                f"cannot write {path.name}: {error.strerror}. Earlier files of -d are unchanged."
-            ) from error
+            fault = f"cannot write {path.name}: {error.strerror}"
+            raise InputError(f"{fault}. Earlier files of -d are unchanged.") from error
         headed.add(name)

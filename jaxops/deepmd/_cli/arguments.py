@@ -110,12 +110,8 @@ def _test(parser: ArgumentParser) -> None:
     _add(parser, "-n --numb-test N", "use the first N frames of each system, or 0: all", _count, 0)
     _add(parser, "--shuffle-test", "shuffle each system first, with numb_copy of each frame")
     _add(parser, "-r --rand-seed SEED", "the seed of --shuffle-test", int)
-    _add(
-        parser, "-a --atomic", "require atomic energies, which are compared wherever there are any"
-    )
-    _add(
-        parser, "-d --detail-file PREFIX", "write labels and predictions to PREFIX.e.out and so on"
-    )
+    _add(parser, "-a --atomic", "require atomic energies; any that exist are always compared")
+    _add(parser, "-d --detail-file PREFIX", "write labels and predictions to PREFIX.e.out etc.")
     _add(parser, "--plot FILE", "draw parity plots", Path)
     _evaluation(parser)
 
@@ -151,9 +147,7 @@ def _model_devi(parser: ArgumentParser) -> None:
 def _change_bias(parser: ArgumentParser) -> None:
     _add(parser, "model MODEL", "a model or a checkpoint", Path)
     _add(_data(parser), "-b --bias-value EV...", "each type's bias, in type map order", _finite)
-    _add(
-        parser, "-m --mode MODE", "change fits the model's errors, set the labels", _mode, "change"
-    )
+    _add(parser, "-m --mode MODE", "change fits the model's error, set the labels", _mode, "change")
     _add(parser, "-n --numb-batch N", "use the first N frames of each system, or 0: all", _count, 0)
     _add(parser, "-o --output FILE", "the file to write (default: MODEL_updated)", Path)
     _evaluation(parser)

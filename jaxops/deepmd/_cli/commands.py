@@ -14,19 +14,13 @@ from jaxops.deepmd._cli.arguments import DEFAULT_MODEL
 from jaxops.deepmd._config import KEYED_LABELS, read_label_keys
 from jaxops.deepmd._data import Frames, System, find_systems, system_groups
 from jaxops.deepmd._data.folders import split_location
-from jaxops.deepmd._data.stored_arrays import reading
+from jaxops.deepmd._data.stored_arrays import reading, some
 from jaxops.deepmd._engine.parameters import check_parameters, parameter_statistics
 from jaxops.deepmd._engine.survey import combined, survey_each
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._files import checkpoint, containers
+from jaxops.deepmd._inference import model_devi as devi
 from jaxops.deepmd._inference.arguments import as_parameters
-from jaxops.deepmd._inference.model_devi import (
-    Columns,
-    Committee,
-    as_lines,
-    check_alike,
-    check_appendable,
-)
 from jaxops.deepmd._lammps import pair_lines, python_lines, stored
 from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._models.model import Architecture, Model
@@ -54,10 +48,8 @@ def open_systems(options: Namespace, a: Architecture, labels: Iterable[str]) -> 
     try:
         keys = read_label_keys(section)
     except ValueError:
-        raise InputError(
-            f"--label-keys is {' '.join(options.label_keys)}, but each entry must be LABEL=KEY, "
-            f"where LABEL is one of {', '.join(KEYED_LABELS)}"
-        ) from None
+        rule = f"each entry must be LABEL=KEY, where LABEL is one of {', '.join(KEYED_LABELS)}"
+        raise InputError(f"--label-keys is {' '.join(options.label_keys)}, but {rule}") from None
     labels = {*labels, *parameter_names(a.fitting)}
     return find_systems(locations, a.type_map, ntypes=a.ntypes, labels=labels, label_keys=keys)
 
@@ -115,9 +107,9 @@ def neighbor_stat(options: Namespace) -> None:
 
 
 def model_devi(options: Namespace) -> None:
-    columns = Columns(options.real_error, options.atomic, options.relative, options.relative_v)
-    check_appendable(options.output)
-    committee = Committee(options.models, exact=options.exact)
+    columns = devi.Columns(options.real_error, options.atomic, options.relative, options.relative_v)
+    devi.check_appendable(options.output)
+    committee = devi.Committee(options.models, exact=options.exact)
     labels = ("energy", "force", "virial") * options.real_error
     systems = open_systems(options, committee.architecture, labels)
     check_parameters(committee.architecture.fitting, systems)
@@ -126,15 +118,14 @@ def model_devi(options: Namespace) -> None:
         raise InputError(f"--real_error compares with labels, but {bare[0]} has none")
     for label in labels:
         if lacking := [frame_set.name for frame_set in sets if label not in frame_set.labels]:
-            others = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
-            log.warning("no %s labels in %s%s: those columns are nan", label, lacking[0], others)
+            log.warning("no %s labels in %s: those columns are nan", label, some(lacking, 1))
     verb, total = "appended" if options.output.is_file() else "wrote", 0
     for system in system_groups(systems):
         heading, done = columns.heading(system.name), 0
         for frames in system.chunks():
             counted = (options.frequency * index for index in range(done, done + len(frames)))
             steps = counted if frames.step is None else frames.step
-            text = as_lines(steps, committee.rows(frames, columns))
+            text = devi.as_lines(steps, committee.rows(frames, columns))
             outputs.write_text(options.output, heading + text, append=True)
             heading, done = "", done + len(frames)
         total += done
@@ -150,7 +141,13 @@ def change_bias(options: Namespace) -> None:
     if output.suffix in containers.MODEL_SUFFIXES or not saved:
         saved = None
         containers.check_model_path(output)
-    new = _given_bias(old, options) if options.bias_value else _fitted_bias(old, options)
+    a, values = old.architecture, options.bias_value
+    if values and len(values) != a.ntypes:
+        rule = f"{options.model} needs one for each of its {a.ntypes} types {list(a.type_map)}"
+        raise InputError(f"--bias-value has {len(values)} values, but {rule}")
+    if values and any(values[kind] != a.fitting.atom_ener[kind] for kind in a.pinned_types):
+        log.warning("an isolated atom now has its bias, and no longer the model's atom_ener")
+    new = with_bias(old, np.array(values)) if values else _fitted_bias(old, options)
     if saved:
         outputs.Backup().keep(output)
         checkpoint.write_checkpoint(replace(saved, model=new, kept_steps=()), output)
@@ -158,18 +155,6 @@ def change_bias(options: Namespace) -> None:
         _write_model(options, new, output)
     show_results(describe_change(old, new))
     log.info("wrote %s", output)
-
-
-def _given_bias(model: Model, options: Namespace) -> Model:
-    a, values = model.architecture, options.bias_value
-    if len(values) != a.ntypes:
-        raise InputError(
-            f"--bias-value has {len(values)} values, but {options.model} needs one for each of its "
-            f"{a.ntypes} types {list(a.type_map)}"
-        )
-    if any(values[kind] != a.fitting.atom_ener[kind] for kind in a.pinned_types):
-        log.warning("an isolated atom now has its bias, and no longer the model's atom_ener")
-    return with_bias(model, np.array(values))
 
 
 def _fitted_bias(model: Model, options: Namespace) -> Model:
@@ -201,7 +186,7 @@ def lammps(options: Namespace) -> None:
         outputs.check_distinct({"--model": path, "--output": output})
     outputs.check_writable(output)
     models = [containers.read_model(path) for path in paths]
-    check_alike(list(map(str, paths)), models)
+    devi.check_alike(list(map(str, paths)), models)
     try:
         as_parameters(models[0].architecture, options.fparam, options.aparam, 1, 1)
     except InputError as error:
@@ -213,9 +198,6 @@ def lammps(options: Namespace) -> None:
     outputs.Backup().keep(output)
     content = stored.to_pickle(models, options.exact, options.fparam, options.aparam)
     outputs.write_atomically(output, content)
-    log.info(
-        "wrote %s. Use it with these lines, in which pair_coeff names the element of each LAMMPS "
-        "type, in LAMMPS's order:",
-        output,
-    )
+    note = "in which pair_coeff names the element of each LAMMPS type, in LAMMPS's order"
+    log.info("wrote %s. Use it with these lines, %s:", output, note)
     show_results(*lines)

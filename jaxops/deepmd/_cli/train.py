@@ -1,12 +1,12 @@
 """``jaxops-dp train``: train a model, alone or as one process of a cluster job."""
 
-import contextlib
 import logging
 import os
 import signal
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from jaxops.deepmd._config.document import read_input
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._lammps.process import find_place
 from jaxops.deepmd._runtime.outputs import check_distinct, exclusive, write_text
-from jaxops.deepmd._training.devices import Devices, connect_processes, fatal_interrupts
+from jaxops.deepmd._training.devices import Devices, check_processes_agree, fatal_interrupts
 from jaxops.deepmd._training.job import named_paths, train
 from jaxops.deepmd._training.origin import Source, implied_keys
 
@@ -53,20 +53,25 @@ def _checked_input(options: Namespace, source: Source) -> TrainingInput:
     return config
 
 
-@contextlib.contextmanager
+@contextmanager
 def _cluster(options: Namespace) -> Iterator[None]:
     """Be one of the processes that the options name, if they name any."""
     by_hand = (options.coordinator, options.processes, options.process_id)
     if not options.distributed and by_hand == (None, None, None):
         yield
         return
-    _check_cluster_options(options.distributed, *by_hand)
-    with _own_place(options.coordinator, options.process_id) as place:
-        _join(*by_hand)
+    if not options.distributed and None in by_hand:
+        raise InputError(
+            "give all of --coordinator, --processes and --process-id, "
+            "or --distributed to take the missing ones from the job scheduler"
+        )
+    with ExitStack() as place:
+        _join(*by_hand, place)
         if jax.process_index() > 0:
             log.setLevel(logging.ERROR)
         try:
-            connect_processes()
+            # Open the connections now, so that a process which ends during start-up is soon missed.
+            check_processes_agree("")
             yield
         except (KeyboardInterrupt, Exception) as error:
             status = _report(error)
@@ -91,44 +96,23 @@ def _report(error: BaseException) -> int:
     return 1
 
 
-def _own_place(coordinator: str | None, index: int | None) -> contextlib.ExitStack:
-    """Refuse a command that is already running here, before it connects to that one's job."""
-    place = contextlib.ExitStack()
-    if coordinator is not None and index is not None and os.access(".", os.W_OK):
-        port = coordinator.rpartition(":")[2]
-        refusal = f"another training is running in this folder as process {index} of port {port}"
-        place.enter_context(exclusive(Path(f"process-{index}-of-port-{port}"), refusal))
-    return place
-
-
-def _check_cluster_options(
-    detect: bool, coordinator: str | None, processes: int | None, index: int | None
-) -> None:
-    if not detect and None in (coordinator, processes, index):
-        raise InputError(
-            "give all of --coordinator, --processes and --process-id, "
-            "or --distributed to take the missing ones from the job scheduler"
-        )
+def _join(address: str | None, processes: int | None, index: int | None, place: ExitStack) -> None:
+    """Connect to the coordinator at `address`. `place` takes the lock on this process's place."""
     if index is not None and processes is not None and index >= processes:
         raise InputError(f"--process-id is {index}, but the {processes} processes count from 0")
-    if coordinator is not None:
-        host, _, port = coordinator.rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-            raise InputError(f"--coordinator is {coordinator!r}, but it must be HOST:PORT")
-
-
-def _join(coordinator: str | None, processes: int | None, index: int | None) -> None:
+    host, _, port = (address or "").rpartition(":")
+    if address is not None and not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise InputError(f"--coordinator is {address!r}, but it must be HOST:PORT")
+    # Refuse a command that is already running here, before it connects to that one's job.
+    if address and index is not None and os.access(".", os.W_OK):
+        refusal = f"another training is running in this folder as process {index} of port {port}"
+        place.enter_context(exclusive(Path(f"process-{index}-of-port-{port}"), refusal))
     # Without a bind address, JAX listens on every interface.
-    is_local = (coordinator or "").rpartition(":")[0] in ("localhost", "127.0.0.1", "[::1]")
+    own = address if host in ("localhost", "127.0.0.1", "[::1]") else None
     try:
+        ids = _own_gpus(processes, index)
         with fatal_interrupts():
-            jax.distributed.initialize(
-                coordinator,
-                processes,
-                index,
-                _own_gpus(processes, index),
-                coordinator_bind_address=coordinator if is_local else None,
-            )
+            jax.distributed.initialize(address, processes, index, ids, coordinator_bind_address=own)
     except (RuntimeError, ValueError) as error:
         raise InputError(
             f"cannot join the other processes: {error} Outside Slurm, Open MPI and Cloud TPU jobs, "

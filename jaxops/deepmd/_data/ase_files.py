@@ -222,9 +222,7 @@ def _check_rows(rows: list[tuple[int, str]], count: int, width: int | None) -> N
         found = len(row.split())
         width = width or max(found, 4)
         if found != width:
-            raise InputError(
-                f"line {number} has {found} entries, but each of the {count} atoms needs {width}, "
-                "separated by spaces"
-            )
+            rule = f"each of the {count} atoms needs {width}, separated by spaces"
+            raise InputError(f"line {number} has {found} entries, but {rule}")
     if len(rows) < count:
         raise InputError(f"the file is cut short, after {len(rows)} of the frame's {count} atoms")

@@ -143,10 +143,8 @@ def _group_of(systems: Sequence[System], key: str, entries: Sequence[float] | No
     """Each system's place in an input's lists, in which a file is one entry however it splits."""
     groups = system_groups(systems)
     if entries is not None and len(entries) != len(groups):
-        raise InputError(
-            f"{key} has {len(entries)} entries, but it needs one for each of the "
-            f"{len(groups)} systems found ({some([group.name for group in groups], 5)})"
-        )
+        found = f"the {len(groups)} systems found ({some([group.name for group in groups], 5)})"
+        raise InputError(f"{key} has {len(entries)} entries, but it needs one for each of {found}")
     return np.repeat(np.arange(len(groups)), [len(g.sets) if g.file else 1 for g in groups])
 
 

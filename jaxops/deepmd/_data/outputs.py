@@ -111,10 +111,8 @@ def _gaussian(file: TextIO, _: Path) -> Steps:
             continue
         given, has_forces = "", "Forces (Hartrees/Bohr)" in block
         if has_forces and step.lstrip().startswith("Standard"):
-            raise InputError(
-                "it has only the standard orientation, but its forces are in the input's axes; "
-                "run Gaussian with NoSymm or Geom=PrintInputOrient"
-            )
+            fault = "it has only the standard orientation, but its forces are in the input's axes"
+            raise InputError(f"{fault}; run Gaussian with NoSymm or Geom=PrintInputOrient")
         # An earlier failure does not count, since SCF=XQC tries again.
         last_scf = "".join(step.split("SCF Done")[-2:])
         if re.search("Convergence (criterion not met|failure)", last_scf):

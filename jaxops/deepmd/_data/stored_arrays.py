@@ -164,10 +164,8 @@ def numbers(entries: list[str], where: str) -> np.ndarray:
     except ValueError:
         if len(entries) > 1:  # Convert them one by one, to name the wrong one.
             return np.concatenate([numbers([entry], where) for entry in entries])
-        raise InputError(
-            f"{where}: {entries[0][:40]!r} is not a number. Numbers must be ASCII, in UTF-8 text "
-            "in which a title or comment starts with #"
-        ) from None
+        rule = "Numbers must be ASCII, in UTF-8 text in which a title or comment starts with #"
+        raise InputError(f"{where}: {entries[0][:40]!r} is not a number. {rule}") from None
 
 
 def check_last_number(entries: list[str], where: str) -> None:
@@ -177,10 +175,8 @@ def check_last_number(entries: list[str], where: str) -> None:
     usual = others[0] if len(set(others)) == 1 else ""
     # Numbers of up to five decimals may be typed by hand, and then differ in length.
     if len(usual) > 6 and own != usual and usual.startswith(own):
-        raise InputError(
-            f"{where}: the file seems cut short, since it ends in {entries[-1][:40]} after numbers "
-            f"like {entries[-2][:40]}. If it is whole, end the line"
-        )
+        sign = f"since it ends in {entries[-1][:40]} after numbers like {entries[-2][:40]}"
+        raise InputError(f"{where}: the file seems cut short, {sign}. If it is whole, end the line")
 
 
 @contextlib.contextmanager
@@ -202,10 +198,8 @@ def writing_scratch() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"cannot keep the parsed frames in {tempfile.gettempdir()} ({error.strerror}); "
-            "make room there, or name another folder with TMPDIR"
-        ) from None
+        fault = f"cannot keep the parsed frames in {tempfile.gettempdir()} ({error.strerror})"
+        raise InputError(f"{fault}; make room there, or name another folder with TMPDIR") from None
 
 
 def some(names: Sequence[str], most: int = 20) -> str:

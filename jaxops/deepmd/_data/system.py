@@ -65,10 +65,8 @@ def find_systems(
                 listings[folder.identity].append(folder.name)
             unread += (Path(folder.name, name) for name in filter(_DATA_FILE.match, folder.files))
         if len(found) == before:
-            raise InputError(
-                f"{location}: no system found; nothing in it holds a type.raw. Extended XYZ "
-                "and other files of frames are not searched for, so name each"
-            )
+            tip = "Extended XYZ and other files of frames are not searched for, so name each"
+            raise InputError(f"{location}: no system found; nothing in it holds a type.raw. {tip}")
     stored = [own for own in found if isinstance(own, StoredSystem)]
     types = tuple(type_map or (_common_type_map(stored, ntypes) if stored else ()))
     if files := [own for own in found if not isinstance(own, StoredSystem)]:
@@ -113,10 +111,8 @@ def _common_type_map(systems: Sequence[StoredSystem], ntypes: int | None) -> tup
         count = ntypes or 1 + max(int(system.indices.max()) for system in systems)
         return tuple(f"Type_{index}" for index in range(min(count, MAX_TYPES)))
     for system in (own for own in systems if own.names != names[: len(own.names)]):
-        raise InputError(
-            f"{system.name} numbers its types {list(system.names)}, but {longest.name} "
-            f"has {list(names)}; give a type_map to choose the order"
-        )
+        fault = f"numbers its types {list(system.names)}, but {longest.name} has {list(names)}"
+        raise InputError(f"{system.name} {fault}; give a type_map to choose the order")
     if len(names) > MAX_TYPES or len(set(names)) < len(names):
         rule = f"without the model's type_map, it needs at most {MAX_TYPES} names, all different"
         raise InputError(f"{longest.name}/type_map.raw: {rule}")

@@ -40,9 +40,8 @@ _DEFAULT_KEYS = {
 _LOOKALIKES = {"energy": "energy", "force": "force", "virial": "virial|stress$"}
 _OTHER_KEYS = "name other keys than ASE's with the data section's label_keys, or with --label-keys"
 _WEIGHT = re.compile(r"(?i)(?:config_)?(?:(energy|force|virial|stress)s?_)?weight")  # MACE's, NEP's
-_UNIT = re.compile(
-    r"(?i)(.*?)[-_]?units?|units?[-_](?!cell)(.+)"
-)  # ASE writes unit_cell=primitive.
+# ASE writes unit_cell=primitive.
+_UNIT = re.compile(r"(?i)(.*?)[-_]?units?|units?[-_](?!cell)(.+)")
 _SUBJECT = r"^(?:(energy|force|virial|stress|cell)s?|pos|positions?|coords?|distance|lengths?)$"
 
 # Units as `_plain_unit` spells them.

@@ -25,15 +25,11 @@ class Curve:
 
     def __init__(self, path: Path, terms: Iterable[str], version: int, validated: bool) -> None:
         self._path = path
-        ordered = sorted(terms, key=_TERMS_IN_ORDER.index)
-        self._quantities = ["rmse", *map(column_of, ordered)]
+        self._quantities = ["rmse", *map(column_of, sorted(terms, key=_TERMS_IN_ORDER.index))]
         first, held_out = ("batch", "_tst") if version == 1 else ("step", "_val")
         suffixes = [held_out, "_trn"] if validated else ["_trn"]
-        names = "".join(
-            "  " + "".join(f" {quantity + suffix:>11}" for suffix in suffixes)
-            for quantity in self._quantities
-        )
-        self._header = f"# {first:<5}{names}   {'lr':<8}\n# nan marks a label that the data lacks\n"
+        names = "  ".join("".join(f" {q + end:>11}" for end in suffixes) for q in self._quantities)
+        self._header = f"# {first:<7}{names}   {'lr':<8}\n# nan marks a label that the data lacks\n"
 
     def start(self, step: int) -> None:
         """Begin at ``step``. Of an earlier run, only the whole rows before that step stay."""
@@ -56,11 +52,8 @@ class Curve:
 
     def append(self, step: int, rate: float, *errors: Mapping[str, float]) -> None:
         """Write a row from the validation errors, if there are any, and the training errors."""
-        values = "".join(
-            "  " + "".join(f" {source[quantity]:11.2e}" for source in errors)
-            for quantity in self._quantities
-        )
-        write_text(self._path, f"{step:7d}{values}   {rate:8.1e}\n", append=True)
+        values = "  ".join("".join(f" {own[q]:11.2e}" for own in errors) for q in self._quantities)
+        write_text(self._path, f"{step:7d}  {values}   {rate:8.1e}\n", append=True)
 
 
 def last_step(path: Path) -> int:

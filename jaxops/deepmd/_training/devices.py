@@ -23,15 +23,11 @@ class Devices:
     """A one-dimensional mesh over all devices, or over the first few of each process."""
 
     def __init__(self, per_process: int | None = None) -> None:
-        if per_process is not None and per_process > jax.local_device_count():
-            raise InputError(
-                f"--devices is {per_process}, but JAX finds only {jax.local_device_count()} here"
-            )
-        chosen = [
-            device
-            for process in range(jax.process_count())
-            for device in [d for d in jax.devices() if d.process_index == process][:per_process]
-        ]
+        if per_process is not None and per_process > (found := jax.local_device_count()):
+            raise InputError(f"--devices is {per_process}, but JAX finds only {found} here")
+        chosen = []
+        for process in range(jax.process_count()):
+            chosen += [d for d in jax.devices() if d.process_index == process][:per_process]
         self.mesh = Mesh(np.array(chosen), (AXIS,))
         self.count = len(chosen)
         self.writes_files = jax.process_index() == 0
@@ -59,11 +55,6 @@ class Devices:
         return jax.make_array_from_process_local_data(sharding, jax.tree.map(np.asarray, tree))
 
 
-def connect_processes() -> None:
-    """Open the connections now, so that a process which ends during start-up is soon missed."""
-    multihost_utils.process_allgather(np.uint32(0))
-
-
 def shared_random_seed() -> int:
     """A fresh seed, the same in every process."""
     seed = np.random.default_rng().integers(2**31, dtype=np.int32)
@@ -76,10 +67,9 @@ def check_processes_agree(description: str) -> None:
         return
     checksums = multihost_utils.process_allgather(np.uint32(zlib.crc32(description.encode())))
     if others := np.flatnonzero(checksums != checksums[0]).tolist():
-        raise InputError(
-            f"the processes {others} have another input, other data or another checkpoint than "
-            "process 0; all must read the same files, and agree on --exact"
-        )
+        fault = "have another input, other data or another checkpoint than process 0"
+        rule = "all must read the same files, and agree on --exact"
+        raise InputError(f"the processes {others} {fault}; {rule}")
 
 
 @dataclass

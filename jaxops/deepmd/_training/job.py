@@ -30,13 +30,11 @@ from jaxops.deepmd._files.containers import check_model_path, warn_if_not_portab
 from jaxops.deepmd._inference.evaluator import Evaluator, evaluate_frames
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._runtime.outputs import Backup, check_distinct, check_writable, exclusive
-from jaxops.deepmd._training import bias, origin, statistics
-from jaxops.deepmd._training.curve import last_step
+from jaxops.deepmd._training import bias, curve, origin, schedule, statistics
 from jaxops.deepmd._training.devices import Devices, check_processes_agree, deferred_interrupts
 from jaxops.deepmd._training.feed import Feed
 from jaxops.deepmd._training.loop import Loop
 from jaxops.deepmd._training.origin import Source
-from jaxops.deepmd._training.schedule import steps_of_epochs
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +49,7 @@ def train(
     with contextlib.ExitStack() as stack:
         if devices.writes_files:
             _claim_outputs(config, output, stack)
-        config, earlier = _read_source(config, source)
+        config, earlier = origin.matched(config, source)  # Before any data is read.
         # Positions are float64 wherever the hardware has it, also for a float32 model.
         stack.enter_context(jax.enable_x64(config.model.dtype == "float64" or platform() != "tpu"))
         config, start, feed = _prepare(config, devices, source, earlier, exact)
@@ -74,18 +72,6 @@ def train(
     return 0
 
 
-def _read_source(config: TrainingInput, source: Source) -> tuple[TrainingInput, Checkpoint | None]:
-    """The input and the state to start from, matched before any data is read."""
-    if source.path is None:
-        return config, None
-    if source.restart:
-        earlier = checkpoint.read_checkpoint(source.path)
-    else:
-        earlier = Checkpoint(0, origin.read_model_or_checkpoint(source.path), {}, {}, None, {})
-    section, model = origin.matched(config, earlier.model, source)
-    return replace(config, model=section), replace(earlier, model=model)
-
-
 def _prepare(
     config: TrainingInput, devices: Devices, source: Source, earlier: Checkpoint | None, exact: bool
 ) -> tuple[TrainingInput, Checkpoint, Feed]:
@@ -94,7 +80,7 @@ def _prepare(
     data = load_data(config, old.type_map if old else None)
     stream, type_map = data.training, (old or data).type_map
     if epochs := config.training.numb_epoch:
-        config = config.with_steps(steps_of_epochs(epochs, stream))
+        config = config.with_steps(schedule.steps_of_epochs(epochs, stream))
         _log.info("numb_epoch %g is %d steps", epochs, config.training.numb_steps)
     if earlier and earlier.step > config.training.numb_steps:
         raise InputError(
@@ -134,8 +120,8 @@ def _prepare(
     config.model.warn_if_truncated(combined(surveys).neighbors)
     warn_if_not_portable(model)
     _describe(config, data, survey, f"{config.model.dtype} on {devices}, from step {start.step}")
-    schedule = (config.training.disp_training, config.training.disp_freq, config.training.save_freq)
-    agreed = [start.step, start.settings, schedule, start.edges is None]
+    cadence = (config.training.disp_training, config.training.disp_freq, config.training.save_freq)
+    agreed = [start.step, start.settings, cadence, start.edges is None]
     # These differ if only some processes find the stat_file.
     agreed += [zlib.crc32((x.round(4) + 0.0).tobytes()) for x in jax.tree.leaves(model.statistics)]
     check_processes_agree(json.dumps([*agreed, repr(model.architecture), repr(feed.plans)]))
@@ -188,17 +174,14 @@ def _describe(config: TrainingInput, data: TrainingData, survey: Survey, where: 
     """Log the data and the model, with a warning for each type or label that the data lacks."""
     a, counts = config.model, survey.max_type_counts
     if absent := [name for name, count in zip(a.type_map, counts, strict=False) if not count]:
-        _warn(
-            f"the training data has no atoms of the types {', '.join(absent)}, so the model learns "
-            "nothing about them; check each system's type.raw and type_map.raw"
-        )
+        fault = f"the training data has no atoms of the types {', '.join(absent)}"
+        remedy = "check each system's type.raw and type_map.raw"
+        _warn(f"{fault}, so the model learns nothing about them; {remedy}")
     sets = [frame_set for system in data.training.systems for frame_set in system.sets]
     for label in sorted({label for term in config.loss.terms for label in config.loss.needs(term)}):
         if lacking := [frame_set.name for frame_set in sets if label not in frame_set.labels]:
-            _warn(
-                f"{len(lacking)} of the {len(sets)} training sets have no {label} labels, so that "
-                f"term of the loss is zero on them (the first is {lacking[0]})"
-            )
+            fault = f"{len(lacking)} of the {len(sets)} training sets have no {label} labels"
+            _warn(f"{fault}, so that term of the loss is zero on them (the first is {lacking[0]})")
     for role, stream in (("training", data.training), ("validation", data.validation)):
         if stream:
             frames, count = sum(system.nframes for system in stream.systems), len(stream.systems)
@@ -242,14 +225,14 @@ def _save_first(loop: Loop, config: TrainingInput, restart: Path | None, backup:
     Only after the save are the files removed that would pass for the new run's.
     """
     run, step = config.training, loop.step
-    newest, curve = Path(run.save_ckpt), Path(run.disp_file)
-    curves = [curve] if run.disp_training and curve.is_file() else []
+    newest, curve_file = Path(run.save_ckpt), Path(run.disp_file)
+    curves = [curve_file] if run.disp_training and curve_file.is_file() else []
     numbered = checkpoint.numbered_checkpoints(newest)
     checkpoints = [path for path in (newest, *numbered) if path.is_file()]
     source = restart and checkpoint.checkpoint_file(restart)
     copies = [path for path in checkpoints if source and filecmp.cmp(source, path, shallow=False)]
     # This run would have saved by then, so later rows are from one that shares the file.
-    is_ahead = any(last_step(path) > step + run.save_freq for path in curves)
+    is_ahead = any(curve.last_step(path) > step + run.save_freq for path in curves)
     if is_ahead or not (newest in copies and checkpoints[-1] in copies):
         backup.keep(*checkpoints, *curves)
     loop.save()
@@ -258,4 +241,4 @@ def _save_first(loop: Loop, config: TrainingInput, restart: Path | None, backup:
         if number > step or (is_another_run and not number == step > 0):
             path.unlink(missing_ok=True)
     if is_another_run and curves:
-        curve.write_bytes(b"")
+        curve_file.write_bytes(b"")

@@ -15,7 +15,12 @@ from jaxops.deepmd._data import BatchStream
 from jaxops.deepmd._data.folders import type_by_name
 from jaxops.deepmd._engine.survey import Survey
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._files.checkpoint import checkpoint_file, is_checkpoint, read_checkpoint
+from jaxops.deepmd._files.checkpoint import (
+    Checkpoint,
+    checkpoint_file,
+    is_checkpoint,
+    read_checkpoint,
+)
 from jaxops.deepmd._files.containers import read_model
 from jaxops.deepmd._models.model import Architecture, Model, new_params
 from jaxops.deepmd._models.network import Params, as_dtype
@@ -71,12 +76,16 @@ def implied_keys(source: Source) -> Implied:
     return {"descriptor": descriptor, "fitting_net": {"neuron": a.fitting.neuron}}
 
 
-def matched(config: TrainingInput, model: Model, source: Source) -> tuple[Architecture, Model]:
-    """The input's section and the model, with the same types. Another model is refused.
+def matched(config: TrainingInput, source: Source) -> tuple[TrainingInput, Checkpoint | None]:
+    """The input and any state to start from, with the same types. Another model is refused.
 
     Unless it is a restart, the input may choose the precision, what trains, a larger sel and a
     short-range table.
     """
+    if source.path is None:
+        return config, None
+    saved = read_checkpoint(source.path) if source.restart else None
+    model = saved.model if saved else read_model_or_checkpoint(source.path)
     section = replace(config.model, type_map=_spelt_as(config.model.type_map, model, source))
     if source.finetune and section.type_map not in ((), model.architecture.type_map):
         model = _with_types(model, section.type_map, source, config.training.seed or 0)
@@ -90,10 +99,8 @@ def matched(config: TrainingInput, model: Model, source: Source) -> tuple[Archit
         section = Architecture.read(given)
     if a.short_range and not section.short_range:
         needed = json.dumps({key: getattr(a, key) for key in ("use_srtab", *SWITCH_KEYS)})
-        raise InputError(
-            f"{source.path} has a short-range table, which cannot be dropped; give the input's "
-            f"model section {needed[1:-1]}"
-        )
+        fault = f"{source.path} has a short-range table, which cannot be dropped"
+        raise InputError(f"{fault}; give the input's model section {needed[1:-1]}")
     theirs = a.settings()
     ours = {"type_map": [*(section.type_map or a.type_map)]}
     ours |= {"descriptor.type": section.descriptor.settings()["type"]}
@@ -108,7 +115,8 @@ def matched(config: TrainingInput, model: Model, source: Source) -> tuple[Archit
                 f"the input describes another model than {source.path}: {key} is "
                 f"{json.dumps(value)} in the input, but {json.dumps(theirs.get(key))} there{hint}"
             )
-    return section, model
+    start = replace(saved, model=model) if saved else Checkpoint(0, model, {}, {}, None, {})
+    return replace(config, model=section), start
 
 
 def _spelt_as(given: tuple[str, ...], model: Model, source: Source) -> tuple[str, ...]:
@@ -136,21 +144,19 @@ def _with_types(model: Model, type_map: tuple[str, ...], source: Source, seed: i
             f"{source.path}, whose descriptor has a net for each type and so cannot change them. "
             "Keep its type map: the data need not hold every type"
         )
-    earlier = np.array([a.type_map.index(name) if name in a.type_map else -1 for name in type_map])
+    old = np.array([a.type_map.index(name) if name in a.type_map else -1 for name in type_map])
     if new := [name for name in type_map if name not in a.type_map]:
         _log.info("new types, which %s does not know: %s", source.path, ", ".join(new))
-    descriptor, params, known = a.descriptor.with_types(
-        earlier, model.params, model.statistics, seed
-    )
+    descriptor, params, known = a.descriptor.with_types(old, model.params, model.statistics, seed)
     for name in known.keys() & {"bias", "table_shift"}:
-        known[name] = np.append(known[name], 0)[earlier]
+        known[name] = np.append(known[name], 0)[old]
     a = replace(
         a,
         type_map=type_map,
         descriptor=descriptor,
-        fitting_net=a.fitting.with_types(earlier),
-        pair_exclude_types=renumbered_pairs(a.pair_exclude_types, earlier),
-        atom_exclude_types=tuple(np.flatnonzero(np.isin(earlier, a.atom_exclude_types)).tolist()),
+        fitting_net=a.fitting.with_types(old),
+        pair_exclude_types=renumbered_pairs(a.pair_exclude_types, old),
+        atom_exclude_types=tuple(np.flatnonzero(np.isin(old, a.atom_exclude_types)).tolist()),
     )
     return replace(model, architecture=a, params=params, statistics=known)
 
@@ -179,10 +185,8 @@ def inherited_model(
 ) -> Model:
     """A `matched` model made into the one that the input describes, for a run from step 0."""
     a, earlier, params = config.model, model.architecture, model.params
-    known, grows = (
-        _with_table(model, a).statistics.copy(),
-        a.descriptor.sel != earlier.descriptor.sel,
-    )
+    known = _with_table(model, a).statistics.copy()
+    grows = a.descriptor.sel != earlier.descriptor.sel
     if any(np.isnan(array).any() for array in known.values()):  # Those of new types.
         sums = statistics.measured(earlier, config, stream)[0]
         for name, measured in earlier.descriptor.statistics(sums).items():
@@ -218,9 +222,7 @@ def _with_table(model: Model, a: Architecture) -> Model:
     rows = table["pair_table"]
     is_reordered = earlier and tuple(earlier) != a.type_map and np.ptp(rows[:, 1:], axis=1).any()
     if is_reordered and np.array_equal(rows, model.statistics.get("pair_table", ())):
-        raise InputError(
-            f"{a.use_srtab} is the model's table for the types {earlier}, but model.type_map is "
-            f"{list(a.type_map)}; put its columns in the new order"
-        )
+        fault = f"is the model's table for the types {earlier}, but model.type_map is"
+        raise InputError(f"{a.use_srtab} {fault} {[*a.type_map]}; put its columns in the new order")
     shift = model.bias * (not a.srtab_add_bias)
     return replace(model, statistics=model.statistics | table | {"table_shift": shift})

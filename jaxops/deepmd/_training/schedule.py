@@ -19,10 +19,8 @@ def steps_of_epochs(epochs: float, stream: BatchStream) -> int:
     epoch = np.ceil(draws / stream.draws_per_batch * (1 - 1e-14))  # Rounding must not add a step.
     steps = epochs * float(epoch)
     if steps > MAX_INTEGER:
-        raise InputError(
-            f"training.numb_epoch is {epochs:g} and an epoch has {epoch:.0f} steps, "
-            f"but a run may have at most {MAX_INTEGER}"
-        )
+        length = f"training.numb_epoch is {epochs:g} and an epoch has {epoch:.0f} steps"
+        raise InputError(f"{length}, but a run may have at most {MAX_INTEGER}")
     return math.ceil(steps)
 
 

@@ -156,10 +156,8 @@ def _read(path: Path, names: list[str], shape: tuple[int, ...]) -> dict[str, np.
             found = {name: np.load(path / name) for name in names if (path / name).is_file()}
         arrays = {name: np.asarray_chkfinite(x, float).reshape(shape) for name, x in found.items()}
     except (EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"training.stat_file, {path}, is damaged or holds no statistics: {error}. "
-            "Name another, and the statistics are measured again"
-        ) from error
+        fault = f"training.stat_file, {path}, is damaged or holds no statistics: {error}"
+        raise InputError(f"{fault}. Name another, and the statistics are measured again") from error
     return arrays if len(arrays) == len(names) else {}
 
 
