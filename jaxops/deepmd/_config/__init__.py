@@ -72,11 +72,9 @@ class LossInput(Section):
     path = "loss"
     names = ("ener",)
     without_effect = ("huber_delta",)
-    unsupported = {
-        **{f"{end}_pref_{term}": 0 for term in ("gf", "h") for end in ("start", "limit")},
-        **dict.fromkeys(("enable_atom_ener_coeff", "use_huber", "f_use_norm"), False),
-        **{"intensive_ener_virial": False, "numb_generalized_coord": 0, "loss_func": "mse"},
-    }
+    unsupported = {f"{end}_pref_{term}": 0 for term in ("gf", "h") for end in ("start", "limit")}
+    unsupported |= dict.fromkeys(("enable_atom_ener_coeff", "use_huber", "f_use_norm"), False)
+    unsupported |= {"intensive_ener_virial": False, "numb_generalized_coord": 0, "loss_func": "mse"}
 
     start_pref_e: NotNegative = key(0.02, "The energy's weight at `start_lr`, and at rate 0")
     limit_pref_e: NotNegative = key(1.0, "")
@@ -168,13 +166,9 @@ def _auto_prob(value: Any) -> str | tuple[ProbabilityBlock, ...]:
     blocks = [ProbabilityBlock(int(m[1]), int(m[2]), schema.as_number(m[3])) for m in matches if m]
     blocks.sort(key=lambda block: block.start)
     stops = [0, *(block.stop for block in blocks)]
-    if (
-        style != "prob_sys_size"
-        or len(blocks) < len(parts)
-        or not all(stop <= b.start < b.stop for stop, b in zip(stops, blocks, strict=False))
-        or not all(0 <= block.weight < math.inf for block in blocks)
-        or not any(block.weight for block in blocks)
-    ):
+    are_apart = all(stop <= b.start < b.stop for stop, b in zip(stops, blocks, strict=False))
+    are_weights = all(0 <= b.weight < math.inf for b in blocks) and any(b.weight for b in blocks)
+    if not (style == "prob_sys_size" and len(blocks) == len(parts) and are_apart and are_weights):
         raise ValueError(
             '"prob_sys_size", "prob_uniform", or "prob_sys_size;start:stop:weight;..." with ranges '
             "that neither overlap nor are empty, no negative weight and at least one above 0"
@@ -233,12 +227,10 @@ class RunInput(Section):
         *("tensorboard", "tensorboard_log_dir", "tensorboard_freq"),
         *("ema_decay", "ema_ckpt_keep", "zero_stage", "neighbor_graph_method", "enable_compile"),
     )
-    unsupported = {
-        **dict.fromkeys(("mixed_precision", "save_dir", "ckpt_keep_ratio")),
-        **{"data_dict": None, "model_prob": None, "weight_decay": 0, "acc_freq": 1},
-        **dict.fromkeys(("enable_ema", "enable_tf32", "change_bias_after_training"), False),
-        "disp_avg": False,
-    }
+    unsupported = dict.fromkeys(("mixed_precision", "save_dir", "ckpt_keep_ratio"))
+    unsupported |= {"data_dict": None, "model_prob": None, "weight_decay": 0, "acc_freq": 1}
+    unsupported |= {"enable_ema": False, "enable_tf32": False}
+    unsupported |= {"change_bias_after_training": False, "disp_avg": False}
 
     training_data: DataInput = key(REQUIRED, "See below")
     validation_data: ValidationInput | None = key(None, "")
@@ -297,9 +289,7 @@ class TrainingInput(Section):
             rate = replace(rate, warmup_steps=int(rate.warmup_ratio * steps), warmup_ratio=None)
         if rate.warmup_steps and rate.warmup_steps >= steps:
             length = "the steps of training.numb_epoch" if self.training.numb_epoch else None
-            raise InputError(
-                f"learning_rate.warmup_steps is {rate.warmup_steps}, "
-                f"but it must be below {length or 'training.numb_steps'}, here {steps}"
-            )
+            rule = f"it must be below {length or 'training.numb_steps'}, here {steps}"
+            raise InputError(f"learning_rate.warmup_steps is {rate.warmup_steps}, but {rule}")
         run = replace(self.training, numb_steps=steps, numb_epoch=None)
         return replace(self, learning_rate=rate, training=run)

@@ -1,5 +1,6 @@
 """Checkpoints: everything that a run needs in order to go on exactly as it would have."""
 
+import functools
 import io
 import json
 from dataclasses import dataclass, replace
@@ -11,15 +12,16 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
-from jaxops.deepmd._files import migrations
 from jaxops.deepmd._files.containers import check_format, check_trailer, with_trailer
+from jaxops.deepmd._files.tree import from_backend
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._runtime.outputs import write_atomically
 
 FORMAT_KEY = "jaxops_checkpoint"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 4  # Format 2 added the checksum, and format 3 the descriptors beside se_e2_a.
 _MOMENTS = "first_moment", "second_moment"
+_dataset_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +107,6 @@ def _numbered(path: Path, step: int) -> Path:
     return path.with_name(f"{path.name}-{step}")
 
 
-def _dataset_name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
 def _as_hdf5(checkpoint: Checkpoint) -> bytes:
     model = checkpoint.model
     description = {name: getattr(checkpoint, name) for name in ("step", "settings", "kept_steps")}
@@ -126,22 +124,21 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
 
 
 def _from_hdf5(file: h5py.File, version: int) -> Checkpoint:
-    description = migrations.description(json.loads(file["json"][()].tobytes()), version)
-    architecture = Architecture.read(description["model"], stored=True)
+    description = json.loads(file["json"][()].tobytes())
+    # Beside a record of their layers, earlier formats hold the section that it came from.
+    section = description["model_def_script" if version < 4 else "model"]
+    architecture = Architecture.read(section, stored=True)
+    flags = architecture.trainable()
 
     def like_params(group: str) -> Params:
-        return jax.tree.map_with_path(
-            lambda path, _: file[group][_dataset_name(path)][()], architecture.trainable()
-        )
+        return jax.tree.map_with_path(lambda path, _: file[group][_dataset_name(path)][()], flags)
 
     statistics = {name: array[()] for name, array in file["statistics"].items()}
     script, distance = architecture.as_json(), description["min_nbor_dist"]
     model = Model(architecture, like_params("params"), statistics, script, distance)
-    return Checkpoint(
-        step=description["step"],
-        model=migrations.model(model, version),
-        **{name: like_params(name) for name in _MOMENTS},
-        edges=file["edges"][()] if "edges" in file else None,
-        settings=description["settings"],
-        kept_steps=tuple(description["kept_steps"]),
-    )
+    if version == 1:  # It applies ``exclude_types`` and ``atom_ener`` as a model file does.
+        model = from_backend(model, "jaxops")
+    step, settings, kept = (description[name] for name in ("step", "settings", "kept_steps"))
+    first, second = map(like_params, _MOMENTS)
+    edges = file["edges"][()] if "edges" in file else None
+    return Checkpoint(step, model, first, second, edges, settings, tuple(kept))

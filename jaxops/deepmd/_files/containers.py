@@ -39,9 +39,10 @@ _BACKEND_FORMATS = (".pb", ".pth", ".pt", ".pte", ".pt2", ".hlo", ".jax", ".save
 
 _MARK = b"\njaxops sha256 "
 _TRAILER_SIZE = len(_MARK) + 64
+_Path = str | os.PathLike[str]
 
 
-def read_model(path: str | os.PathLike[str]) -> Model:
+def read_model(path: _Path) -> Model:
     """The model in a .dp or .yaml file; `InputError` says what is wrong with any other file."""
     suffix = Path(path).suffix.lower()
     try:
@@ -63,21 +64,27 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         raise InputError(f"{path}: the model is damaged or cut short: {error}") from error
 
 
-def write_model(
-    model: Model, path: str | os.PathLike[str], suffixes: tuple[str, ...] = MODEL_SUFFIXES
-) -> None:
+def write_model(model: Model, path: _Path, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> None:
     """Write a .dp or .yaml file atomically."""
     check_model_path(path, suffixes)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((model.params, model.statistics))):
         raise InputError(f"{path} is not written: the model holds NaN or infinity")
     warn_if_not_portable(model)
-    is_text = Path(path).suffix in _YAML
-    write_atomically(path, _as_yaml(_with_header(model)) if is_text else to_bytes(model))
+    write_atomically(path, _as_yaml(model) if Path(path).suffix in _YAML else to_bytes(model))
 
 
 def to_bytes(model: Model) -> bytes:
     """The content of a .dp file."""
-    return _as_hdf5(_with_header(model))
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+
+        def store(array: np.ndarray) -> str:
+            name = f"variable_{len(file):04d}"
+            # Unlike the trailer, this checksum is also checked when deepmd-kit reads the file.
+            return file.create_dataset(name, data=array, fletcher32=array.ndim > 0).name
+
+        file.attrs["json"] = json.dumps(_map_variables(store, _with_header(model)))
+    return with_trailer(buffer.getvalue())
 
 
 def from_bytes(content: bytes) -> Model:
@@ -90,9 +97,7 @@ def _with_header(model: Model) -> Tree:
     return {"software": "jaxops", "time": now, FORMAT_KEY: FORMAT_VERSION, **serialize(model)}
 
 
-def check_model_path(
-    path: str | os.PathLike[str], suffixes: tuple[str, ...] = MODEL_SUFFIXES
-) -> None:
+def check_model_path(path: _Path, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> None:
     """Refuse a name that deepmd-kit, which goes by the suffix, would not open."""
     if Path(path).suffix not in suffixes:
         raise InputError(f"{path}: the name of a model file must end in .dp, .yaml or .yml")
@@ -138,10 +143,8 @@ def _map_variables(convert: Callable[[Any], Any], node: Any, is_variable: bool =
     if isinstance(node, list):
         return [_map_variables(convert, item, is_variable) for item in node]
     if isinstance(node, dict) and node.get("@class") != "np.ndarray":
-        return {
-            key: _map_variables(convert, value, is_variable or key == "@variables")
-            for key, value in node.items()
-        }
+        items = node.items()
+        return {k: _map_variables(convert, x, is_variable or k == "@variables") for k, x in items}
     return convert(node) if is_variable and node is not None else node
 
 
@@ -156,19 +159,6 @@ def _parse_hdf5(content: bytes) -> Tree:
         tree = json.loads(file.attrs["json"])
         _check_header(tree)
         return _map_variables(lambda name: np.asarray(file[name][()]), tree)
-
-
-def _as_hdf5(tree: Tree) -> bytes:
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
-
-        def store(array: np.ndarray) -> str:
-            name = f"variable_{len(file):04d}"
-            # Unlike the trailer, this checksum is also checked when deepmd-kit reads the file.
-            return file.create_dataset(name, data=array, fletcher32=array.ndim > 0).name
-
-        file.attrs["json"] = json.dumps(_map_variables(store, tree))
-    return with_trailer(buffer.getvalue())
 
 
 def _parse_yaml(content: bytes) -> Tree:
@@ -187,13 +177,13 @@ def _parse_yaml(content: bytes) -> Tree:
     return _map_variables(array, tree)
 
 
-def _as_yaml(tree: Tree) -> bytes:
+def _as_yaml(model: Model) -> bytes:
     def inline(array: np.ndarray) -> Tree:
         head = {"@class": "np.ndarray", "@is_variable": True, "@version": 1}
         return head | {"dtype": array.dtype.name, "value": array.tolist()}
 
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    plain = _map_variables(inline, tree)
+    plain = _map_variables(inline, _with_header(model))
     comment = f"# jaxops sha256 {_digest(plain)} (delete this line if you edit the file)\n"
     return (comment + yaml.dump(plain, Dumper=dumper, sort_keys=True)).encode()
 

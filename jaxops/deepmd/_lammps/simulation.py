@@ -159,9 +159,8 @@ class Simulation:
         if not (data.vflag & _ATOM_VIRIAL and self._has_heat_flux()):
             return
         if self._lammps.extract_global("pair_style").startswith("hybrid/scaled"):
-            raise InputError(
-                "heat_flux cannot see the factors of hybrid/scaled; use hybrid/overlay"
-            )
+            advice = "use hybrid/overlay"
+            raise InputError(f"heat_flux cannot see the factors of hybrid/scaled; {advice}")
         rij = data.rij if data.npairs else gradient
         virials = -rij[:, :, None] * gradient[:, None]
         of_centre, of_neighbor = pair_sums(data, virials.reshape(-1, 9))

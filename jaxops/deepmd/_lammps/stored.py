@@ -18,27 +18,19 @@ from jaxops.deepmd._inference.arguments import as_parameters
 from jaxops.deepmd._inference.evaluator import Evaluator
 from jaxops.deepmd._inference.given_pairs import BadPair, PairEvaluator, PairList
 from jaxops.deepmd._inference.model_devi import check_alike
-from jaxops.deepmd._lammps import FUNCTIONS, element_names, python_lines
+from jaxops.deepmd._lammps import FUNCTIONS, element_names, process, python_lines
 from jaxops.deepmd._lammps.deviation_file import DeviationFile, Keywords, parse_keywords
-from jaxops.deepmd._lammps.process import (
-    ending_job_on_error,
-    find_place,
-    mpi_world,
-    prepare_process,
-    warn_once,
-)
 from jaxops.deepmd._lammps.simulation import Simulation
 from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._runtime.settings import own_settings
 
 FORMAT_VERSION = 1
+_Values = list[float] | None
 _log = logging.getLogger(__name__)
 _latest: list["PairStyle"] = []  # The objects of the last pair_style: a hybrid may load several.
 
 
-def to_pickle(
-    models: Sequence[Model], exact: bool, fparam: list[float] | None, aparam: list[float] | None
-) -> bytes:
+def to_pickle(models: Sequence[Model], exact: bool, fparam: _Values, aparam: _Values) -> bytes:
     """It holds the models themselves, so that it can be copied to another machine alone."""
     state = {"format": FORMAT_VERSION, "models": list(map(to_bytes, models)), "exact": exact}
     state |= {name: x for name, x in [("fparam", fparam), ("aparam", aparam)] if x is not None}
@@ -50,7 +42,7 @@ def to_pickle(
     return pickle.dumps(Call(), protocol=4)
 
 
-@ending_job_on_error()
+@process.ending_job_on_error()
 @own_settings()
 def load(state: dict[str, Any]) -> "PairStyle":
     if state["format"] > FORMAT_VERSION:
@@ -58,8 +50,8 @@ def load(state: dict[str, Any]) -> "PairStyle":
             f"this file for LAMMPS has format version {state['format']}, and this jaxops reads up "
             f"to {FORMAT_VERSION}; upgrade jaxops, or write it again with `jaxops-dp lammps`"
         )
-    if find_place() and (world := mpi_world()):  # Reading some models starts JAX.
-        prepare_process(world.rank, world.size)
+    if process.find_place() and (world := process.mpi_world()):  # Reading some models starts JAX.
+        process.prepare_process(world.rank, world.size)
     models = [from_bytes(content) for content in state["models"]]
     style = PairStyle(models, state["exact"], state.get("fparam"), state.get("aparam"))
     _latest[:] = [*(other for other in _latest if other.simulation is None), style]
@@ -68,7 +60,7 @@ def load(state: dict[str, Any]) -> "PairStyle":
     return style
 
 
-@ending_job_on_error()
+@process.ending_job_on_error()
 @own_settings()
 def connect(pointer: Any, text: str = "") -> None:
     """Take the running LAMMPS, which the ``python`` command passes for ``SELF``, and keywords."""
@@ -109,10 +101,9 @@ class PairStyle:
     def compute_descriptors(self, data: Any) -> None:
         pass
 
-    def compute_gradients(self, data: Any) -> None:
-        pass
+    compute_gradients = compute_descriptors
 
-    @ending_job_on_error()
+    @process.ending_job_on_error()
     @own_settings()
     def compute_forces(self, data: Any) -> None:
         if "kokkos" in type(data).__module__:  # Its arrays have other types, and may be on a GPU.
@@ -154,7 +145,7 @@ class PairStyle:
         if a.descriptor.needed_sel(counts) != a.descriptor.sel:
             with warnings.catch_warnings(record=True, action="always") as caught:
                 a.warn_if_truncated(counts)
-            warn_once("sel", str(caught[0].message))
+            process.warn_once("sel", str(caught[0].message))
         return unit * energies, unit * gradient
 
     def _lone_atom_energies(self) -> np.ndarray:

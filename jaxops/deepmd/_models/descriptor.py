@@ -5,7 +5,7 @@ the environment matrix. An empty slot has R = 0. Here the work follows the real 
 empty slots are one more entry in a sum, weighted by their number.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, replace
 from typing import Annotated, Any, ClassVar, Self
 
@@ -187,6 +187,13 @@ class Descriptor(Net):
         """The four columns of R."""
         keys = {"rcut": self.rcut, "rcut_smth": self.rcut_smth, "protection": self.env_protection}
         return environment_columns(jnp.unstack(xyz), filled, **keys)
+
+    def normalised(self, statistics: Statistics, columns: Any, look_up: Callable) -> list[Any]:
+        """R̂ from the `columns` of R. `look_up` gives each slot its value of a statistic."""
+        # XLA does not vectorise a loop with a lookup in it, hence the barriers.
+        both = [list(map(look_up, statistics[name])) for name in ("davg", "inverse_dstd")]
+        each = zip(columns, *cpu_barrier(both), strict=True)
+        return [(x - mean) * factor for x, mean, factor in each]
 
     def switch(self, r: jax.Array) -> jax.Array:
         return switch(r, rcut=self.rcut, rcut_smth=self.rcut_smth)

@@ -122,16 +122,13 @@ class DPA1(Angular):
         [vectors] = network.new_nets([Layer(self.ntypes, self.tebd_dim, "none")], 1, seed, 2)
         vectors = {"w": vectors["w"][0] + self.type_shortcut, "b": vectors["b"][0]}
         stack = network.new_nets([*self.projections.values()], self.attn_layer, seed, 4)
-        m = self.neuron[-1]
-        return {
-            "embedding": network.new_nets(self.layers, 1, seed, 0),
-            "type_embedding": vectors if self.use_tebd_bias else {"w": vectors["w"]},
-            "strip": select_nets(network.new_nets(self.strip_layers, 1, seed, 3), 0),
-            "attention": [
-                {"in": first, "out": second, "norm": {"w": np.ones(m), "b": np.zeros(m)}}
-                for first, second in (select_nets(stack, i) for i in range(self.attn_layer))
-            ],
-        }
+        weights: Params = {"embedding": network.new_nets(self.layers, 1, seed, 0), "attention": []}
+        weights["type_embedding"] = vectors if self.use_tebd_bias else {"w": vectors["w"]}
+        weights["strip"] = select_nets(network.new_nets(self.strip_layers, 1, seed, 3), 0)
+        for first, second in (select_nets(stack, i) for i in range(self.attn_layer)):
+            norm = {"w": np.ones(self.neuron[-1]), "b": np.zeros(self.neuron[-1])}
+            weights["attention"].append({"in": first, "out": second, "norm": norm})
+        return weights
 
     def trainable_flags(self) -> Params:
         flags = super().trainable_flags()
@@ -203,20 +200,11 @@ class DPA1(Angular):
             kept &= ~pairs.among(self.exclude_types, self.ntypes)
         xyz, filled = extended(pairs.xyz, 0), extended(kept, False)
         empty = self.sel[0] - listed.sum(axis=-1, keepdims=True)
-        davg, scale = cpu_barrier(
-            [
-                [take(column, pairs.centre_type)[:, None, None] for column in statistics[name]]
-                for name in ("davg", "inverse_dstd")
-            ]
-        )
-        columns = zip(self.columns(xyz, filled), davg, scale, strict=True)
-        return _Entries(
-            cpu_barrier([(x - mean) * factor for x, mean, factor in columns]),
-            extended(kept.astype(xyz.dtype), empty),
-            filled,
-            extended(jnp.maximum(pairs.neighbor_type, 0), 0),
-            self.distance(xyz, filled),
-        )
+        columns, centre = self.columns(xyz, filled), pairs.centre_type
+        rows = self.normalised(statistics, columns, lambda x: take(x, centre)[:, None, None])
+        number = extended(kept.astype(xyz.dtype), empty)
+        types = extended(jnp.maximum(pairs.neighbor_type, 0), 0)
+        return _Entries(cpu_barrier(rows), number, filled, types, self.distance(xyz, filled))
 
     def _pair_vectors(self, params: Params, centre: jax.Array, neighbor: jax.Array) -> jax.Array:
         types = [neighbor] if self.type_one_side else jnp.broadcast_arrays(neighbor, centre)
@@ -243,9 +231,8 @@ class DPA1(Angular):
         g = apply_net(self.layers, select_nets(params["embedding"], 0), x.reshape(s.size, -1))
         g = g.reshape(*shape, g.shape[-1])
         smooth = self.smooth_type_embedding
-        weight = (self.switch(entries.r) if smooth else entries.filled.astype(s.dtype)).reshape(
-            shape
-        )
+        weight = self.switch(entries.r) if smooth else entries.filled.astype(s.dtype)
+        weight = weight.reshape(shape)
         if self.strip_layers:
             g *= 1 + weight[..., None] * self._strip(params, centre, entries.types).reshape(g.shape)
         if self.attn_layer:
@@ -253,8 +240,8 @@ class DPA1(Angular):
             number = filled.astype(s.dtype)
             if smooth:  # An excluded pair counts as an empty slot here.
                 number = extended(number[:, :-1], self.sel[0] - filled.sum(-1, keepdims=True))
-            slots = Slots(weight, number, jnp.stack(vector, axis=-1).reshape(*shape, 3))
-            g = attend(self, params["attention"], g, slots)
+            vectors = jnp.stack(vector, axis=-1).reshape(*shape, 3)
+            g = attend(self, params["attention"], g, weight, number, vectors)
         rows = jnp.stack([row * entries.number for row in entries.rows], axis=2)
         return batched_matmul(rows.reshape(len(g), 4, -1), g).reshape(*s.shape[:2], 4, -1)
 
@@ -319,24 +306,18 @@ class DPA1(Angular):
         vectors = network.read_layer(stored | {"resnet": False}, layer, "the type embedding")
         w = vectors["w"] + self.type_shortcut.astype(vectors["w"].dtype) * bool(stored["resnet"])
         nets = network.read_nets(tree["embeddings"], "embedding", self.layers, 1)
-        strip = []
-        if self.strip_layers:
-            [strip] = network.read_nets(tree["embeddings_strip"], "strip", self.strip_layers, 1)
-
-        def attention(stored: Tree) -> Params:
+        weights: Params = {"embedding": network.stack_nets(nets), "strip": [], "attention": []}
+        weights["type_embedding"] = {"w": w} | ({"b": vectors["b"]} if self.use_tebd_bias else {})
+        strip, shape = self.strip_layers, self.neuron[-1:]
+        if strip:
+            [weights["strip"]] = network.read_nets(tree["embeddings_strip"], "strip", strip, 1)
+        for stored in tree["attention_layers"]["attention_layers"]:
             inner, norm = stored["attention_layer"], stored["attn_layer_norm"]
-            weights = {x: network.read_array(norm, x, self.neuron[-1:], "a norm") for x in "wb"}
-            return {"norm": weights} | {
-                name: network.read_layer(inner[f"{name}_proj"], layer, f"{name}_proj")
-                for name, layer in self.projections.items()
-            }
-
-        return {
-            "embedding": network.stack_nets(nets),
-            "type_embedding": {"w": w} | ({"b": vectors["b"]} if self.use_tebd_bias else {}),
-            "strip": strip,
-            "attention": list(map(attention, tree["attention_layers"]["attention_layers"])),
-        }
+            own = {"norm": {x: network.read_array(norm, x, shape, "a norm") for x in "wb"}}
+            for name, layer in self.projections.items():
+                own[name] = network.read_layer(inner[f"{name}_proj"], layer, f"{name}_proj")
+            weights["attention"].append(own)
+        return weights
 
     def weights_tree(self, params: Params, type_map: Sequence[str]) -> Tree:
         def collection(layers: Sequence[Layer], net: Any) -> Tree:
@@ -385,22 +366,19 @@ class DPA1V2(DPA1):
     smooth_type_embedding: bool = True
 
 
-class Slots(NamedTuple):
-    """Rows (C, E) of entries. The last of a row stands for all its empty slots."""
+def attend(
+    d: DPA1, layers: list[Any], g: jax.Array, fade: jax.Array, number: jax.Array, vector: jax.Array
+) -> jax.Array:
+    """Update the embeddings `g` (C, E, M) by each layer. A row's last entry is its empty slots.
 
-    weight: jax.Array  # The switch in the smooth form, else 1; and 0 without a pair.
-    number: jax.Array  # How many slots an entry stands for in the softmax.
-    vector: jax.Array  # (C, E, 3), the last columns of R̂.
-
-
-def attend(d: DPA1, layers: list[Any], g: jax.Array, slots: Slots) -> jax.Array:
-    """Update the embeddings `g` (C, E, M) by each layer in turn."""
-    both = slots.weight[:, :, None] * slots.weight[:, None, :]
-    gate = both
+    `fade` is the switch in the smooth form, else 1; and 0 without a pair. An entry stands for
+    `number` slots in the softmax. `vector` (C, E, 3) holds the last columns of R̂.
+    """
+    gate = both = fade[:, :, None] * fade[:, None, :]
     if d.attn_dotr:
-        direction = slots.vector * _inverse_length(slots.vector)
+        direction = vector * _inverse_length(vector)
         gate *= batched_matmul(direction, direction.mT)
-    multiplicity = jnp.log(slots.number)[:, None, :]
+    multiplicity = jnp.log(number)[:, None, :]
     scale = (d.attn * d.scaling_factor) ** -0.5 if d.temperature is None else d.temperature
     for layer in layers:
         w, b = (jnp.split(layer["in"][name], 3, axis=-1) for name in ("w", "b"))

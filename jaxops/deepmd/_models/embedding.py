@@ -33,6 +33,7 @@ _ROUNDING = 16
 _LARGEST_STEP = 2.0
 # ...unless it stays this far out, where every smooth activation is linear to rounding.
 _SATURATED = 40.0
+_Units = list[tuple[jax.Array, jax.Array]]  # Each layer's inputs to its units, and their slopes.
 
 
 class Table(NamedTuple):
@@ -86,7 +87,7 @@ def _combine(matrix: np.ndarray, samples: jax.Array) -> jax.Array:
 
 def _sample(
     layers: Sequence[Layer], weights: Sequence[Weights], s: jax.Array
-) -> tuple[jax.Array, jax.Array, list[tuple[jax.Array, jax.Array]]]:
+) -> tuple[jax.Array, jax.Array, _Units]:
     """At `s` (n, P): each net's values and slopes (nets, n, P, M), then its units' inputs'."""
 
     def run(s: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
@@ -98,9 +99,7 @@ def _sample(
     return values, slopes, list(zip(inputs, input_slopes, strict=True))
 
 
-def _slope_error(
-    series: jax.Array, units: list[tuple[jax.Array, jax.Array]], gap: jax.Array
-) -> jax.Array:
+def _slope_error(series: jax.Array, units: _Units, gap: jax.Array) -> jax.Array:
     """From the terms that are dropped. `gap` (P,) is the widest between two nodes."""
     size = jnp.sqrt((series * series).sum(axis=-1))
     rounding = _ROUNDING * float(jnp.finfo(series.dtype).eps) * size.sum(axis=1).max(axis=1)
@@ -140,9 +139,8 @@ def sum_by_table(
     flat = types.reshape(-1, slots), entries.reshape(len(entries), -1, slots)
     moments = polynomial_moments(edges, *flat, ntypes=ntypes, terms=TERMS)
     rows = moments.reshape(tiles, size * (len(entries) - 1), -1)
-    return batched_matmul(rows, coefficients.reshape(tiles, -1, width)).reshape(
-        tiles, size, -1, width
-    )
+    sums = batched_matmul(rows, coefficients.reshape(tiles, -1, width))
+    return sums.reshape(tiles, size, -1, width)
 
 
 def sum_each_group(

@@ -90,9 +90,8 @@ class Fitting(Net):
         if _STACKED not in params:
             return params
         others = {key: value for key, value in params.items() if key != _STACKED}
-        return others | {
-            "fitting": [network.select_nets(params[_STACKED], t) for t in range(self.ntypes)]
-        }
+        nets = [network.select_nets(params[_STACKED], t) for t in range(self.ntypes)]
+        return others | {"fitting": nets}
 
     def __call__(self, params: Params, features: jax.Array, centre_type: Any) -> jax.Array:
         """The energies (B, Z) of tiles of atoms, each of one type."""
@@ -115,10 +114,8 @@ class Fitting(Net):
         """About how much its gradient moves with the features: a product of largest weights."""
         nets = [params[_STACKED]] if _STACKED in params else params["fitting"]
         start = jnp.ones((), nets[0][0]["w"].dtype)
-        largest = [
-            functools.reduce(jnp.maximum, (_largest(net[i]["w"]) for net in nets), start)
-            for i in range(len(self.layers) - 1)
-        ]
+        by_layer = ([net[i]["w"] for net in nets] for i in range(len(self.layers) - 1))
+        largest = [functools.reduce(jnp.maximum, map(_largest, each), start) for each in by_layer]
         return math.prod(largest, start=start)
 
     def with_mapped_features(
@@ -161,11 +158,9 @@ class Fitting(Net):
         """Its weights and statistics, from its branch of a model file."""
         nets = network.read_nets(tree["nets"], "fitting", self.layers, self.net_count)
         sizes = {name: size for name, size in self._statistic_sizes().items() if size}
-        statistics = {
-            name: network.read_array(tree, name, (size,), "the fitting").astype(float)
-            for name, size in (sizes | {"bias_atom_e": self.ntypes}).items()
-        }
-        statistics["bias"] = statistics.pop("bias_atom_e")
+        read = functools.partial(network.read_array, tree, where="the fitting")
+        statistics = {name: read(name, (size,)).astype(float) for name, size in sizes.items()}
+        statistics["bias"] = read("bias_atom_e", (self.ntypes,)).astype(float)
         return {"fitting": nets}, statistics
 
     def to_tree(self, params: Params, statistics: Statistics, bias: np.ndarray) -> Tree:

@@ -48,11 +48,9 @@ class Architecture(ShortRangeKeys):
         *("data_bias_nsample", "bridging_r_inner", "bridging_r_outer"),
         *("model_branch_alias", "info"),
     )
-    unsupported = {
-        **dict.fromkeys(("preset_out_bias", "type_embedding", "modifier", "spin", "compress")),
-        **dict.fromkeys(("finetune_head", "model_dict", "shared_dict")),
-        "bridging_method": "none",
-    }
+    unsupported = dict.fromkeys(("preset_out_bias", "type_embedding", "modifier", "spin"))
+    unsupported |= dict.fromkeys(("compress", "finetune_head", "model_dict", "shared_dict"))
+    unsupported |= {"bridging_method": "none"}
 
     type_map: _Names = key((), "The name of each type", shown="the data's")
     descriptor: Annotated[Descriptor, PlainValidator(_descriptor)] = key(REQUIRED, "See below")
@@ -80,11 +78,8 @@ class Architecture(ShortRangeKeys):
             yield f"descriptor.sel is {list(d.sel)}, but model.type_map has {ntypes} types"
         if (count := len(self.fitting.atom_ener)) > ntypes:
             yield f"fitting_net.atom_ener has {count} entries, but there are {ntypes} types"
-        for name, listed in [
-            ("descriptor.exclude_types", d.exclude_types),
-            ("pair_exclude_types", self.pair_exclude_types),
-            ("atom_exclude_types", self.atom_exclude_types),
-        ]:
+        own = {name: getattr(self, name) for name in ("pair_exclude_types", "atom_exclude_types")}
+        for name, listed in {"descriptor.exclude_types": d.exclude_types, **own}.items():
             if (kind := np.array(listed).max(initial=0)) >= ntypes:
                 yield f"{name} holds {kind:.0f}, but the types are numbered from 0 to {ntypes - 1}"
         if (weights := self.count_weights()) > MAX_WEIGHTS:
@@ -116,7 +111,8 @@ class Architecture(ShortRangeKeys):
         return settings
 
     def count_weights(self) -> int:
-        return self.descriptor.count_weights() + self.fitting.count_weights()
+        arrays = self.descriptor.new_weights(None), self.fitting.new_weights(None)
+        return sum(array.size for array in jax.tree.leaves(arrays))
 
     @property
     def fitting(self) -> Fitting:
@@ -190,9 +186,8 @@ class Model:
         """Why a result may not be finite, for an error's message."""
         cause = f"the energy or a force overflows {self.architecture.dtype}"
         if self.architecture.short_range and (start := self.statistics["pair_table"][0, 0]):
-            return (
-                f"a pair is closer than {start:g} Å, where the short-range table starts, or {cause}"
-            )
+            table = "where the short-range table starts"
+            return f"a pair is closer than {start:g} Å, {table}, or {cause}"
         return cause
 
     def compact_statistics(self) -> Statistics:
@@ -203,9 +198,8 @@ class Model:
         return as_dtype(compact, self.architecture.dtype)
 
 
-def new_params(architecture: Architecture, descriptor_seed: int, fitting_seed: int) -> Params:
+def new_params(a: Architecture, descriptor_seed: int, fitting_seed: int) -> Params:
     """Untrained weights, which depend on the seeds alone."""
-    a = architecture
     # So that both precisions start from the same weights.
     with jax.enable_x64(a.can_use_float64):
         params = a.descriptor.new_weights(descriptor_seed) | a.fitting.new_weights(fitting_seed)
@@ -238,22 +232,20 @@ def energies_and_gradient(
     a: Architecture, model: Operands, pairs: Pairs, isolated: jax.Array, real: jax.Array
 ) -> tuple[jax.Array, jax.Array, TableError]:
     """`atom_energies` of the `real` centres, their sum's gradient in `pairs.xyz`, and its error."""
-    params, statistics, table = model
 
     def total(features: jax.Array, xyz: jax.Array) -> tuple[jax.Array, jax.Array]:
         energies = _from_features(a, model, pairs._replace(xyz=xyz), isolated, features)
         energies = jnp.where(real, energies, 0)
         return energies.sum(), energies
 
-    features, pull_back, kept = jax.vjp(
-        lambda xyz: a.descriptor(params, statistics, pairs._replace(xyz=xyz), table),
-        pairs.xyz,
-        has_aux=True,
-    )
+    def describe(xyz: jax.Array) -> tuple[jax.Array, Any]:
+        return a.descriptor(model.params, model.statistics, pairs._replace(xyz=xyz), model.table)
+
+    features, pull_back, kept = jax.vjp(describe, pairs.xyz, has_aux=True)
     (sensitivity, direct), energies = jax.grad(total, (0, 1), has_aux=True)(features, pairs.xyz)
     error = TableError.none(features.dtype)
-    if table is not None:
-        error = a.descriptor.table_error(*jax.lax.stop_gradient((table, kept, sensitivity)))
+    if model.table is not None:
+        error = a.descriptor.table_error(*jax.lax.stop_gradient((model.table, kept, sensitivity)))
     (gradient,) = pull_back(sensitivity)
     return energies, gradient + direct if a.short_range else gradient, error
 

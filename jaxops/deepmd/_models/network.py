@@ -36,6 +36,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "none": lambda x: x,
 }
 _SYNONYMS = {"gelu_tf": "gelu", "linear": "none"}
+_SPELLINGS = *ACTIVATIONS, *_SYNONYMS
 _DRAW_SIZE = 1 << 16  # Draws of one size share one compilation, whatever the layers' shapes.
 MAX_LAYERS, MAX_WIDTH = 64, 16_384
 
@@ -65,9 +66,7 @@ class Layer:
 class Net(Section):
     """What a descriptor and a fitting have in common."""
 
-    activation_function: _Activation = key(
-        "tanh", f"One of `{'`, `'.join(ACTIVATIONS | _SYNONYMS)}`"
-    )
+    activation_function: _Activation = key("tanh", f"One of `{'`, `'.join(_SPELLINGS)}`")
     precision: _Precision = key("float64", "Or `float32`, which counts if both parts have it")
     seed: Seed | None = key(None, "For the initial weights; else `training.seed`", compare=False)
     ntypes: int = 0  # Until the type map, sel or the data tells.
@@ -75,9 +74,6 @@ class Net(Section):
     def new_weights(self, seed: int | None) -> Params:
         """Untrained weights. Without a seed, arrays of their shapes that take no memory."""
         raise NotImplementedError
-
-    def count_weights(self) -> int:
-        return sum(array.size for array in jax.tree.leaves(self.new_weights(None)))
 
     def settings(self) -> Tree:
         """The keys that decide what it computes, in a form in which equal parts are equal."""
@@ -153,10 +149,8 @@ def new_nets(
 ) -> list[Weights]:
     """A stack of `count` nets in float64, which depends on the seed and the stream alone."""
     if seed is None or not (size := count * count_weights(layers)):
-        return [
-            {name: np.broadcast_to(0.0, (count, *shape)) for name, shape in layer.shapes.items()}
-            for layer in layers
-        ]
+        shapes = (layer.shapes.items() for layer in layers)
+        return [{name: np.broadcast_to(0.0, (count, *x)) for name, x in each} for each in shapes]
     blocks = math.ceil(size / _DRAW_SIZE)
     keys = np.random.SeedSequence([seed % 2**64, stream]).generate_state(2 * blocks)
     normals = np.concatenate([_draw(key) for key in keys.reshape(blocks, 2)], dtype=np.float64)
@@ -164,11 +158,8 @@ def new_nets(
 
     def draw(layer: Layer, name: str) -> np.ndarray:
         nonlocal unused
-        mean, std = {
-            "w": (0.0, (layer.n_in + layer.n_out) ** -0.5),
-            "b": (0.0, 1.0),
-            "idt": (idt_mean, 0.001),
-        }[name]
+        mean = idt_mean if name == "idt" else 0.0
+        std = {"w": (layer.n_in + layer.n_out) ** -0.5, "b": 1.0, "idt": 0.001}[name]
         taken, unused = np.split(unused, [math.prod(layer.shapes[name])], axis=1)
         return (mean + std * taken).reshape(count, *layer.shapes[name])
 
@@ -243,26 +234,18 @@ def read_nets(
 
 
 def net_settings(hidden: Sequence[Layer]) -> Tree:
-    return {
-        "neuron": [layer.n_out for layer in hidden],
-        "activation_function": hidden[0].activation if hidden else "tanh",
-        "resnet_dt": any(layer.timestep for layer in hidden),
-    }
+    settings: Tree = {"neuron": [layer.n_out for layer in hidden]}
+    settings["activation_function"] = hidden[0].activation if hidden else "tanh"
+    return settings | {"resnet_dt": any(layer.timestep for layer in hidden)}
 
 
 def layer_tree(layer: Layer, weights: Weights, dtype: str) -> Tree:
-    return {
-        "@class": "Layer",
-        "@version": 2,
-        "bias": "b" in weights,
-        "use_timestep": layer.timestep,
-        "activation_function": layer.activation,
-        # deepmd-kit also sets the flag where the widths allow no shortcut, except on the output.
-        "resnet": layer.shortcut or layer.n_out not in (1, layer.n_in, 2 * layer.n_in),
-        "precision": dtype,
-        "trainable": layer.trainable,
-        "@variables": {"b": None, "idt": None} | as_dtype(weights, dtype),
-    }
+    tree = {"@class": "Layer", "@version": 2, "bias": "b" in weights}
+    tree |= {"use_timestep": layer.timestep, "activation_function": layer.activation}
+    # deepmd-kit also sets the flag where the widths allow no shortcut, except on the output.
+    tree["resnet"] = layer.shortcut or layer.n_out not in (1, layer.n_in, 2 * layer.n_in)
+    tree |= {"precision": dtype, "trainable": layer.trainable}
+    return tree | {"@variables": {"b": None, "idt": None} | as_dtype(weights, dtype)}
 
 
 def nets_tree(
@@ -274,10 +257,8 @@ def nets_tree(
         head = {"@class": "FittingNetwork", "@version": 1, "out_dim": 1, "bias_out": True}
         head |= net_settings(layers[:-1])
     head |= {"in_dim": layers[0].n_in, "precision": part.precision}
-    networks = [
-        head | {"layers": [layer_tree(*x, part.precision) for x in zip(layers, net, strict=True)]}
-        for net in nets
-    ]
+    each = ([layer_tree(*x, part.precision) for x in zip(layers, net, strict=True)] for net in nets)
+    networks = [head | {"layers": stored} for stored in each]
     collection = {"@class": "NetworkCollection", "@version": 1, "network_type": f"{kind}_network"}
     return collection | {"ndim": ndim, "ntypes": part.ntypes, "networks": networks}
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._neighbors.bits import take
+from jaxops.deepmd._models.schema import TypePairs
 
 
 class Pairs(NamedTuple):
@@ -31,9 +32,8 @@ class Pairs(NamedTuple):
     def among(self, type_pairs: Sequence[Sequence[int]], ntypes: int) -> jax.Array:
         """Which slots hold a pair of these types, in either order."""
         listed = jnp.asarray(pair_mask(type_pairs, ntypes).ravel())
-        return take(listed, self.centre_type[:, None, None] * ntypes + self.neighbor_type) & (
-            self.neighbor_type >= 0
-        )
+        pair = self.centre_type[:, None, None] * ntypes + self.neighbor_type
+        return take(listed, pair) & (self.neighbor_type >= 0)
 
     def nearest(self, group: jax.Array, limits: Sequence[int], overflows: jax.Array) -> "Pairs":
         """Only the nearest ``limits[g]`` of each group g. The sort runs only if any `overflows`."""
@@ -81,9 +81,7 @@ def pair_mask(type_pairs: Sequence[Sequence[int]], ntypes: int) -> np.ndarray:
     return mask
 
 
-def renumbered_pairs(
-    type_pairs: Sequence[Sequence[int]], earlier: np.ndarray
-) -> tuple[tuple[int, int], ...]:
+def renumbered_pairs(type_pairs: TypePairs, earlier: np.ndarray) -> TypePairs:
     """Pairs of types in a new numbering, in which type t was ``earlier[t]``."""
     new = {old: kind for kind, old in enumerate(earlier.tolist())}
     kept = [(new[one], new[other]) for one, other in type_pairs if {one, other} <= new.keys()]

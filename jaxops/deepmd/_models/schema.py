@@ -71,8 +71,9 @@ def must_be(wanted: str, convert: Callable[[Any], Any] = lambda x: x) -> Any:
 
 def number(wanted: str, **bounds: Any) -> GetPydanticSchema:
     finite = must_be(wanted, lambda value: x if math.isfinite(x := as_number(value)) else None)
-    checks = Field(**bounds), finite
-    return GetPydanticSchema(lambda kind, handler: handler(Annotated[kind, *checks]))
+    return GetPydanticSchema(
+        lambda kind, handler: handler(Annotated[kind, Field(**bounds), finite])
+    )
 
 
 def listed(value: Any) -> list[Any]:
@@ -167,11 +168,10 @@ class Section:
     @functools.cache
     def spellings(cls) -> dict[str, str]:
         """Every key that an input may give, with its main name."""
-        aliases = {
-            x: name for name, field in cls.fields().items() for x in field.metadata["aliases"]
-        }
+        fields = cls.fields()
+        aliases = {x: name for name in fields for x in fields[name].metadata["aliases"]}
         others = (*["type"][: len(cls.names)], *cls.without_effect, *cls.unsupported)
-        return {name: name for name in (*cls.fields(), *others)} | aliases
+        return {name: name for name in (*fields, *others)} | aliases
 
     def as_json(self, stored: bool = False) -> dict[str, Any]:
         """The section as an input has it, or with every field for `read` to take as `stored`."""

@@ -95,17 +95,9 @@ class SeA(NetsByType, Angular):
         if places > 1:
             rank = rank_in_group(pairs.neighbor_type, pairs.squared_distance())
             slot += extended(jnp.where(kept, rank, 0), place, len(kind))
-        # XLA does not vectorise a loop with a lookup in it, hence the barriers.
-        davg, scale = cpu_barrier(
-            [
-                [take(column.ravel(), slot) for column in statistics[name]]
-                for name in ("davg", "inverse_dstd")
-            ]
-        )
         columns = self.columns(xyz, filled)
-        rows = [(x - mean) * factor for x, mean, factor in zip(columns, davg, scale, strict=True)]
-        values = jnp.stack(cpu_barrier([rows[0], *(row * number for row in rows)]))
-        values = cpu_barrier(values)
+        rows = self.normalised(statistics, columns, lambda x: take(x.ravel(), slot))
+        values = cpu_barrier(jnp.stack(cpu_barrier([rows[0], *(row * number for row in rows)])))
         r = self.distance(lax.stop_gradient(xyz), filled)
         largest_scale = take(statistics["inverse_dstd"].max(axis=(0, 2, 3)), pairs.centre_type)
         return _Entries(values, types, r, largest_scale)

@@ -153,11 +153,9 @@ def table_tree(a: "Architecture", statistics: Statistics) -> Tree:
     columns[np.triu_indices(a.ntypes)] = np.arange(table.shape[1] - 1)
     tab: Tree = {"@class": "PairTab", "@version": 1, "ntypes": a.ntypes, "rcut": a.rcut}
     tab |= {"rmin": start, "rmax": float(statistics["table_end"]), "hh": spacing, "nspline": pieces}
-    tab["@variables"] = {
-        "vdata": table,
-        "tab_info": np.array([start, spacing, pieces, a.ntypes], float),
-        "tab_data": spline_of(table)[np.maximum(columns, columns.T)].ravel(),
-    }
+    info = np.array([start, spacing, pieces, a.ntypes], float)
+    cubics = spline_of(table)[np.maximum(columns, columns.T)].ravel()
+    tab["@variables"] = {"vdata": table, "tab_info": info, "tab_data": cubics}
     return {"type": "pairtab", "tab": tab, "rcut": a.rcut, "sel": sum(a.descriptor.sel)}
 
 
