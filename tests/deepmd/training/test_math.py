@@ -7,6 +7,8 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
 
 from jaxops.deepmd import DeepPot
 from tests.deepmd.data_files import write_npy
@@ -122,6 +124,24 @@ def test_curve_errors_equal_deepmd_kits_last_row(shared, tmp_path):
     assert ours.keys() == theirs.keys()
     for column in ours.keys() - {"step", "lr"}:
         assert ours[column][0] == theirs[column][-1]
+
+
+def test_a_frames_stated_weights_scale_its_terms_of_the_loss(tmp_path):
+    arrays, of_frame, of_force = labelled_arrays(2), np.array([1, 5]), np.array([0.25, 3])
+    coords, forces = (arrays[name].reshape(2, 5, 3) for name in ("coord", "force"))
+    for n in range(2):
+        atoms = Atoms("HOHHO", coords[n], cell=arrays["box"][n].reshape(3, 3), pbc=True)
+        atoms.calc = SinglePointCalculator(atoms, energy=arrays["energy"][n], forces=forces[n])
+        atoms.info = {"config_weight": of_frame[n], "config_forces_weight": of_force[n]}
+        atoms.write(tmp_path / "data.xyz", append=True)
+    data = {"systems": "data.xyz", "batch_size": 2}
+    write_input(tmp_path, loss={}, training={"training_data": data, "numb_steps": 0})
+    assert train(tmp_path) == 0
+    energy, force, _ = DeepPot(tmp_path / "model.dp", exact=True).eval(coords, arrays["box"], TYPES)
+    terms = 0.02 * (energy.ravel() - arrays["energy"]) ** 2 / 5
+    terms += 1000 * of_force * ((force - forces) ** 2).mean(axis=(1, 2))
+    expected = np.sqrt(np.mean(of_frame * terms))
+    assert read_curve(tmp_path / "lcurve.out")["rmse_trn"] == float(f"{expected:.2e}")
 
 
 def test_relative_forces_and_padding_atoms(tmp_path):
