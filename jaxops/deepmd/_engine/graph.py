@@ -120,9 +120,12 @@ def update(
     return lax.cond(is_same & (shortening <= plan.skin + 1e-9), lambda: moved, search)
 
 
+_traced_once = jax.jit(update, static_argnums=0)
+
+
 def empty_list(plan: Plan, batch: Batch) -> NeighborList:
     """A list to keep before the first search. Its cells have no size, so it serves no atoms."""
-    shapes = jax.eval_shape(lambda batch: update(plan, batch, 1.0).neighbors, batch)
+    shapes = _traced_once.eval_shape(plan, batch, 1.0).neighbors
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
 
@@ -157,6 +160,8 @@ def count_used(centres: jax.Array) -> jax.Array:
 
 
 def _search(plan: Plan, atoms: Atoms, centres: jax.Array, cutoff: Any) -> tuple[Slots, jax.Array]:
+    # A crystal's shell exactly at the cutoff stays out, or rounding would decide each row's length.
+    cutoff *= 1 - float(jnp.finfo(atoms.position.dtype).eps) ** (2 / 3)
     if plan.all_pairs:
         return list_from_all_pairs(atoms, centres, cutoff, plan.slots, *plan.all_pairs)
     bins, used = sort_into_bins(atoms, cutoff), count_used(centres)

@@ -12,14 +12,14 @@ import jax
 import numpy as np
 
 from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._files import migrations
 from jaxops.deepmd._files.containers import check_format, check_trailer, with_trailer
-from jaxops.deepmd._files.tree import from_backend
 from jaxops.deepmd._models.model import Architecture, Model
 from jaxops.deepmd._models.network import Params
 from jaxops.deepmd._runtime.outputs import write_atomically
 
 FORMAT_KEY = "jaxops_checkpoint"
-FORMAT_VERSION = 4  # Format 2 added the checksum, and format 3 the descriptors beside se_e2_a.
+FORMAT_VERSION = 4
 _MOMENTS = "first_moment", "second_moment"
 _dataset_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
 
@@ -124,10 +124,8 @@ def _as_hdf5(checkpoint: Checkpoint) -> bytes:
 
 
 def _from_hdf5(file: h5py.File, version: int) -> Checkpoint:
-    description = json.loads(file["json"][()].tobytes())
-    # Beside a record of their layers, earlier formats hold the section that it came from.
-    section = description["model_def_script" if version < 4 else "model"]
-    architecture = Architecture.read(section, stored=True)
+    description = migrations.description(json.loads(file["json"][()].tobytes()), version)
+    architecture = Architecture.read(description["model"], stored=True)
     flags = architecture.trainable()
 
     def like_params(group: str) -> Params:
@@ -136,9 +134,8 @@ def _from_hdf5(file: h5py.File, version: int) -> Checkpoint:
     statistics = {name: array[()] for name, array in file["statistics"].items()}
     script, distance = architecture.as_json(), description["min_nbor_dist"]
     model = Model(architecture, like_params("params"), statistics, script, distance)
-    if version == 1:  # It applies ``exclude_types`` and ``atom_ener`` as a model file does.
-        model = from_backend(model, "jaxops")
     step, settings, kept = (description[name] for name in ("step", "settings", "kept_steps"))
     first, second = map(like_params, _MOMENTS)
     edges = file["edges"][()] if "edges" in file else None
+    model = migrations.model(model, version)
     return Checkpoint(step, model, first, second, edges, settings, tuple(kept))

@@ -178,7 +178,8 @@ def _forces(
     energy, report = result.atom_energy.sum(), result.report
     ok = state.ok & report.is_sound(plan) & (table_excess(report.table_error, plan.atoms, jnp) <= 1)
     ok &= jnp.isfinite(energy) & jnp.isfinite(result.force).all()
-    results: Any = tuple(jnp.where(ok, x, np.nan) for x in (energy, result.force, result.virial[0]))
+    poison = jnp.where(ok, 1, np.nan)  # As a factor, it reaches the derivatives too.
+    results = poison * energy, poison * result.force, poison * result.virial[0]
     coord = jnp.where(state.ok, batch.coord, state.coord)
     cell = jnp.where(state.ok, batch.box[0], state.cell)
     return results, state._replace(ok=ok, neighbors=graph.neighbors, coord=coord, cell=cell)

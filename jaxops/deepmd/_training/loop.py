@@ -88,7 +88,8 @@ class Loop:
                 report = self._block(page, Control(place, end, True, stop.signal))
                 self._require_finite(page, report)
                 pace = (time.monotonic() - began) / max(1, self.step - before)
-                length = int(np.clip(_BLOCK_SECONDS / pace, 1, self._feed.page_steps))
+                # It at most doubles, since a few small batches say little about the next ones.
+                length = int(np.clip(_BLOCK_SECONDS / pace, 1, 2 * min(length, len(page.batches))))
                 bar.update(self.step - before)
                 if before == first:  # Compilation would spoil the first estimates.
                     bar.unpause()
@@ -189,7 +190,7 @@ class Loop:
     def _validate(self, batches: int, prefactors: np.ndarray) -> dict[str, float]:
         """Each column's mean over the batches that have its label, weighted by frame size."""
         first = self.step // self._config.training.disp_freq * batches
-        errors, sizes = [], []
+        errors, sizes, missing = [], [], []
         for position in range(first, first + batches):
             sums, terms, atoms, frames = 0, 0, 0, 0
             for page in self._feed.validation(position):
@@ -198,7 +199,8 @@ class Loop:
                 frames += sum(map(len, page.batches))
             errors.append(_errors(sums, terms, prefactors))
             sizes.append(atoms / frames)
-        table = np.ma.masked_where(np.isnan(rows := [[*x.values()] for x in errors]), rows)
+            missing.append(np.append(False, terms == 0))
+        table = np.ma.masked_array([[*x.values()] for x in errors], missing)
         return dict(zip(errors[0], np.ma.average(table, 0, sizes).filled(np.nan), strict=True))
 
     def _report(self, errors: Mapping[str, float]) -> None:

@@ -51,6 +51,13 @@ def test_replicas_move_past_the_skin_under_jit_scan_and_vmap(start):
         assert_right([x[replica, time] for x in results], coords[replica, time], cells[time])
 
 
+def test_the_energys_gradient_is_minus_the_force_or_else_nan(start):
+    step, state = start
+    gradient = jax.jit(jax.grad(lambda *frame: step(state, *frame)[0][0]))
+    assert_close(-gradient(COORD, BOX), by_hand(MODEL, COORD, BOX, ATYPE)[1], 1e-6)
+    assert np.isnan(gradient(0.55 * COORD, 0.55 * BOX)).all()
+
+
 def with_pair(distance):
     return np.r_[[COORD[1] + [distance, 0, 0]], COORD[1:]]
 

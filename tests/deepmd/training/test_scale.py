@@ -239,3 +239,13 @@ def test_float32_fine_tuning_keeps_frozen_layers_and_resolves_energies(uninterru
     assert all(
         first[f"rmse_{x}_val"][0] == last[f"rmse_{x}_val"][-1] for x in ("e", "f", "v", "ae")
     )
+
+
+def test_a_large_crystal_with_a_shell_exactly_at_the_cutoff_trains(tmp_path):
+    coord = 1.5 * np.indices((11, 11, 11)).reshape(3, -1).T + 0.2
+    arrays = {"coord": [coord], "box": [16.5 * np.eye(3)], "force": [0 * coord], "energy": [0.0]}
+    write_npy(tmp_path / "data", arrays, types=[0] * len(coord))
+    run = {"training_data": {"systems": "data"}, "numb_steps": 1}
+    write_input(tmp_path, loss={}, training=run, model__descriptor__sel=[26, 0])
+    assert train(tmp_path) == 0
+    assert read_curve(tmp_path / "lcurve.out")["rmse_f_trn"].max() < 1e-9  # By symmetry.
