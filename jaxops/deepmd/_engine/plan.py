@@ -136,7 +136,7 @@ def _bytes_per_atom(a: Architecture | None, neighbors: int) -> int:
     """An estimate from above for either embedding, as if in float64 and with little fusion."""
     if a is None:
         return 8 * 1024 * neighbors  # Room for a descriptor's features.
-    direct = 5 * a.descriptor.values_per_atom(neighbors)
+    direct = 6 * a.descriptor.values_per_atom(neighbors)
     tabulated = 4 * TERMS * (2 * neighbors + 2 * a.ntypes * MAX_PIECES)
     fitting = 4 * sum(layer.n_in for layer in a.fitting.layers)
     copied_weights = count_weights(a.fitting.layers) // 64  # For a tile of that size.

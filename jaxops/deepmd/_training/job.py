@@ -162,8 +162,9 @@ def _starting_point(
         return Checkpoint(0, model, zeros, zeros, edges, settings)
     if edges is None and not exact and model.architecture.descriptor.embedding_count:
         _log.info("using the direct embedding, as the run that wrote the checkpoint did")
-    # A checkpoint cannot have recorded the keys that came after it.
-    before = {k: settings[k] | saved.settings.get(k, {}) for k in _DECISIVE_SECTIONS}
+    # A checkpoint ran with the defaults of the keys that came after it.
+    defaults = {key: asdict(type(getattr(config, key))()) for key in _DECISIVE_SECTIONS}
+    before = {key: own | saved.settings.get(key, {}) for key, own in defaults.items()}
     if changed := [key for key, x in settings.items() if x != (saved.settings | before).get(key)]:
         since = f"and apply from step {saved.step} on: {', '.join(changed)}"
         _warn(f"these differ from the run that wrote the checkpoint, {since}")

@@ -94,8 +94,9 @@ def measured(a: Architecture, config: TrainingInput, stream: BatchStream) -> Sam
 
     sums, measure = np.zeros((a.ntypes, 2, 3)), programs_for(a).jit(_measure, "plan")
     for times, found in search(weighted_frames(), a.rcut, a.ntypes):
-        weights = np.take(times, found.frame) * (found.atype >= 0)
-        np.add.at(sums, found.atype, found.per_atom(measure) * weights[:, None, None])
+        by_frame, real = np.zeros((len(times), *sums.shape)), found.atype >= 0
+        np.add.at(by_frame, (found.frame[real], found.atype[real]), found.per_atom(measure)[real])
+        sums += (by_frame * np.reshape(times, (-1, 1, 1, 1))).sum(axis=0)
     rows, bias = np.concatenate(equations), pinned_bias(a, np.zeros(a.ntypes))
     counts, energies = rows[:, :-1], rows[:, -1]
     bias += bias_shift(a, bias, counts, energies - counts @ bias)

@@ -139,11 +139,11 @@ def test_a_model_from_tensorflow_keeps_that_back_ends_shortcuts(tmp_path):
 
 
 def test_a_trained_isolated_atom_has_its_atom_ener_whatever_davg(x64, tmp_path):
-    assert train(write_job(tmp_path, model__fitting_net__atom_ener=[-3.0, -1.0])) == 0
+    assert train(write_job(tmp_path, model__fitting_net__atom_ener=[-103.0, -101.0])) == 0
     values = stored_values(tmp_path / "model.dp")
     assert values.statistics["davg"][..., 0].all()
     pot, apart = DeepPot(tmp_path / "model.dp"), (np.diag([9.0, 0, 0])[:2], None, np.arange(2))
-    assert_close(pot.eval(*apart, atomic=True)[3].ravel(), [-3.0, -1.0], 1e-6)
-    assert_close(atom_energies_by_hand(values, *apart, backend="TensorFlow").real, [-3.0, -1.0])
+    assert_close(pot.eval(*apart, atomic=True)[3].ravel(), [-103.0, -101.0], 1e-6)
+    assert_close(atom_energies_by_hand(values, *apart, backend="TensorFlow").real, [-103.0, -101.0])
     other_weights = jax.tree.map(lambda w: 1.5 * w, pot.params)
-    assert_close(pot.energy_function(*apart)(other_weights, *apart[:2]), -4.0)
+    assert_close(pot.energy_function(*apart)(other_weights, *apart[:2]), -204.0)

@@ -131,7 +131,7 @@ def test_an_epoch_lasts_until_the_slowest_system_is_through(tmp_path, sampling, 
     ("changes", "message"),
     [
         ({"training__numb_epoch": 1e300}, "an epoch has 4 steps, but a run may have at most"),
-        ({"training__numb_epoch": 2, "training__warmup_steps": 8}, "numb_epoch, which are 8"),
+        ({"training__numb_epoch": 2, "training__warmup_steps": 8}, "numb_epoch, here 8"),
     ],
 )
 def test_epochs_that_do_not_fit_are_named(tmp_path, capsys, changes, message):
