@@ -111,8 +111,10 @@ class Evaluator:
             plan, model = plan_now(), self._operands._replace(table=tables[-1])
 
             def call(part: int) -> Prediction:
-                graph = graph_of(plan, part)
-                return jax.device_get(program(model, graph, plan=plan, wanted=wanted))
+                result = program(model, graph_of(plan, part), plan=plan, wanted=wanted)
+                # device_get starts all copies at once, which only an accelerator gains from.
+                is_near = platform() == "cpu"
+                return jax.tree.map(np.asarray, result) if is_near else jax.device_get(result)
 
             return functools.reduce(_added, _side_by_side(call, plan.parts))
 
