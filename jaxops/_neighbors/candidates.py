@@ -153,7 +153,7 @@ def _first_not_below(
     return lax.while_loop(lambda state: state[1] > 0, halve, start)[0]
 
 
-def unravel(number: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
+def unravel(number: jax.Array | np.ndarray, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The places (..., 3) of numbers in a block of these widths, and whether they lie inside it."""
     row = lax.div(number, widths[..., 2])
     plane = lax.div(row, widths[..., 1])

@@ -134,12 +134,13 @@ def sort_into_tiles(plan: Plan, atype: jax.Array, part: Any) -> tuple[jax.Array,
     chunk, place = np.indices((plan.chunks, plan.tiles), np.int32)
     tile = (chunk * plan.parts + part) * plan.tiles + place
     if not plan.sorted_types:
-        kind = jnp.take(atype, tile, mode="fill", fill_value=-1)
+        kind: Any = jnp.take(atype, tile, mode="fill", fill_value=-1)
         return jnp.where(kind >= 0, tile, -1)[..., None], jnp.maximum(kind, 0)
     types = np.arange(plan.sorted_types + 1, dtype=np.int32)
     key = jnp.where(atype >= 0, atype, plan.sorted_types)
     _, order = lax.sort((key, jnp.arange(len(key), dtype=np.int32)), num_keys=1)
     first_atom = (key < types[:, None]).sum(axis=1, dtype=np.int32)
+    first_tile: Any
     if plan.fixed_types is None:
         own_tiles = (jnp.diff(first_atom) + plan.size - 1) // plan.size
         first_tile = jnp.where(types[:-1] < types[:-1, None], own_tiles, 0).sum(1, dtype=np.int32)

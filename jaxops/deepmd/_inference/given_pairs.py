@@ -89,7 +89,8 @@ class PairEvaluator:
         parameters, ends = atom_parameters(evaluator.model, frame), pad(bounds + size, size + 1)
 
         def graph_of(plan: Plan, part: int) -> Graph:
-            found = NeighborList(*_rows(plan, atype[:size], ends.astype(np.int32), part), atype)
+            centres, kinds, slots, counts = _rows(plan, atype[:size], ends.astype(np.int32), part)
+            found = NeighborList(centres, kinds, slots, counts, atype)
             return Graph(atoms, found, parameters, np.zeros(1), np.True_)
 
         with jax.enable_x64(a.can_use_float64):

@@ -75,7 +75,8 @@ def force_function(
     if state is not None:  # There may be a batch of them.
         if not isinstance(state, ForceState) or state.coord.shape[-2] != example.natoms:
             raise InputError(f"state must be for the same {example.natoms} atoms")
-        needed, is_direct = np.reshape(state.needed, (-1, len(needed)))[0], np.any(state.is_direct)
+        needed = np.reshape(state.needed, (-1, len(needed)))[0]
+        is_direct = bool(np.any(state.is_direct))
         failed, source = ~np.asarray(state.ok), "the step at which state failed"
         for coord, cell in zip(*(np.float64(x)[failed, None] for x in state[2:4]), strict=True):
             box = None if example.box is None else cell

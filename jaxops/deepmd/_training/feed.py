@@ -202,7 +202,7 @@ class Feed:
             is_used = term in loss.terms
             weight[:, column] *= is_used and np.all([is_known[x] for x in loss.needs(term)], 0)
         parameters = atom_parameters(model, frames)
-        by_frame = {name: labels.pop(name) for name in ("energy", "virial") if name in labels}
+        by_frame: dict[str, Any] = {x: labels.pop(x) for x in ("energy", "virial") if x in labels}
         by_frame |= {
             "size": real.sum(axis=1, dtype=np.int32),
             "box": np.zeros((count, 3, 3)) if frames.box is None else frames.box,

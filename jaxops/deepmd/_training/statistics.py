@@ -122,11 +122,11 @@ def stored_or_measured(config: TrainingInput, stream: BatchStream, writes: bool)
     of_sums = [f"{branch}/{digest}/{part}_{kind}" for kind in range(a.ntypes) for part in parts]
     of_bias = [f"{branch}/{part}_atom_energy" for part in ("bias", "std")]
     stored = _read(path, of_sums, (3,)) | _read(path, of_bias, (a.ntypes, 1))
-    for kind in a.pinned_types if of_bias[0] in stored else ():
-        if not np.isclose(energy := stored[of_bias[0]][kind, 0], a.fitting.atom_ener[kind], 1e-9):
+    for kind, given in enumerate(a.fitting.atom_ener if of_bias[0] in stored else ()):
+        if given is not None and not np.isclose(energy := stored[of_bias[0]][kind, 0], given, 1e-9):
             raise InputError(
                 f"training.stat_file, {path}, has an energy bias of {energy} for {a.type_map[kind]}"
-                f", but atom_ener gives {a.fitting.atom_ener[kind]}; name another file"
+                f", but atom_ener gives {given}; name another file"
             )
     if missing := [name for name in of_sums + of_bias if name not in stored]:
         if run.stat_file_mode == "read":
@@ -143,8 +143,8 @@ def stored_or_measured(config: TrainingInput, stream: BatchStream, writes: bool)
     for what, names in (("descriptor's statistics", of_sums), ("energy bias", of_bias)):
         if names[0] not in missing:
             _log.info("took the %s from %s, and not from the data", what, path)
-    *rows, bias, residual = (stored[name] for name in of_sums + of_bias)
-    return np.reshape(rows, (a.ntypes, -1, 3)), bias[:, 0], residual[0, 0]
+    *rows, bias, deviation = (stored[name] for name in of_sums + of_bias)
+    return np.reshape(rows, (a.ntypes, -1, 3)), bias[:, 0], deviation[0, 0]
 
 
 def _read(path: Path, names: list[str], shape: tuple[int, ...]) -> dict[str, np.ndarray]:

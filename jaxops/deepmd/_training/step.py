@@ -105,9 +105,10 @@ def train_block(
             end, signal = lax.pmin(end, AXIS), lax.pmax(signal, AXIS)
 
         def advance(carry: tuple[State, Report]) -> tuple[State, Report]:
-            (state, report), (*model, steps) = carry, inputs
+            (state, report), (statistics, edges, store, steps) = carry, inputs
             own = jax.tree.map(lambda rows: rows[report.reached], steps)
-            gradient, loss, sums, error = _gradient(a, program, state.params, *model, own)
+            operands = state.params, statistics, edges, store, own
+            gradient, loss, sums, error = _gradient(a, program, *operands)
             # A gradient that is not finite shows in the next loss. No state is saved before that.
             is_sound = (error.force <= TOLERANCE) & (jnp.isfinite(loss) | (applies == 0))
             if program.with_gradient:
@@ -183,7 +184,7 @@ def _gathered(store: Store, rows: jax.Array, atoms: int) -> tuple[Batch, dict[st
     """The frames in these rows, and all else that the store knows of them."""
     known = {name: take(values, rows) for name, values in store.by_frame.items()}
     place, ends = np.arange(atoms, dtype=np.int32), jnp.cumsum(known["size"], dtype=np.int32)
-    frame = (place[:, None] >= ends[:-1]).sum(axis=1, dtype=np.int32)
+    frame: Any = (place[:, None] >= ends[:-1]).sum(axis=1, dtype=np.int32)
     index = place + take(known["start"] - ends + known["size"], frame)
     index = jnp.where(place < ends[-1], index, 0)
     known |= {name: take(values, index) for name, values in store.by_atom.items()}
