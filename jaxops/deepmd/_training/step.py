@@ -185,7 +185,7 @@ def _gathered(store: Store, rows: jax.Array, atoms: int) -> tuple[Batch, dict[st
     known = {name: take(values, rows) for name, values in store.by_frame.items()}
     place, ends = np.arange(atoms, dtype=np.int32), jnp.cumsum(known["size"], dtype=np.int32)
     frame: Any = (place[:, None] >= ends[:-1]).sum(axis=1, dtype=np.int32)
-    index = place + take(known["start"] - ends + known["size"], frame)
+    index: Any = place + take(known["start"] - ends + known["size"], frame)
     index = jnp.where(place < ends[-1], index, 0)
     known |= {name: take(values, index) for name, values in store.by_atom.items()}
     geometry = known["coord"], known["atype"], frame, known["box"], known["periodic"]
