@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
 from jaxops._neighbors.lattice import max_wraps, reduce_box, times
 
@@ -69,7 +70,7 @@ def wrap_frames(
         fraction = lax.optimization_barrier(times(fixed, take(inverse, frame)))
     is_periodic = of_frame(periodic, frame)[:, None]
     limit = jnp.where(is_periodic, max_wraps(coord.dtype), np.inf)
-    valid = lattice.valid.all() & (jnp.abs(fraction) < limit).all()
+    valid = cpu_barrier(lattice.valid.all() & (jnp.abs(fraction) < limit).all())
     coord, fraction = jnp.where(valid, coord, 0), jnp.where(valid, fraction, 0)
     # To the nearest, not down: a cluster at the origin of a huge box then keeps its precision.
     wraps = jnp.where(is_periodic, jnp.round(fraction - near), 0)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._device import cpu_barrier
+
 MAX_IMAGES = 32768
 """The most periodic images of one atom that the search examines around another."""
 
@@ -78,6 +80,7 @@ def reduce_box(box: jax.Array, rcut: Any, keep_basis: bool = False) -> Lattice:
         basis = times(transform, box)
     dual, spacing = _dual_and_spacing(jnp, basis)
     valid = is_regular(jnp, box) & (images_per_axis(jnp, spacing, rcut).prod() <= MAX_IMAGES)
+    valid = cpu_barrier(valid)
     return Lattice(
         basis=jnp.where(valid, basis, identity * (4 * rcut)),
         transform=jnp.where(valid, transform, identity),

@@ -35,6 +35,11 @@ MAX_NEIGHBORS = 100_000
 """The most neighbours of one atom, and the largest sum of ``sel``."""
 
 
+def just_within(cutoff: Any, dtype: Any) -> Any:
+    """A cutoff that leaves out a crystal's shell at exactly this one, whatever the rounding."""
+    return cutoff * (1 - float(jnp.finfo(dtype).eps) ** (2 / 3))
+
+
 def list_neighbors(
     atoms: Atoms, bins: Bins, centres: jax.Array, cutoff: jax.Array | float, capacity: int
 ) -> tuple[Slots, jax.Array]:
@@ -76,8 +81,7 @@ def list_from_all_pairs(
     numbers = np.arange(atoms.basis.shape[0] + 1, dtype=np.int32)[:, None]
     starts = ((atoms.frame[None] >= 0) & (atoms.frame[None] < numbers)).sum(1, dtype=np.int32)
     first, end = take(starts, frame), take(starts, frame + 1)
-    # A shell exactly at the cutoff stays out, however the cell list rounds its distance.
-    cutoff *= 1 - float(jnp.finfo(dtype).eps) ** (2 / 3)
+    cutoff = just_within(cutoff, dtype)  # So it finds no more than a cell list, which rounds apart.
     periodic = atoms.periodic[:, None]
     widths = jnp.where(periodic, images_per_axis(jnp, atoms.spacing, cutoff), 1).astype(np.int32)
     steps, in_use = unravel(np.arange(images, dtype=np.int32)[None], widths[:, None])

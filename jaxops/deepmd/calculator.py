@@ -1,7 +1,6 @@
 """An ASE calculator for DeePMD models."""
 
 import copy
-import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -104,8 +103,7 @@ class DP(Calculator):
         types = [self.type_dict[symbol] for symbol in symbols]
         atomic = "energies" in properties or "stresses" in properties
         architecture = self.dp._model.architecture
-        # In steps of a quarter Å, since each skin is a compiled search that stays.
-        self._kept = self._kept or KeptList(math.ceil(4 * SKIN * architecture.rcut) / 4)
+        self._kept = self._kept or KeptList(SKIN * architecture.rcut)
         self._parameters = self._parameters_of(current)
         frames = as_frames(architecture, current.positions, cell, types, **self._parameters)
         energy, forces, virial, *shares = self.dp._eval_frames(frames, atomic, self._kept)

@@ -15,7 +15,7 @@ from jaxops._neighbors.atoms import Atoms, Slots, of_frame, separation, wrap_fra
 from jaxops._neighbors.bits import take
 from jaxops._neighbors.candidates import sort_into_bins
 from jaxops._neighbors.lattice import dot, times
-from jaxops._neighbors.search import list_from_all_pairs, list_neighbors
+from jaxops._neighbors.search import just_within, list_from_all_pairs, list_neighbors
 from jaxops.deepmd._data import Frames
 from jaxops.deepmd._engine.plan import Plan
 from jaxops.deepmd._models.pairs import Pairs
@@ -77,14 +77,15 @@ def as_batch(parts: Sequence[Frames], atoms: int, frames: int, parameters: Any =
     )
 
 
+@functools.partial(jax.jit, static_argnums=0)  # So that programs share its tracing.
 def update(
-    plan: Plan, batch: Batch, cutoff: Any, part: Any = 0, kept: NeighborList | None = None
+    plan: Plan, batch: Batch, cutoff: Any, part: Any = 0, skin: Any = 0.0, kept: Any = None
 ) -> Graph:
-    """The graph of one part's centres. A `kept` list serves while it lacks no pair in the cutoff.
+    """The graph of one part's centres, differentiable in the batch's coordinates and cells.
 
-    Its positions and bases are differentiable in the batch's coordinates and cells.
+    A `NeighborList` that was `kept` serves while it lacks no pair in the cutoff.
     """
-    frame, reach = jnp.where(batch.atype >= 0, batch.frame, -1), cutoff + plan.skin
+    frame, reach = jnp.where(batch.atype >= 0, batch.frame, -1), cutoff + skin
     in_range = (jnp.abs(batch.coord) < MAX_LENGTH) | (frame < 0)[:, None]
     is_in_range = in_range.all() & (jnp.abs(batch.box) < MAX_LENGTH).all()
 
@@ -98,7 +99,7 @@ def update(
 
     def search() -> Graph:
         frames = wrapped(batch.box, keep_basis=plan.all_pairs is not None)
-        centres, types = sort_into_tiles(plan, batch.atype, part)
+        centres, types = cpu_barrier(sort_into_tiles(plan, batch.atype, part))
         anchor, transform = lax.stop_gradient((frames.atoms, frames.transform))
         found = _search(plan, anchor, centres.ravel(), reach)
         return graph(frames, NeighborList(centres, types, *found, batch.atype, anchor, transform))
@@ -117,15 +118,12 @@ def update(
     is_same = (now.frame == old.frame).all() & (batch.atype == kept.atype).all()
     is_same &= (now.periodic == old.periodic).all()
     # The margin lets unmoved atoms keep a list that has no skin, despite rounding.
-    return lax.cond(is_same & (shortening <= plan.skin + 1e-9), lambda: moved, search)
-
-
-_traced_once = jax.jit(update, static_argnums=0)
+    return lax.cond(is_same & (shortening <= skin + 1e-9), lambda: moved, search)
 
 
 def empty_list(plan: Plan, batch: Batch) -> NeighborList:
     """A list to keep before the first search. Its cells have no size, so it serves no atoms."""
-    shapes = _traced_once.eval_shape(plan, batch, 1.0).neighbors
+    shapes = update.eval_shape(plan, batch, 1.0).neighbors
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
 
@@ -161,8 +159,7 @@ def count_used(centres: jax.Array) -> jax.Array:
 
 
 def _search(plan: Plan, atoms: Atoms, centres: jax.Array, cutoff: Any) -> tuple[Slots, jax.Array]:
-    # A crystal's shell exactly at the cutoff stays out, or rounding would decide each row's length.
-    cutoff *= 1 - float(jnp.finfo(atoms.position.dtype).eps) ** (2 / 3)
+    cutoff = just_within(cutoff, atoms.position.dtype)  # Or rounding would decide a row's length.
     if plan.all_pairs:
         return list_from_all_pairs(atoms, centres, cutoff, plan.slots, *plan.all_pairs)
     bins, used = sort_into_bins(atoms, cutoff), count_used(centres)

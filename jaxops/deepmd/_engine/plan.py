@@ -40,7 +40,6 @@ class Capacity:
     atoms: int
     frames: int
     neighbors: int  # Of one atom, within the cutoff.
-    skin: float = 0.0
     listed: int = 0  # Within the cutoff and the skin, if there is one. A multiple of 32.
     most_types: int | None = None  # In a frame where the descriptor mixes them, else in a batch.
     may_overflow: bool = False  # Whether an atom may have more neighbours than ``sel``.

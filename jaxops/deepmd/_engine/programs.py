@@ -26,7 +26,7 @@ def _outermost_jit(function: Callable[..., Any], **settings: Any) -> Any:
 
 @functools.cache
 def search_program() -> Any:
-    """`update`, jitted apart from any model, so that all models and tables share its programs."""
+    """`update` as a program of its own, which all models and tables share."""
     return _outermost_jit(update, static_argnums=0)
 
 

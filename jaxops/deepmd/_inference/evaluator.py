@@ -90,9 +90,9 @@ class Evaluator:
         if (most := room.most_types or 0) < a.ntypes:
             found = max(np.count_nonzero(np.bincount(row[row >= 0])) for row in types)
             self._room = room = replace(room, most_types=max(most, round_up(int(found), steps=2)))
-        if (key := (room, sizes, skin)) not in self._plans:
+        if (key := (room, sizes, skin > 0)) not in self._plans:
             listed = max(room.listed, 32 * math.ceil(room.neighbors / 32)) if skin else 0
-            room = replace(room, atoms=sizes[0], frames=sizes[1], skin=skin, listed=listed)
+            room = replace(room, atoms=sizes[0], frames=sizes[1], listed=listed)
             self._plans = {key: planning.plan(a, room, parts=_thread_count(), usual_atoms=sizes[2])}
         return self._plans[key]
 
@@ -122,7 +122,7 @@ class Evaluator:
             if result.report.is_sound(plan := plan_now()):
                 return False
             measure()
-            self.allow_for(result.report.counts, result.report.listed if plan.skin else 0)
+            self.allow_for(result.report.counts, result.report.listed if plan.listed else 0)
             if plan_now() == plan:
                 raise InputError("the coordinates are too large to tell the atoms' places apart")
             return True
@@ -158,7 +158,7 @@ class Evaluator:
             return plan
 
         def graph_of(plan: Plan, part: int) -> Graph:
-            graph = search_program()(plan, batch, a.rcut, part, kept and kept.parts[part])
+            graph = search_program()(plan, batch, a.rcut, part, skin, kept and kept.parts[part])
             if kept:
                 kept.parts[part] = graph.neighbors
             return graph

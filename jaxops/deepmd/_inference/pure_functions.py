@@ -89,8 +89,7 @@ def force_function(
     neighbors = round_up(max(16, _HEADROOM * needed[-2]), steps=8)
     listed = 32 * math.ceil(max(neighbors, _HEADROOM * needed[-1]) / 32)
     overflows = a.descriptor.needed_sel(NeighborCounts.of(needed[:-1])) != a.descriptor.sel
-    room = {"skin": skin, "listed": listed, "may_overflow": overflows}
-    sizes = _plan(a, example, found, "forces", neighbors, **room)
+    sizes = _plan(a, example, found, "forces", neighbors, listed=listed, may_overflow=overflows)
     table = None if is_direct else evaluator.table
     params = model.params if sizes.fixed_types else a.fitting.stacked(model.params, np)
     operands = jax.device_put(Operands(params, model.compact_statistics(), table))
@@ -104,7 +103,7 @@ def force_function(
         """Energy (), force (N, 3) and virial (3, 3) of `coords` in `cell`, and the next state."""
         batch = as_traced(coords, cell)
         wide = batch._replace(coord=batch.coord.astype(dtype), box=batch.box.astype(dtype))
-        (energy, force, virial), state = advance(operands, wide, state, plan=sizes)
+        (energy, force, virial), state = advance(operands, wide, state, skin, plan=sizes)
         results = energy + float(bias), force, virial
         return jax.tree.map(lambda x: x.astype(batch.coord.dtype), results), state
 
@@ -172,9 +171,9 @@ def _energy(a: Architecture, model: Operands, batch: Batch, *, plan: Plan) -> ja
 
 
 def _forces(
-    a: Architecture, model: Operands, batch: Batch, state: ForceState, *, plan: Plan
+    a: Architecture, model: Operands, batch: Batch, state: ForceState, skin: Any, *, plan: Plan
 ) -> tuple[Results, ForceState]:
-    graph = update(plan, batch, a.rcut, kept=state.neighbors)
+    graph = update(plan, batch, a.rcut, skin=skin, kept=state.neighbors)
     result = predict(a, model, graph, plan, "virial")
     energy, report = result.atom_energy.sum(), result.report
     ok = state.ok & report.is_sound(plan) & (table_excess(report.table_error, plan.atoms, jnp) <= 1)

@@ -11,6 +11,7 @@ import optax
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxops._device import cpu_barrier
 from jaxops._neighbors.bits import take
 from jaxops.deepmd._config import TERMS, OptimizerInput
 from jaxops.deepmd._engine.graph import Batch, update
@@ -106,14 +107,15 @@ def train_block(
 
         def advance(carry: tuple[State, Report]) -> tuple[State, Report]:
             (state, report), (statistics, edges, store, steps) = carry, inputs
-            own = jax.tree.map(lambda rows: rows[report.reached], steps)
+            own = cpu_barrier(jax.tree.map(lambda rows: rows[report.reached], steps))
             operands = state.params, statistics, edges, store, own
             gradient, loss, sums, error = _gradient(a, program, *operands)
             # A gradient that is not finite shows in the next loss. No state is saved before that.
             is_sound = (error.force <= TOLERANCE) & (jnp.isfinite(loss) | (applies == 0))
             if program.with_gradient:
-                is_due = is_sound & (applies != 0)
-                state = _adam_step(program.optimizer, state, gradient, own.rate, is_due)
+                # Or each array's loops would work these out again, which is slow to compile.
+                scalars = cpu_barrier((own.rate, is_sound & (applies != 0)))
+                state = _adam_step(program.optimizer, state, gradient, *scalars)
             sums = report.sums + jnp.where(is_sound, sums, 0)
             return state, Report(report.reached + is_sound, ~is_sound, loss, error, sums, signal)
 

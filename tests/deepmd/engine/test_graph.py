@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 BY_BINS = plan(None, Capacity(2 * ATOMS, 2, 64))
 BY_ALL_PAIRS = plan(None, Capacity(2 * ATOMS, 2, 64, all_pairs=(ATOMS, 64)))
-WITH_SKIN = plan(None, Capacity(ATOMS, 1, 48, skin=0.5, listed=64))
+WITH_SKIN = plan(None, Capacity(ATOMS, 1, 48, listed=64))
 
 
 def as_frames(coord, atype, box):
@@ -35,7 +35,7 @@ def as_frames(coord, atype, box):
 
 @functools.partial(jax.jit, static_argnums=0)
 def traced(sizes, batch, kept=None):
-    found = graph.update(sizes, batch, RCUT, kept=kept)
+    found = graph.update(sizes, batch, RCUT, skin=0.5 * bool(sizes.listed), kept=kept)
     pairs, most, coincide = graph.pairs_of(sizes, found, 0, RCUT, float)
     return found, pairs._replace(most_types=None), most, coincide
 
