@@ -4,7 +4,14 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxops import define
-from jaxops._differential.operators import biharmonic, derivatives, laplacian, partials
+from jaxops._differential.ntk import ntk
+from jaxops._differential.operators import (
+    biharmonic,
+    derivatives,
+    differential,
+    laplacian,
+    partials,
+)
 from jaxops._grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
 from jaxops._lod import LoDTensor
 from jaxops._predicates import is_floating_point, is_initialized
@@ -71,6 +78,7 @@ __all__ = [
     "cross_entropy",
     "define",
     "derivatives",
+    "differential",
     "dropout",
     "elementwise_mod",
     "elu",
@@ -100,6 +108,7 @@ __all__ = [
     "mod",
     "no_grad",
     "norm",
+    "ntk",
     "partials",
     "prod_env_mat_a",
     "prod_force_se_a",

@@ -18,12 +18,42 @@ import numpy as np
 
 # The variables of a monomial, sorted and repeated: ∂₀∂₂² is (0, 2, 2).
 Monomial = tuple[int, ...]
-Polynomial = dict[Monomial, Fraction]
 FrozenPolynomial = tuple[tuple[Monomial, Fraction], ...]
 
 # Up to so many channels of one degree are arrays of their own, which XLA fuses best. More are
 # stacked, which keeps the program small.
-_MOST_SEPARATE = 6
+MOST_SEPARATE = 6
+
+
+class Polynomial(dict[Monomial, Fraction]):
+    """The coefficients that are not zero. NumPy can form sums and products of arrays of these."""
+
+    @classmethod
+    def sum_of(cls, terms: Iterable[tuple[Monomial, Fraction]]) -> "Polynomial":
+        result = cls()
+        for monomial, coefficient in terms:
+            result.add(monomial, coefficient)
+        return result
+
+    def add(self, monomial: Monomial, coefficient: Fraction) -> None:
+        self[monomial] = self[monomial] + coefficient if monomial in self else coefficient
+        if not self[monomial]:
+            del self[monomial]
+
+    def __add__(self, other: "Polynomial") -> "Polynomial":
+        result = Polynomial(self)
+        for term in other.items():
+            result.add(*term)
+        return result
+
+    def __mul__(self, other: "Polynomial | Fraction") -> "Polynomial":
+        factor = other if isinstance(other, Polynomial) else {(): other}
+        pairs = itertools.product(self.items(), factor.items())
+        return Polynomial.sum_of((tuple(sorted(m + n)), a * b) for (m, a), (n, b) in pairs)
+
+    @property
+    def degree(self) -> int:
+        return max(map(len, self), default=0)
 
 
 class Block(NamedTuple):
@@ -62,19 +92,22 @@ class Algebra:
         parts: dict[int, list[Polynomial]] = defaultdict(list)
         for operator in operators:
             for degree, terms in itertools.groupby(sorted(operator, key=_degree), _degree):
-                parts[degree].append(dict(terms))
+                parts[degree].append(Polynomial(terms))
         self.order = max(parts, default=0)
-        self.polynomials: dict[Block, list[Polynomial]] = {VALUE: [{(): Fraction(1)}]}
+        self.polynomials: dict[Block, list[Polynomial]] = {VALUE: [Polynomial({(): Fraction(1)})]}
         self.pivots: dict[Monomial, tuple[Block, int]] = {(): (VALUE, 0)}
         for degree in range(self.order, 0, -1):
             basis = _echelon_form(parts[degree])
-            size = len(basis) if len(basis) > _MOST_SEPARATE else 1
+            size = len(basis) if len(basis) > MOST_SEPARATE else 1
             for number, pivot in enumerate(sorted(basis)):
                 block = Block(degree, number - number % size, size)
                 self.polynomials.setdefault(block, []).append(basis[pivot])
                 self.pivots[pivot] = block, number % size
                 parts[degree - 1] += _derivatives(basis[pivot])
-        self.terms = {block: self._leibniz(block) for block in self.polynomials}
+
+    @functools.cached_property
+    def terms(self) -> dict[Block, list[Term]]:
+        return {block: self._leibniz(block) for block in self.polynomials}
 
     def blocks(self, order: int) -> list[Block]:
         """Those of derivatives up to an order, by rising degree."""
@@ -99,9 +132,34 @@ class Algebra:
         return terms
 
 
-@functools.lru_cache(maxsize=256)
-def algebra_for(operators: tuple[FrozenPolynomial, ...]) -> Algebra:
-    return Algebra(operators)
+def algebra_for(operators: Iterable[Polynomial]) -> Algebra:
+    return _cached_algebra(tuple(dict.fromkeys(tuple(p.items()) for p in operators)))
+
+
+_cached_algebra = functools.lru_cache(maxsize=256)(Algebra)
+
+
+def laplacian_in(variables: Iterable[int]) -> Polynomial:
+    return Polynomial.sum_of(((v, v), Fraction(1)) for v in variables)
+
+
+def passengers(operators: list[Polynomial]) -> dict[Monomial, Polynomial]:
+    """First derivatives that can ride in a higher channel, by that channel's pivot.
+
+    Moving x along a curve in place of a line adds any first derivative to a channel, which must
+    be no factor in Leibniz's rule. So ∂t - ∂x² needs no channel for ∂t.
+    """
+    if not any(p.degree > 1 and 1 in map(len, p) for p in operators):
+        return {}
+    algebra = algebra_for(Polynomial(t for t in p.items() if _degree(t) > 1) for p in operators)
+    channels = itertools.chain(*algebra.polynomials.values())
+    factors = [factor for channel in channels for factor in _derivatives(channel)]
+    rows = _echelon_form(
+        Polynomial((m, c) for m, c in p.items() if len(m) == 1 or (m and m in algebra.pivots))
+        for p in factors + operators
+    )
+    tails = {pivot: Polynomial(t for t in rows[pivot].items() if _degree(t) == 1) for pivot in rows}
+    return {pivot: tail for pivot, tail in tails.items() if len(pivot) > 1 and tail}
 
 
 def _degree(term: tuple[Monomial, Fraction]) -> int:
@@ -114,14 +172,14 @@ def _echelon_form(polynomials: Iterable[Polynomial]) -> dict[Monomial, Polynomia
     # The pivots of the basis polynomials that have had each other monomial.
     holders: dict[Monomial, set[Monomial]] = defaultdict(set)
     for given in polynomials:
-        rest = dict(given)
+        rest = Polynomial(given)
         for pivot in given.keys() & basis.keys():
             _subtract(rest, rest[pivot], basis[pivot])
         if not rest:
             continue
-        # The largest coefficient as the pivot keeps the others, and so rounding errors, small.
-        pivot = min(rest, key=lambda monomial: (-abs(rest[monomial]), monomial))
-        rest = {monomial: c / rest[pivot] for monomial, c in rest.items()}
+        # The largest coefficient of the highest degree keeps the others, and so rounding, small.
+        pivot = min(rest, key=lambda monomial: (-len(monomial), -abs(rest[monomial]), monomial))
+        rest *= 1 / rest[pivot]
         changed = [other for other in holders.pop(pivot, ()) if pivot in basis[other]]
         for other in changed:
             _subtract(basis[other], basis[other][pivot], rest)
@@ -133,13 +191,11 @@ def _echelon_form(polynomials: Iterable[Polynomial]) -> dict[Monomial, Polynomia
 
 def _subtract(target: Polynomial, factor: Fraction, polynomial: Polynomial) -> None:
     for monomial, coefficient in polynomial.items():
-        target[monomial] = target.get(monomial, 0) - factor * coefficient
-        if not target[monomial]:
-            del target[monomial]
+        target.add(monomial, -factor * coefficient)
 
 
 def _derivatives(polynomial: Polynomial) -> list[Polynomial]:
-    by_variable: dict[int, Polynomial] = defaultdict(dict)
+    by_variable: dict[int, Polynomial] = defaultdict(Polynomial)
     for monomial, coefficient in polynomial.items():
         for variable, power in Counter(monomial).items():
             place = monomial.index(variable)

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, primitives
 from jax.flatten_util import ravel_pytree
 
 from jaxops._differential.algebra import Algebra, Block, Monomial
-from jaxops._differential.equations import (
+from jaxops._differential.jaxprs import (
     ArraysFunction,
     as_function,
     is_inexact,

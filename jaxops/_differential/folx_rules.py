@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from jaxops._differential.algebra import algebra_for
+from jaxops._differential.algebra import algebra_for, laplacian_in
 from jaxops._differential.interpreter import evaluate
-from jaxops._differential.polynomials import power_of_laplacian
 from jaxops._differential.series import Series, value_of, zeros
 from jaxops._sums import fence
 from jaxops.define._registry import traits
@@ -40,7 +39,7 @@ def _in_one_pass(
     carried = {i: x for i, x in enumerate(arguments) if isinstance(x, api.FwdLaplArray)}
     jacobians = {i: x.jacobian.dense_array for i, x in carried.items()}
     size = max(map(len, jacobians.values()))
-    algebra = algebra_for(power_of_laplacian(1, size))
+    algebra = algebra_for([laplacian_in(range(size))])
     *first, second = algebra.blocks(2)
     operands = list(arguments)
     for i, x in carried.items():

@@ -11,7 +11,8 @@ from jax.extend.core import JaxprEqn, primitives
 from jaxops._differential import control_flow, rules
 from jaxops._differential.algebra import Algebra
 from jaxops._differential.composition import closed_form, composed, stand_in
-from jaxops._differential.equations import (
+from jaxops._differential.fallback import by_nested_grad, by_nested_jvp, is_adjoint_solver
+from jaxops._differential.jaxprs import (
     ArraysFunction,
     as_function,
     is_inexact,
@@ -19,7 +20,6 @@ from jaxops._differential.equations import (
     varying,
     walk,
 )
-from jaxops._differential.fallback import by_nested_grad, by_nested_jvp, is_adjoint_solver
 from jaxops._differential.push_forward import is_no_derivative, push_forward
 from jaxops._differential.roots import with_roots_cancelled
 from jaxops._differential.series import (

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
-from jaxops._differential.equations import within
+from jaxops._differential.jaxprs import within
 from jaxops.define._registry import traits
 
 # A function of only these needs no test. Any other primitive costs time, and nothing else.

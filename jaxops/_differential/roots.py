@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
-from jaxops._differential.equations import as_function, is_inexact, varying, walk
+from jaxops._differential.jaxprs import as_function, is_inexact, varying, walk
 from jaxops._differential.series import value_of, zeros
 from jaxops._dtypes import working_dtype
 from jaxops._sums import fenced

@@ -1,5 +1,6 @@
 """Series through linear primitives, products and quotients."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +11,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from jaxops._differential.algebra import VALUE, Algebra
-from jaxops._differential.dense import dense
-from jaxops._differential.equations import as_function, is_inexact, of_operands, varying
+from jaxops._differential.dense import dense, dense_p, separately
+from jaxops._differential.jaxprs import as_function, is_inexact, of_operands, varying
 from jaxops._differential.series import (
     Channels,
     Series,
@@ -48,6 +49,8 @@ def algebraic(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> 
     primitive, moving = equation.primitive, varying(operands)
     if primitive in _LINEAR or primitive.name == "reshard":  # JAX does not export that one.
         return linear(equation, operands)
+    if primitive is dense_p:
+        return _nested_dense(algebra, equation, operands)
     factors = traits[primitive].linear if primitive in traits else _MULTILINEAR.get(primitive, ())
     if set(moving) <= set(factors):
         if len(moving) == 1:
@@ -86,16 +89,20 @@ def linear(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 
 def _one_factor(equation: JaxprEqn, operands: Sequence[Any], position: int) -> list[Any]:
-    factor, layer = operands[position], _dense_layer(equation, operands, position)
-    function = layer or of_operands(as_function(equation), operands, [position])
+    factor = operands[position]
+    if (matrix := _dense_matrix(equation, operands, position)) is not None:
+        products = dense(matrix, [*factor.blocks.values()], equation.params["precision"])
+        blocks = dict(zip(factor.blocks, products, strict=True))
+        return [derived(blocks.pop(VALUE, None), blocks, operands)]
+    function = of_operands(as_function(equation), operands, [position])
     channels = {block: over_rows(block, function)(x) for block, x in factor.channels.items()}
     vanishes = factor.value is None and len(equation.outvars) == 1
     results = [None] if vanishes else function(value_of(factor))
     return _gather_results(equation, results, channels, operands)
 
 
-def _dense_layer(equation: JaxprEqn, operands: Sequence[Any], position: int) -> Any:
-    """The equation as a function of the series, if it contracts its last axis with a matrix."""
+def _dense_matrix(equation: JaxprEqn, operands: Sequence[Any], position: int) -> jax.Array | None:
+    """The other operand as (k, n), if the equation contracts the series' last axis with a matrix."""
     if equation.primitive is not lax.dot_general_p:
         return None
     avals: list[Any] = [v.aval for v in (*equation.invars, *equation.outvars)]
@@ -109,9 +116,18 @@ def _dense_layer(equation: JaxprEqn, operands: Sequence[Any], position: int) -> 
         and len({aval.dtype for aval in avals}) == 1
         and equation.params.get("out_sharding") is None
     ):
-        matrix = jnp.moveaxis(operands[1 - position], contracted[1 - position][0], 0)
-        return lambda rows: [dense(rows, matrix, equation.params["precision"])]
+        return jnp.moveaxis(operands[1 - position], contracted[1 - position][0], 0)
     return None
+
+
+def _nested_dense(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The products that an inner operator made, each as an equation of its own."""
+    (w, *arrays), results = operands, []
+    product_of = functools.partial(separately, precision=equation.params["precision"])
+    for x in arrays:
+        (*_, own) = jax.make_jaxpr(product_of)(value_of(w), value_of(x)).eqns
+        results += (varying([x, w]) and algebraic(algebra, own, [x, w])) or product_of(w, x)
+    return results
 
 
 def _two_factors(

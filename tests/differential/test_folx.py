@@ -9,6 +9,8 @@ import jaxops
 from jaxops import LoDTensor
 from tests.compiling import quick_jit
 
+pytestmark = pytest.mark.quick
+
 folx = pytest.importorskip("folx", exc_type=ImportError)
 
 

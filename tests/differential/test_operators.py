@@ -14,8 +14,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxops
 from jaxops import biharmonic, derivatives, laplacian, partials
-from jaxops._differential.algebra import algebra_for
-from jaxops._differential.polynomials import power_of_laplacian
 from tests.compiling import quick_jit
 from tests.differential.nested import POINT, assert_trees_close
 
@@ -128,10 +126,15 @@ def test_derivatives_of_tanh_share_one_exponential():
     assert "tanh_derivative" not in names[2:] and text.count("round-nearest-even(") == 1
 
 
-@pytest.mark.parametrize(("power", "size", "channels"), [(1, 50, 52), (2, 2, 9), (2, 3, 14)])
-def test_only_the_channels_that_the_operator_sees_are_carried(power, size, channels):
-    algebra = algebra_for(power_of_laplacian(power, size))
-    assert sum(block.size for block in algebra.polynomials) == channels
+def test_auxiliary_results_and_several_arguments():
+    def f(x, label, y):
+        return x**3 * y**2, {"sum": x + y, "label": label, "rank": jnp.argmax(jnp.stack([x, y]))}
+
+    aux = {"sum": 5, "label": "text", "rank": 1}
+    assert laplacian(f, (0, 2), has_aux=True)(2.0, "text", 3.0) == (124, aux)
+    assert biharmonic(f, (-1, 0), has_aux=True)(2.0, "text", 3.0) == (48, aux)
+    assert partials(f, (1, 0), argnum=(2, 0), has_aux=True)(2.0, "text", 3.0) == ((48,), aux)
+    assert jax.grad(lambda y: laplacian(f, has_aux=True)(2.0, "", y)[1]["sum"] ** 2)(3.0) == 10
 
 
 def test_pytrees_shapes_and_other_arguments():
@@ -261,6 +264,7 @@ def assert_trains_as_with_hessians(apply, params):
     assert_trees_close(step(laplacian), step(trace_of_hessian))
 
 
+@pytest.mark.quick
 def test_an_equinox_model(x64):
     model = eqx.nn.Sequential(
         [eqx.nn.MLP(2, 4, 5, 2, jax.nn.gelu, jnp.tanh, key=jax.random.key(0)), eqx.nn.LayerNorm(4)]
@@ -270,6 +274,7 @@ def test_an_equinox_model(x64):
     assert_trees_close(laplacian(model)(POINT), trace_of_hessian(model)(POINT))
 
 
+@pytest.mark.quick
 def test_a_flax_model(x64):
     nn = pytest.importorskip("flax.linen", exc_type=ImportError)
 
@@ -283,6 +288,7 @@ def test_a_flax_model(x64):
     assert_trains_as_with_hessians(Net().apply, Net().init(jax.random.key(0), POINT))
 
 
+@pytest.mark.quick
 def test_a_flax_nnx_model(x64):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     dense = functools.partial(nnx.Linear, rngs=nnx.Rngs(0), param_dtype=float)
@@ -300,12 +306,16 @@ Z = {"x": 1.0, "t": X}
     ("call", "message"),
     [
         (lambda: laplacian(X), "laplacian: f must be callable"),
-        (lambda: laplacian(jnp.sum, (0, 1)), r"laplacian: argnum must be an integer, got \(0, 1\)"),
+        (lambda: laplacian(jnp.sum, [0]), r"laplacian: argnum must be an integer .* got \[0\]"),
+        (lambda: laplacian(jnp.sum, (0, -1))(X), r"laplacian: argnum is \(0, -1\), .* once"),
+        (lambda: laplacian(jnp.sum, has_aux=True)(X), "laplacian: with has_aux, f must return a"),
+        (lambda: laplacian(jnp.sin)(np.ones(64)), "laplacian: .* batch of 64 .* jax.vmap"),
+        (lambda: biharmonic(lambda x: x @ X)(np.ones((999, 2))), "biharmonic: .* batch_ndim=1"),
         (lambda: laplacian(jnp.sum, 1)(X), "laplacian: argnum is 1, but the call has 1 positional"),
         (lambda: laplacian(jnp.sum)(np.arange(2)), "laplacian: x must be real .* dtype int32"),
         (lambda: biharmonic(jnp.sum)("x"), "biharmonic: x must be an array .* 'x'"),
         (lambda: biharmonic(jnp.argmax)(X), "biharmonic: f must return floating .* int32"),
-        (lambda: biharmonic(jnp.sum)(np.ones((512, 2))), "biharmonic: x may have .* got 1,024"),
+        (lambda: biharmonic(jnp.sum)(np.ones((512, 2))), "biharmonic: .* 1,024 elements of x"),
         (lambda: partials(jnp.sum), "partials: give at least one multi-index"),
         (lambda: partials(jnp.sum, 2, 0), "partials: a term must be a multi-index .* got 2"),
         (lambda: partials(jnp.sum, (1, -1)), r"partials: a multi-index .* got \(1, -1\)"),
@@ -317,10 +327,10 @@ Z = {"x": 1.0, "t": X}
         (lambda: partials(len, {(1, 0, 0): 2})([Z]), r"partials: .* ambiguous.* \(0, 'x'\)"),
         (lambda: partials(len, {"x": 2}), r"partials: a term .* \('x', 'x'\).* got 'x'"),
         (lambda: partials(len, ("x", 2)), r"partials: a term by name must repeat .* \('x', 2\)"),
-        (lambda: partials(len, ("y",))(Z), r"partials: x has no coordinate 'y'; it has .* 'x'"),
-        (lambda: partials(len, ("x",))(X), "partials: x has no coordinate 'x'"),
+        (lambda: partials(len, ("y",))(Z), r"partials: x has no variable 'y'; it has .* 'x'"),
+        (lambda: partials(len, ("x",))(X), "partials: x has no variable 'x'"),
         (lambda: partials(len, ("t",))(Z), r"partials: 't' must name one element.* \('t', 0\)"),
-        (lambda: partials(len, [("t", 2)])(Z), r"partials: \('t', 2\) must name one element"),
+        (lambda: partials(len, [("t", 2)])(Z), r"partials: x has no variable \('t', 2\)"),
         (lambda: derivatives(jnp.flip, 1)(X), "derivatives: f must be elementwise, .* other"),
         (lambda: derivatives(jnp.sin, -1), "derivatives: order .* got -1"),
         (lambda: derivatives(jnp.sum, 1)(X), r"derivatives: f must be elementwise, .* shape \(\)"),

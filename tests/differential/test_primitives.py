@@ -18,7 +18,7 @@ from tests.define import operators
 from tests.differential.nested import POINT, assert_agrees, assert_trees_close, nested
 from tests.primitives.activations.cases import ACTIVATIONS
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.quick]
 
 W = np.random.default_rng(0).normal(size=(2, 4))
 # In so many dimensions the channels of a degree are stacked.

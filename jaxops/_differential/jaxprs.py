@@ -22,7 +22,7 @@ def walk(
     def read(variable: Any) -> Any:
         return variable.val if isinstance(variable, Literal) else known[variable]
 
-    for equation in _live_equations(jaxpr):
+    for equation in live_equations(jaxpr):
         # The equations of one jaxpr can differ in their mesh, which all that is bound must share.
         with equation.ctx.manager:
             results = apply(equation, list(map(read, equation.invars)))
@@ -30,7 +30,7 @@ def walk(
     return list(map(read, jaxpr.outvars))
 
 
-def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
+def live_equations(jaxpr: Any) -> list[JaxprEqn]:
     needed, live = {v for v in jaxpr.outvars if not isinstance(v, Literal)}, []
     for equation in reversed(jaxpr.eqns):
         if equation.effects or needed.intersection(equation.outvars):
