@@ -26,11 +26,7 @@ LAMMPS = python=3.12 "lammps=2025.07.22=cpu_py312*openmpi*" h5py pip
 DEEPMD_LINES = 12000
 
 RUN = $(VENV)/bin/python
-PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
-# These run whole programs, and take minutes.
-END_TO_END = tests/test_notebooks.py tests/test_docs.py tests/test_examples.py \
-	tests/test_compiles_in_time.py tests/deepmd/training/test_scale.py \
-	tests/deepmd/training/test_second_run.py tests/deepmd/inference/test_compiled_programs.py
+PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal --ignore tests/lammps
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
 TORCH_PEER = $(abspath $(TORCH_VENV))/bin/python
 PEERS = $(DEEPMD_KIT_VENV)/.has-deepmd-kit $(TORCH_VENV)/.has-deepmd-torch
@@ -47,10 +43,10 @@ demo-lammps: $(LAMMPS_VENV)/.has-lammps
 	$(LAMMPS_VENV)/bin/python examples/active_learning.py $(ARGS)
 
 test: $(VENV)/.has-deepmd $(VENV)/.has-test
-	$(PYTEST) $(addprefix --ignore ,$(END_TO_END) tests/lammps) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-end-to-end: $(VENV)/.has-deepmd $(VENV)/.has-test
-	$(PYTEST) $(END_TO_END) $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.has-deepmd $(VENV)/.has-lint
 	$(RUN) -m ruff check

@@ -1,7 +1,9 @@
 """Settings and fixtures shared by the tests and the doctests."""
 
+import gc
 import os
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import jax
@@ -10,7 +12,10 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+from tests.compiling import quick_compilation
+
 jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
+jax.config.update("jax_traceback_in_locations_limit", 0)  # They only slow the lowering.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -25,6 +30,24 @@ def pytest_configure(config):
     os.environ["JAXOPS_CACHE_DIR"] = folder.name
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     jax.config.update("jax_compilation_cache_dir", None)
+
+
+def pytest_collection_finish():
+    """JAX's caches hold millions of objects, and looking through them took a tenth of the run."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem):
+            item.add_marker("quick")
+
+
+@pytest.fixture(autouse=True)
+def _quick_if_marked(request):
+    with quick_compilation() if request.node.get_closest_marker("quick") else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -11,6 +11,8 @@ import jaxops
 from jaxops import LoDTensor
 from tests.primitives.test_every_primitive import RECORDS
 
+pytestmark = pytest.mark.quick
+
 KEY = jax.random.key(0)
 
 

@@ -19,6 +19,8 @@ from tests.deepmd import training_runs
 from tests.deepmd.data_files import write_npy
 from tests.primitives.samplers.random_reference import truncated_quantile, uniforms
 
+pytestmark = pytest.mark.slow
+
 # Each test takes a few seconds. Only a compiler that will never finish comes near this.
 SECONDS = 300
 NOT_OPERATORS = {

@@ -12,6 +12,8 @@ import pytest
 from tests.checkout import ROOT
 from tests.deepmd.model_by_hand import random_model, write_model
 
+pytestmark = pytest.mark.slow
+
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```output\n(.*?)^```)?", re.S | re.M)
 NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 PAGES = {

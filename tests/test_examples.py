@@ -7,6 +7,8 @@ import pytest
 
 from tests.checkout import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def force_matching(*arguments):
     command = [sys.executable, ROOT / "examples/force_matching.py", "--steps=1000", *arguments]

@@ -19,6 +19,8 @@ import jaxops
 from jaxops import enable_grad, is_grad_enabled, no_grad, set_grad_enabled, tanh
 from tests.compiling import compilations
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def _mode_is_restored():

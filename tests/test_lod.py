@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from jaxops import LoDTensor, mod, tanh, tanh_double_grad
 
+pytestmark = pytest.mark.quick
+
 ROWS = np.arange(5, dtype=np.float32)[:, None]
 
 

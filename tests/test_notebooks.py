@@ -3,6 +3,8 @@ import pytest
 from tests.checkout import ROOT
 from tests.notebooks import WITH_LAMMPS, assert_runs_and_plots
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = sorted({*ROOT.glob("notebooks/*.ipynb")} - {WITH_LAMMPS})
 
 

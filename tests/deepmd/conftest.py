@@ -5,13 +5,17 @@ Those on real models or large frames ask for `full_compilation`, which the end-t
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
+from jaxops.deepmd._engine import programs
 from tests.compiling import quick_compilation
 from tests.deepmd.training_runs import finished_job, write_job
+
+_PROGRAMS = {}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -25,6 +29,13 @@ def _shared_compilations():
     with quick_compilation():
         yield
     _configure(before)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _kept_programs():
+    """Users' programs go with their model. Here they stay, to be traced only once."""
+    with mock.patch.object(programs, "_in_use", _PROGRAMS):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -181,6 +181,7 @@ def test_a_kept_list_follows_wrapped_atoms_and_swapped_types(model, atoms):
 
 
 @full_compilation()
+@pytest.mark.slow
 def test_the_example_conserves_energy(shared, capsys):
     """Verlet's error is of second order in the step, but only if the forces are the gradient."""
     main = runpy.run_path(str(EXAMPLE))["main"]

@@ -16,6 +16,8 @@ from jaxops import define
 from tests.calculus import derivatives
 from tests.define.operators import hypot
 
+pytestmark = pytest.mark.quick
+
 KEY, X = jax.random.key(0), np.ones(3, np.float32)
 
 

@@ -17,6 +17,8 @@ from jaxops import define
 from jaxops.testing import check_op
 from tests.define.operators import growth, product_and_factor, running_sum, segment_sum
 
+pytestmark = pytest.mark.quick
+
 OFFSETS = np.int32([0, 2, 2, 5])
 
 

@@ -12,6 +12,8 @@ from jaxops.testing._probe import quick_jit
 from tests.primitives.environment import plain
 from tests.primitives.test_every_primitive import RECORDS
 
+pytestmark = pytest.mark.quick
+
 
 def reporter(function, errors=checkify.all_checks):
     """Only the error is computed, and it gives its message or None."""

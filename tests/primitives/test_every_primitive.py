@@ -18,6 +18,8 @@ from jaxops.testing import _check_op
 from tests.checkout import ROOT
 from tests.primitives.record import Record
 
+pytestmark = pytest.mark.quick
+
 RECORDS = [
     record
     for path in sorted(ROOT.glob("tests/primitives/**/records*.py"))
@@ -25,6 +27,8 @@ RECORDS = [
         ".".join(path.relative_to(ROOT).with_suffix("").parts)
     ).RECORDS
 ]
+# Each check compiles their long formulas again.
+LARGE = "prod_env_mat_a", "truncated_gaussian_random"
 
 
 def library_operators():
@@ -95,6 +99,9 @@ def test_names_are_unique():
 
 
 @pytest.mark.filterwarnings("error:check_op")
-@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+@pytest.mark.parametrize(
+    "record",
+    [pytest.param(x, id=x.name, marks=[pytest.mark.slow] * (x.name in LARGE)) for x in RECORDS],
+)
 def test_operator_survives_every_check(record):
     record.check()

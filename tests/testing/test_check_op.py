@@ -14,6 +14,8 @@ from jaxops.testing import check_op
 from jaxops.testing._checks import CHECKS
 from tests.testing.faulty import product, uniform
 
+pytestmark = pytest.mark.quick
+
 SHARDING = ["auto_sharding", "explicit_sharding", "shard_map"]
 
 

@@ -17,6 +17,8 @@ from jaxops.testing import check_op
 from jaxops.testing._checks import CHECKS
 from tests.testing.faulty import aligned, jvp_with, product, uniform
 
+pytestmark = pytest.mark.quick
+
 
 def multiply(x, y):
     return x * y

@@ -21,6 +21,11 @@ H100 = 60 * 2**30  # JAX takes three quarters of the card.
 COORD, BOX, ATYPE = random_frame(natoms=6, ntypes=2)
 
 
+@pytest.fixture(scope="module")
+def _kept_programs():
+    """What was traced for a pretended GPU must not serve other tests."""
+
+
 class Stopped(Exception):
     """Ends a call before its program runs."""
 
@@ -76,6 +81,7 @@ def test_the_device_is_asked_for_its_memory(monkeypatch, platform, stats, memory
     [(None, range(300, 1000), 2**29), (H100, range(20), H100 / 8)],
 )
 @full_compilation()
+@pytest.mark.slow
 def test_98304_atoms_fit_the_device(shared, monkeypatch, calls, memory, passes, most_bytes):
     """XLA's own account of the program that `eval` would run, which is compiled but not run."""
     reference = np.load(shared / "deepmd/models/water_full_eval.npz")
@@ -146,6 +152,7 @@ def assert_no_drift(actual, expected):
 
 
 @full_compilation()
+@pytest.mark.slow
 def test_float32_gradients_do_not_drift_over_thousands_of_chunks(crystal, tmp_path, monkeypatch):
     pretend_gpu(monkeypatch, 2**23)
     model, cell, (energies, force, virial) = crystal
@@ -163,6 +170,7 @@ def test_float32_gradients_do_not_drift_over_thousands_of_chunks(crystal, tmp_pa
 
 
 @full_compilation()
+@pytest.mark.slow
 def test_float32_totals_do_not_drift_without_float64(crystal, tmp_path, monkeypatch):
     """As on a TPU, and in training."""
     model, cell, (energies, _, virial) = crystal

@@ -17,7 +17,14 @@ from tests.deepmd.model_by_hand import (
 )
 from tests.deepmd.potentials import assert_close, load
 
+pytestmark = pytest.mark.slow
+
 COORD, BOX, ATYPE = random_frame(natoms=4, ntypes=1)
+
+
+@pytest.fixture(scope="module")
+def _kept_programs():
+    """These tests are about when programs go."""
 
 
 def tiny_model(width=3, **settings):

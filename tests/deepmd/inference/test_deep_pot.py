@@ -186,6 +186,7 @@ def test_exclusions_pinned_energies_and_statistics_that_vary_by_slot(tmp_path):
 
 
 @full_compilation()
+@pytest.mark.slow
 def test_a_large_float32_frame_keeps_its_accuracy_far_from_the_origin(tmp_path):
     """1500 atoms take cell lists and several chunks. In float32 their total would round to 0.03."""
     model = random_model(dtype="float32")

@@ -53,6 +53,7 @@ def test_a_signal_saves_and_the_restart_is_exact(
     assert_restart_matches(uninterrupted, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_restart_of_a_killed_process_is_exact(uninterrupted, tmp_path):
     statuses, _ = finish(
         start_process(write_job(tmp_path), signal=signal.SIGKILL, at="model.ckpt-8")

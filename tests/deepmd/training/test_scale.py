@@ -34,6 +34,8 @@ from tests.deepmd.training_runs import (
     write_job,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def assert_same_run(uninterrupted, folder, tolerance):
     expected = weights(uninterrupted / "model.dp")

@@ -21,6 +21,8 @@ from tests.deepmd.training_runs import (
     write_job,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def during_a_run(uninterrupted, monkeypatch):

@@ -13,6 +13,8 @@ from jaxops import LoDTensor
 from tests.calculus import nested_grad
 from tests.primitives.activations.cases import ACTIVATIONS, SMOOTH_DEFAULTS
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_each_is_one_primitive_of_its_own_name_that_keeps_a_lod(name):

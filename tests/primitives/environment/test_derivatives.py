@@ -9,7 +9,7 @@ from jaxops import prod_env_mat_a, prod_force_se_a, prod_virial_se_a
 from tests.compiling import quick_jit
 from tests.primitives.environment import plain
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.quick]
 
 
 def assert_close(actual, expected):

@@ -12,7 +12,7 @@ from tests.compiling import quick_jit
 from tests.neighbors import brute_force
 from tests.neighbors.frames import ATOMS, INVALID, RCUT, SEL, VALID, random_frame
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.quick]
 
 SETTINGS = {"rcut": RCUT, "rcut_smth": 1.0, "sel": SEL}
 DAVG, DSTD = np.random.default_rng(0).uniform(0.5, 1.5, (2, 2, sum(SEL), 4))

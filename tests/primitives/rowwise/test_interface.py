@@ -19,6 +19,8 @@ from jaxops.testing._probe import quick_jit
 from tests.compiling import gpu_jit
 from tests.primitives.rowwise import definitions
 
+pytestmark = pytest.mark.quick
+
 INF, NAN = math.inf, math.nan
 X = np.random.default_rng(0).normal(size=(4, 3, 2)).astype(np.float32)
 WEIGHT = np.float32([0.5, 2, 1.25])

@@ -7,6 +7,8 @@ from jaxops import LoDTensor
 from tests.compiling import quick_jit
 from tests.primitives.sequence import loops
 
+pytestmark = pytest.mark.quick
+
 X = loops.column()
 INTEGERS = LoDTensor(np.uint8([[1]]), [[0, 1]])
 COMPLEX = LoDTensor(np.complex64([1]), [[0, 1]])

@@ -9,6 +9,8 @@ from jaxops import LoDTensor, sequence_conv
 from jaxops.testing import check_accuracy
 from tests.primitives.sequence import loops
 
+pytestmark = pytest.mark.quick
+
 OFFSETS = loops.offsets_of([0, 1, 9, 0, 2, 5, 0])
 HELD, SPARE = OFFSETS[-1], 3
 # Columns and filters that reach each way of computing the result and the gradients.

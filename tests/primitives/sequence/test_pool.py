@@ -6,6 +6,8 @@ import pytest
 from jaxops import LoDTensor, sequence_pool
 from tests.primitives.sequence import loops
 
+pytestmark = pytest.mark.quick
+
 OFFSETS = loops.offsets_of([2, 0, 3])
 
 

@@ -18,6 +18,8 @@ from jaxops import (
 )
 from tests.primitives.sequence import loops
 
+pytestmark = pytest.mark.quick
+
 NESTED = [[0, 2, 3], [0, 2, 2, 5]]
 
 
