@@ -3,6 +3,7 @@
 import gc
 import os
 import tempfile
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -48,6 +49,17 @@ def pytest_collection_modifyitems(items):
 def _quick_if_marked(request):
     with quick_compilation() if request.node.get_closest_marker("quick") else nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _bounded_programs():
+    """Each live kernel is mapped apart, and past Linux's 65,530 mappings XLA crashes."""
+    started, mappings = time.monotonic(), Path("/proc/self/maps")
+    yield
+    may_have_compiled = time.monotonic() - started > 0.3 and mappings.exists()
+    if may_have_compiled and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="session")

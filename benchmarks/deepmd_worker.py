@@ -86,6 +86,31 @@ def dynamics(library, model, cells, steps):
     return {"seconds": step_time(ends)}
 
 
+def third_order(library, model, size, way):
+    """From the file to the compact constants of a supercell of bcc, and then the same again."""
+    from ase import Atoms, build
+    from phono3py import Phono3py
+    from phonopy.structure.atoms import PhonopyAtoms
+
+    from jaxops.deepmd.calculator import DP
+
+    unit, ends = build.bulk("Mo", a=3.16), [time.time()]
+    cell, calculator = PhonopyAtoms(["Mo"], cell=unit.cell, positions=unit.positions), DP(model)
+    for _ in range(2):
+        crystal = Phono3py(cell, [int(size)] * 3)
+        if way == "exact":
+            frame = crystal.supercell.positions, crystal.supercell.cell, [0] * int(size) ** 3
+            calculator.dp.force_constants(*frame, order=3, atoms=crystal.primitive.p2s_map)
+        else:
+            crystal.generate_displacements()
+            cells = crystal.supercells_with_displacements
+            frames = (Atoms(x.symbols, x.positions, cell=x.cell, pbc=True) for x in cells)
+            crystal.forces = np.array(list(map(calculator.get_forces, frames)))
+            crystal.produce_fc3(is_compact_fc=True)
+        ends.append(time.time())
+    return dict(zip(("first", "seconds"), np.diff(ends).tolist(), strict=True))
+
+
 def training(library, config, launched):
     """Run the library's own command, noting the time whenever a step has ended."""
     ends, compilations = [], []
@@ -149,7 +174,7 @@ def step_time(ends):
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (inference, compiled_dynamics, dynamics, training)}
-    result = tasks[sys.argv[1]](*sys.argv[2:])
+    tasks = inference, compiled_dynamics, dynamics, third_order, training
+    result = {task.__name__: task for task in tasks}[sys.argv[1]](*sys.argv[2:])
     result["mebibytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps(result))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 _EXTRA_MODULES = {
     *("optax", "h5py", "yaml", "ase", "tqdm", "matplotlib", "platformdirs"),
-    *("pydantic", "filelock", "dpdata"),
+    *("pydantic", "filelock", "dpdata", "tensorboard"),
 }
 
 

@@ -3,10 +3,12 @@
 A quote follows "# →", up to any semicolon, or is an ``output`` block right after the code.
 """
 
+import pickle
 import re
 from decimal import Decimal
 
 import jax
+import numpy as np
 import pytest
 
 from tests.checkout import ROOT
@@ -37,6 +39,10 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if any("model.dp" in code for code, _ in PAGES[page]):
         write_model(random_model(sel=(8, 8), type_map=("O", "H")), tmp_path / "model.dp")
+    # As paddle.save writes a state. The Paddle tests run the same block on Paddle's own file.
+    shapes = {"0.weight": (2, 16), "0.bias": 16, "2.weight": (16, 1), "2.bias": 1}
+    state = {name: np.full(shape, 0.1, "f") for name, shape in shapes.items()}
+    (tmp_path / "net.pdparams").write_bytes(pickle.dumps(state))
     namespace, x64 = {"__name__": "example"}, jax.enable_x64.value
     try:
         for number, (code, output) in enumerate(PAGES[page], start=1):

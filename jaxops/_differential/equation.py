@@ -175,7 +175,7 @@ def _check_directions(
     if not any(own.later for own in recorder.directions):
         return
     sources = {v: {leaf} for leaf, v in enumerate(jaxpr.invars)}
-    sources |= dict.fromkeys(fields, set(range(len(jaxpr.invars))))
+    sources |= {v: set(range(len(jaxpr.invars))) for v in fields}
 
     def of(v: Any) -> set[int]:
         return set() if isinstance(v, Literal) else sources.get(v, set())

@@ -200,7 +200,7 @@ class Field(jax.core.Tracer):
         product = np.moveaxis(product, range(kept, kept + others), range(others))
         if (order := max((p.degree for p in product.flat), default=0)) > HIGHEST_ORDER:
             raise ValueError(
-                f"{variables.name}: a derivative's order may be at most {HIGHEST_ORDER}, got {order}"
+                f"{variables.name}: the order may be at most {HIGHEST_ORDER}, got {order}"
             )
         for directions in self._along:
             directions.later.update(variables.leaves_of(numbers))

@@ -125,7 +125,7 @@ def _combined(table: jax.Array, rows: Sequence[Mapping[int, Fraction]]) -> jax.A
 
 
 def _safe(riding: dict[Monomial, Polynomial], x: Variables) -> dict[Monomial, Polynomial]:
-    """None may ride if a factor, as that of ∂t in ∂t - 1e-30·∂x², would use up the floats' range."""
+    """None may ride if a factor would use up the floats' range, as in ∂t - 1e-30·∂x²."""
     limit = min((float(jnp.finfo(leaf.dtype).max) ** 0.25 for leaf in x.leaves), default=1.0)
     factors = [abs(c) for polynomial in riding.values() for c in polynomial.values()]
     return riding if all(1 / limit < c < limit for c in factors) else {}

@@ -102,7 +102,7 @@ def _one_factor(equation: JaxprEqn, operands: Sequence[Any], position: int) -> l
 
 
 def _dense_matrix(equation: JaxprEqn, operands: Sequence[Any], position: int) -> jax.Array | None:
-    """The other operand as (k, n), if the equation contracts the series' last axis with a matrix."""
+    """The other operand as (k, n), if it is a matrix that contracts the series' last axis."""
     if equation.primitive is not lax.dot_general_p:
         return None
     avals: list[Any] = [v.aval for v in (*equation.invars, *equation.outvars)]

@@ -59,8 +59,8 @@ class Variables:
             return numbers
         if _has_unordered_keys(jax.tree.structure(numbers)):
             raise ValueError(
-                f"{self.name}: the order of x's elements is ambiguous, as JAX does not keep that of "
-                f"a dict's keys; give the variables by name, from {self.listed()}"
+                f"{self.name}: the order of x's elements is ambiguous, as JAX does not keep that "
+                f"of a dict's keys; give the variables by name, from {self.listed()}"
             )
         return flat(numbers)
 

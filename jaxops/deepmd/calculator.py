@@ -12,9 +12,10 @@ from ase.calculators.calculator import Calculator, PropertyNotImplementedError, 
 from ase.outputs import Properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from jaxops.deepmd import DeepPot, InputError
 from jaxops.deepmd._data.frames import cell_with_open_axes
+from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._inference.arguments import as_frames
+from jaxops.deepmd._inference.deep_pot import DeepPot
 from jaxops.deepmd._inference.evaluator import SKIN, KeptList
 from jaxops.deepmd._models.fitting import parameter_names
 from jaxops.deepmd._runtime.settings import own_settings
@@ -23,7 +24,7 @@ __all__ = ["DP"]
 
 
 class DP(Calculator):
-    """Energy, forces and stress from a .dp or .yaml model, as ``deepmd.calculator.DP``.
+    """Energy, forces and stress from any model of `DeepPot`'s, as ``deepmd.calculator.DP``.
 
     An axis that ``atoms.pbc`` leaves open is open, as in training. Moving the atoms or the cell
     compiles nothing anew, unless a capacity has to grow, and the neighbour list is kept while they

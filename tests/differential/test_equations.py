@@ -324,7 +324,7 @@ def test_a_gpu_gets_one_product_for_a_small_layer_and_one_per_channel_for_a_larg
         traced = jax.jit(jax.grad(loss)).trace(*shapes)
         return traced.lower(lowering_platforms=(platform,)).as_text().count("dot_general")
 
-    assert [products(64, "cuda"), products(64, "cpu"), products(2**16, "cuda")] == [2, 8, 8]
+    assert [products(64, "cuda"), products(64, "cpu"), products(2**16, "cuda")] == [1, 8, 8]
 
 
 def on_flow(equation, z=POINT, **options):
@@ -352,7 +352,7 @@ MANY = {"t": np.ones(64), "x": np.ones((64, 2))}
         (on_flow(lambda u: u["v"].div()), "the order of x's elements is ambiguous"),
         (on_flow(lambda u: u.curl("t")), "curl needs two or three variables, got 1"),
         (on_flow(lambda u: u["v"].curl("t", "x")), r"for curl of u\['v'\], .* axis of 3"),
-        (on_flow(lambda u: u.d(*"t" * 33)), "a derivative's order may be at most 32, got 33"),
+        (on_flow(lambda u: u.d(*"t" * 33)), "the order may be at most 32, got 33"),
         (on_flow(lambda u: u.laplacian("x", along=np.ones(2))), r"along must .* got shape \(2,\)"),
         (on_flow(lambda u: u.laplacian("x", along=1j * np.eye(2))), "along must be real"),
         (

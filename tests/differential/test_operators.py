@@ -302,6 +302,10 @@ X = np.ones(2, "f")
 Z = {"x": 1.0, "t": X}
 
 
+def zero(x):
+    return 0.0
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -323,14 +327,14 @@ Z = {"x": 1.0, "t": X}
         (lambda: partials(jnp.sum, (40, 0)), r"partials: a multi-index must be from 0 to 32"),
         (lambda: partials(jnp.sum, (1, 0, 0))(X), r"partials: .* \(1, 0, 0\) .* which has 2"),
         (lambda: partials(jnp.sum, {(1, 0): np.nan}), r"partials: the coefficient of \(1, 0\)"),
-        (lambda: partials(len, (1, 0, 0))(Z), r"partials: .* ambiguous.* by name.* 'x'"),
-        (lambda: partials(len, {(1, 0, 0): 2})([Z]), r"partials: .* ambiguous.* \(0, 'x'\)"),
-        (lambda: partials(len, {"x": 2}), r"partials: a term .* \('x', 'x'\).* got 'x'"),
-        (lambda: partials(len, ("x", 2)), r"partials: a term by name must repeat .* \('x', 2\)"),
-        (lambda: partials(len, ("y",))(Z), r"partials: x has no variable 'y'; it has .* 'x'"),
-        (lambda: partials(len, ("x",))(X), "partials: x has no variable 'x'"),
-        (lambda: partials(len, ("t",))(Z), r"partials: 't' must name one element.* \('t', 0\)"),
-        (lambda: partials(len, [("t", 2)])(Z), r"partials: x has no variable \('t', 2\)"),
+        (lambda: partials(zero, (1, 0, 0))(Z), r"partials: .* ambiguous.* by name.* 'x'"),
+        (lambda: partials(zero, {(1, 0, 0): 2})([Z]), r"partials: .* ambiguous.* \(0, 'x'\)"),
+        (lambda: partials(zero, {"x": 2}), r"partials: a term .* \('x', 'x'\).* got 'x'"),
+        (lambda: partials(zero, ("x", 2)), r"partials: a term by name must repeat .* \('x', 2\)"),
+        (lambda: partials(zero, ("y",))(Z), r"partials: x has no variable 'y'; it has .* 'x'"),
+        (lambda: partials(zero, ("x",))(X), "partials: x has no variable 'x'"),
+        (lambda: partials(zero, ("t",))(Z), r"partials: 't' must name one element.* \('t', 0\)"),
+        (lambda: partials(zero, [("t", 2)])(Z), r"partials: x has no variable \('t', 2\)"),
         (lambda: derivatives(jnp.flip, 1)(X), "derivatives: f must be elementwise, .* other"),
         (lambda: derivatives(jnp.sin, -1), "derivatives: order .* got -1"),
         (lambda: derivatives(jnp.sum, 1)(X), r"derivatives: f must be elementwise, .* shape \(\)"),

@@ -13,6 +13,7 @@ from jaxops import __version__
 DEFAULT_MODEL = Path("model.dp")  # An option holds this very object unless it was given.
 _SYSTEM = "a system, a folder to search for systems, an HDF5 file, or a file of frames"
 _UNUSED = "accepted for deepmd-kit's scripts, without effect"
+_EXACT = "run the embedding net on every neighbour, instead of a faster table"
 _LEVELS = {"0": "ERROR", "1": "WARNING", "2": "INFO", "3": "DEBUG"}
 
 
@@ -33,6 +34,8 @@ def make_parser() -> ArgumentParser:
         ("test", "accuracy:run", _test, "compare a model with labelled data"),
         ("freeze", "commands:freeze", _freeze, "turn a checkpoint into a model"),
         ("compress", "commands:compress", _compress, "copy a model, which needs no compression"),
+        ("convert", "commands:convert", _convert, "store one of deepmd-kit's models as .dp"),
+        ("force-constants", "phonons:force_constants", _phonons, "write them for phonopy"),
         ("model-devi", "commands:model_devi", _model_devi, "find where several models disagree"),
         ("change-bias", "commands:change_bias", _change_bias, "refit the energy of each type"),
         ("neighbor-stat", "commands:neighbor_stat", _neighbors, "report the sel that data needs"),
@@ -77,6 +80,7 @@ _count = _checked(int, lambda x: x >= 0, "a whole number from 0 on")
 _positive = _checked(int, lambda x: x > 0, "a whole number from 1 on")
 _finite = _checked(float, math.isfinite, "a finite number")
 _length = _checked(float, lambda x: 0 < x < math.inf, "a positive length in Å")
+_order = _checked(int, lambda x: x in (2, 3), "2 or 3")
 _mode = _checked(str, lambda x: x in ("change", "set"), "change or set")
 _level = _checked(
     lambda x: _LEVELS.get(x, x.upper()),
@@ -131,6 +135,22 @@ def _compress(parser: ArgumentParser) -> None:
         _add(parser, f"{names} PATH", _UNUSED)
 
 
+def _convert(parser: ArgumentParser) -> None:
+    _add(parser, "input IN", "a .pb, .pth, .pt, .dp or .yaml model", Path)
+    _add(parser, "output OUT", "the .dp or .yaml model to write", Path)
+
+
+def _phonons(parser: ArgumentParser) -> None:
+    _add(parser, "-m --model MODEL", "the model", Path, "model.dp")
+    _add(parser, "-s --structure FILE", "the unit cell, in a format of ASE's", Path, "POSCAR")
+    _add(parser, "--supercell N", "repeats along each axis", _positive, nargs=3, required=True)
+    _add(parser, "--order N", "2 for phonopy, or 3 for phono3py too", _order, 2)
+    _add(parser, "-o --output FOLDER", "where the files go", Path, ".")
+    _add(parser, "--plot FILE", "draw the phonon dispersion", Path)
+    _parameters(parser)
+    _cache(parser)
+
+
 def _model_devi(parser: ArgumentParser) -> None:
     _add(parser, "-m --models MODEL...", "models with one type map", Path, required=True)
     _add(parser, "-s --system PATH...", _SYSTEM, str, ["."])
@@ -163,10 +183,9 @@ def _neighbors(parser: ArgumentParser) -> None:
 def _lammps(parser: ArgumentParser) -> None:
     models = "the model, and any others for its deviation"
     _add(parser, "-m --model --models MODEL...", models, Path, [DEFAULT_MODEL], dest="models")
-    _add(parser, "--fparam X...", "the frame's parameters, if the model has any", _finite)
-    _add(parser, "--aparam X...", "every atom's parameters, if the model has any", _finite)
+    _parameters(parser)
     _add(parser, "-o --output FILE", "the file to write", Path, "model.pkl")
-    _evaluation(parser, compiles=False)
+    _add(parser, "--exact", _EXACT)
 
 
 def _plot(parser: ArgumentParser) -> None:
@@ -188,8 +207,16 @@ def _label_keys(parser: ArgumentParser) -> None:
     _add(parser, "--label-keys LABEL=KEY...", text, str, [], action="extend")
 
 
-def _evaluation(parser: ArgumentParser, compiles: bool = True) -> None:
-    _add(parser, "--exact", "run the embedding net on every neighbour, instead of a faster table")
-    if compiles:
-        text = "neither read compiled programs from the user's cache folder nor keep them there"
-        _add(parser, "--no-compilation-cache", text, action="store_false", dest="compilation_cache")
+def _parameters(parser: ArgumentParser) -> None:
+    _add(parser, "--fparam X...", "the frame's parameters, if the model has any", _finite)
+    _add(parser, "--aparam X...", "every atom's parameters, if the model has any", _finite)
+
+
+def _evaluation(parser: ArgumentParser) -> None:
+    _add(parser, "--exact", _EXACT)
+    _cache(parser)
+
+
+def _cache(parser: ArgumentParser) -> None:
+    text = "neither read compiled programs from the user's cache folder nor keep them there"
+    _add(parser, "--no-compilation-cache", text, action="store_false", dest="compilation_cache")

@@ -81,14 +81,19 @@ def freeze(options: Namespace) -> None:
     log.info("wrote %s from step %d", output, saved.step)
 
 
+def convert(options: Namespace) -> None:
+    outputs.check_distinct({"--input": options.input, "--output": options.output})
+    _write_model(options, containers.read_model(options.input), options.output)
+    log.info("wrote %s", options.output)
+
+
 def compress(options: Namespace) -> None:
     """Copy a model, for scripts that expect deepmd-kit's step of this name."""
     frozen = _frozen_name(options)
-    source = options.input or frozen
-    output = options.output or frozen.with_stem(f"{frozen.stem}_compressed")
-    outputs.check_distinct({"--input": source, "--output": output})
-    _write_model(options, containers.read_model(source), output)
-    log.info("copied %s to %s: jaxops tabulates every model as it loads it", source, output)
+    options.input = options.input or frozen
+    options.output = options.output or frozen.with_stem(f"{frozen.stem}_compressed")
+    convert(options)
+    log.info("that is only a copy: jaxops tabulates every model as it loads it")
 
 
 def neighbor_stat(options: Namespace) -> None:

@@ -34,7 +34,7 @@ _MAX_POINTS = 100_000  # More would only overlap in a panel of 600 by 600 pixels
 
 def learning_curve(options: Namespace) -> None:
     """One logarithmic panel for each quantity that has something to show."""
-    _check_path(options.output)
+    check_path(options.output)
     columns = read_curve(options.curve)
     drawable = {name for name, values in columns.items() if (values > 0).any()}
     panels = [name for name in _CURVE_PANELS if drawable & {name + end for end in _CURVE_LINES}]
@@ -49,14 +49,14 @@ def learning_curve(options: Namespace) -> None:
                 axes.semilogy(columns["step"], columns[name + end], ".-", markersize=3, label=label)
         if name not in drawable:
             axes.legend()
-    _save(figure, options.output)
+    save(figure, options.output)
 
 
 class ParityPlot:
     """Keeps a uniform random sample of the points, so that its memory is bounded."""
 
     def __init__(self, path: Path) -> None:
-        _check_path(path)
+        check_path(path)
         self._path, self._random = path, np.random.default_rng(0)
         self._points: dict[str, np.ndarray] = {}  # Rows of label, prediction and a random rank.
 
@@ -84,10 +84,10 @@ class ParityPlot:
             axes.set(xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)))
             axes.ticklabel_format(useOffset=False)
             axes.locator_params(nbins=5)
-        _save(figure, self._path)
+        save(figure, self._path)
 
 
-def _check_path(path: Path) -> None:
+def check_path(path: Path) -> None:
     """Refuse a name that cannot be written, before any work is spent on the figure."""
     formats = sorted(set(FigureCanvasBase.get_supported_filetypes()) - {"pgf"})  # That needs TeX.
     if path.suffix[1:].lower() not in formats:
@@ -95,7 +95,7 @@ def _check_path(path: Path) -> None:
     check_writable(path)
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
     write_atomically(path, image.getvalue())

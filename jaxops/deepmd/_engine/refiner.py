@@ -1,6 +1,7 @@
 """Where the pieces of the embedding table begin and end. This runs on the host, and rarely."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,9 @@ from jaxops.deepmd._models.network import Params
 # A fallback is several times slower. As a warning, it shows even where logging is not set up.
 _log = logging.getLogger(__name__)
 
-_PIECES = (8, 16, 24, 32, 48, 64, 96, MAX_PIECES)  # Each size is a compilation.
+_PIECES = (8, 16, 24, 32, 48, 64, 96, 128, MAX_PIECES)  # Each size is a compilation.
+# A long-trained net may miss the first goal by this much, and still meet the tolerance.
+_LENIENCE = 1e3
 # A net for each pair of many types makes a table that needs far more memory than the direct path.
 _MAX_COEFFICIENTS = 2**23
 _PASSES = 8  # Of moving the edges. By then their errors are about even.
@@ -50,7 +53,7 @@ class Refiner:
         self._sizes = [pieces for pieces in _PIECES if pieces * per_piece <= _MAX_COEFFICIENTS]
 
     def first(self, goal: float | None = None) -> np.ndarray | None:
-        """The fewest pieces within `goal`. Without one, those that suit most untrained nets."""
+        """The fewest pieces about within `goal`, or else those that suit most untrained nets."""
         a, model = self.model.architecture, self.model
         if not (count := a.descriptor.embedding_count):
             return None
@@ -66,7 +69,7 @@ class Refiner:
         low -= 1e-3 * (1 + abs(low))  # Empty slots sit at the low end, and must not round past it.
         if goal is None:
             return self._spread(low, high, _PIECES[0])
-        edges = self._fewest_pieces(low, high, _PIECES[0], goal)
+        edges = self._fewest_pieces(low, high, _PIECES[:-1], goal, _LENIENCE * goal)
         return _no_table("no table is accurate enough") if edges is None else edges
 
     def refined(
@@ -82,8 +85,8 @@ class Refiner:
             reason += " for a pair of atoms this close"
         elif not present:
             return _no_table(reason, when)
-        better = self._fewest_pieces(low, high, pieces, goal) if largest_input < np.inf else None
-        if better is None:
+        sizes = _PIECES[_PIECES.index(pieces) :] * (largest_input < np.inf)
+        if (better := self._fewest_pieces(low, high, sizes, goal, 3 * goal)) is None:
             return _no_table(reason, when)
         _log.info("%srefined the embedding table, to %d pieces", when, len(better) - 1)
         return better
@@ -92,19 +95,22 @@ class Refiner:
         inner = np.sinh(np.linspace(np.arcsinh(low), np.arcsinh(high), pieces + 1)[1:-1])
         return np.array([low, *inner, high], self.model.architecture.dtype)
 
-    def _fewest_pieces(self, low: float, high: float, least: int, goal: float) -> np.ndarray | None:
-        edges = self._spread(low, high, least)
-        errors = self._piece_errors(edges)
-        for pieces in self._sizes[_PIECES.index(least) :]:
-            tried = []
+    def _fewest_pieces(
+        self, low: float, high: float, sizes: Sequence[int], goal: float, bar: float
+    ) -> np.ndarray | None:
+        """The first of these sizes that meets `goal`, or else the best within `bar`."""
+        tried, errors = [(np.inf, None)], None
+        for pieces in filter(self._sizes.__contains__, sizes):
+            if errors is None:
+                errors = self._piece_errors(edges := self._spread(low, high, pieces))
             for _ in range(_PASSES):
                 edges = self._equalised(edges, errors, pieces)
                 errors = self._piece_errors(edges)
                 tried.append((errors.max(), edges))
-            worst, best = min(tried, key=lambda attempt: attempt[0])
-            if np.isfinite(worst) and worst <= goal:
-                return best
-        return None
+            if any(np.isfinite(worst) and worst <= goal for worst, _ in tried):
+                break
+        worst, best = min(tried, key=lambda attempt: attempt[0])
+        return best if worst <= bar else None
 
     def _equalised(self, edges: np.ndarray, errors: np.ndarray, pieces: int) -> np.ndarray:
         """Edges that even out the errors, each of which goes as a power of its piece's width."""

@@ -94,6 +94,12 @@ def survey(frames: Frames, cutoff: float, ntypes: int) -> Survey:
     return combined(each for _, found in batches for each in found.surveys)
 
 
+def check_frames(frames: Frames, cutoff: float) -> None:
+    """Refuse the faults that show without a search."""
+    batch = as_batch([frames], frames.atype.size, len(frames))
+    _check([frames], batch.box, batch.periodic, (frames.atype >= 0).sum(axis=1), cutoff)
+
+
 def survey_each(systems: Sequence[System], rcut: float, quiet: bool = False) -> list[Survey]:
     """Check every frame, holding only a batch of them in memory."""
     # Systems that serve for both training and validation are read once.

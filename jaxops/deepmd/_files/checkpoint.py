@@ -81,8 +81,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     path = checkpoint_file(path)
     if not path.exists():
         raise InputError(
-            f"there is no checkpoint {path}. To go on from a checkpoint of deepmd-kit, convert its "
-            "frozen model to .dp and give that to `train --init-model`"
+            f"there is no checkpoint {path}. For deepmd-kit's, use `train --init-model`"
         )
     content = path.read_bytes()
     try:

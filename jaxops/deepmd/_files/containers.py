@@ -1,4 +1,4 @@
-"""Read and write deepmd-kit's portable model files, .dp (HDF5) and .yaml.
+"""Read any model, and write deepmd-kit's portable files, .dp (HDF5) and .yaml.
 
 Their checksums lie where other programs pass over them, outside the data, so a program that
 rewrites a file leaves no stale one behind. A flipped bit that hides one has hit nothing else.
@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import pkgutil
 import re
 import warnings
 from collections.abc import Callable
@@ -29,13 +30,16 @@ from jaxops.deepmd._runtime.outputs import write_atomically
 
 # Stored at the top level, the one place where deepmd-kit ignores a key that it does not know.
 FORMAT_KEY = "jaxops_format"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # Only DPA-1 with TensorFlow's rules needs it, so other models stay at 2.
 
 _YAML = (".yaml", ".yml")
 MODEL_SUFFIXES = (".dp", *_YAML)
 # deepmd-kit's models of this name are folders. A file is a .dp model from ``jaxops-dp --jax``.
 BORROWED_SUFFIX = ".savedmodel"
-_BACKEND_FORMATS = (".pb", ".pth", ".pt", ".pte", ".pt2", ".hlo", ".jax", ".savedmodel", ".json")
+# A reader is imported when it is needed, as protobuf is slow to load.
+_READERS = {".pb": "tensorflow:read_graph", ".pth": "pytorch:read_archive"}
+_READERS[".pt"] = _READERS[".pth"]
+_BACKEND_FORMATS = (".pte", ".pt2", ".hlo", ".jax", ".savedmodel", ".json")
 
 _MARK = b"\njaxops sha256 "
 _TRAILER_SIZE = len(_MARK) + 64
@@ -43,15 +47,17 @@ _Path = str | os.PathLike[str]
 
 
 def read_model(path: _Path) -> Model:
-    """The model in a .dp or .yaml file; `InputError` says what is wrong with any other file."""
+    """The model in a file, by its suffix; `InputError` says what is wrong with any other file."""
     suffix = Path(path).suffix.lower()
     try:
         if suffix in _BACKEND_FORMATS and not (suffix == BORROWED_SUFFIX and Path(path).is_file()):
             raise InputError(
-                "this is not a .dp or .yaml model. If it is a model of one of deepmd-kit's back "
-                f"ends, convert it there with `dp convert-backend MODEL{suffix} MODEL.dp`"
+                "this is not a .dp, .yaml, .pb, .pth or .pt model. If it is deepmd-kit's, "
+                f"convert it there with `dp convert-backend MODEL{suffix} MODEL.dp`"
             )
         content = Path(path).read_bytes()
+        if suffix in _READERS:
+            return pkgutil.resolve_name(f"{__package__}.{_READERS[suffix]}")(content)
         tree = _parse_yaml(content) if suffix in _YAML else _parse_hdf5(content)
         return deserialize(tree, Path(path).parent)
     except InputError as error:
@@ -94,7 +100,8 @@ def from_bytes(content: bytes) -> Model:
 
 def _with_header(model: Model) -> Tree:
     now = str(datetime.datetime.now(datetime.UTC))
-    return {"software": "jaxops", "time": now, FORMAT_KEY: FORMAT_VERSION, **serialize(model)}
+    version = FORMAT_VERSION if model.architecture.descriptor.tensorflow_rules else 2
+    return {"software": "jaxops", "time": now, FORMAT_KEY: version, **serialize(model)}
 
 
 def check_model_path(path: _Path, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> None:
@@ -105,8 +112,9 @@ def check_model_path(path: _Path, suffixes: tuple[str, ...] = MODEL_SUFFIXES) ->
 
 def warn_if_not_portable(model: Model) -> None:
     """Say which of deepmd-kit's back ends will refuse the model's file."""
-    if model.architecture.short_range and not model.architecture.descriptor.mixes_types:
-        cause = "deepmd-kit reads a short-range table only with a descriptor such as se_atten_v2"
+    a = model.architecture
+    if a.descriptor.tensorflow_rules or (a.short_range and not a.descriptor.mixes_types):
+        cause = "deepmd-kit's .dp files hold neither TensorFlow's DPA-1, nor a table without DPA-1"
         warnings.warn(f"This model runs only in jaxops: {cause}", stacklevel=2)
     elif fault := why_not_tensorflow(model):
         message = f"deepmd-kit converts this model to .pth, but not to TensorFlow's .pb, as {fault}"

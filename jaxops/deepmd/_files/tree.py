@@ -4,8 +4,10 @@ deepmd-kit hands these keys to its constructors, so none may be added or left ou
 Its back ends read some of them differently, and a file names the one whose rules hold.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +29,29 @@ _DISTANCE_KEY = "jaxops_min_nbor_dist"
 # TensorFlow refuses any env_protection, and to the other back ends this one is lost in rounding.
 # So it keeps `dp convert-backend` from making a .pb file that would compute something else.
 _BARS_TENSORFLOW = 1e-30
+COMPRESSED = "this model is compressed, which is not supported; use the original from before that"
+UNKNOWN_WEIGHT = "the weight {} belongs to no model that is supported"
+
+
+def named_array(find: Callable[[str], Any], name: str, shape: tuple[int, ...]) -> np.ndarray:
+    if (array := find(name)) is None:
+        raise InputError(f"the weight {name} is missing, so this model is not supported")
+    return read_array({"@variables": {name: array}}, name, shape, "the model")
+
+
+def named_weights(a: Architecture, read: Callable[[Any, Any], np.ndarray]) -> Tree:
+    """From ``read(path, shape)``, for paths such as ("fitting", net, layer, "matrix")."""
+
+    def leaf(keys: Any, like: np.ndarray) -> np.ndarray:
+        part, *steps, kind = (getattr(key, "key", getattr(key, "idx", None)) for key in keys)
+        rest = *steps, {"w": "matrix", "b": "bias"}.get(kind, kind)
+        if part == "embedding":  # Its nets are stacked.
+            return np.stack([read((part, net, *rest), x.shape) for net, x in enumerate(like)])
+        return read((part, *rest), like.shape)
+
+    return jax.tree.map_with_path(
+        leaf, a.descriptor.new_weights(None) | a.fitting.new_weights(None)
+    )
 
 
 def deserialize(tree: Tree, folder: Path = Path()) -> Model:
@@ -130,7 +155,8 @@ def _with_shifted_bias(model: Model, backend: str | None, sign: int) -> Model:
         zeroed = tuple(range(a.ntypes))
     elif backend not in _LIKE_TENSORFLOW:  # They pin the types that a short atom_ener leaves out.
         zeroed += tuple(range(len(a.fitting.atom_ener), a.ntypes))
-    a, types = a.with_dtype("float64") if a.can_use_float64 else a, np.array(zeroed, np.int32)
+    wide, types = model.in_float64(), np.array(zeroed, np.int32)
+    a = wide.architecture
 
     @jax.jit
     def difference(operands: Operands) -> jax.Array:
@@ -138,9 +164,8 @@ def _with_shifted_bias(model: Model, backend: str | None, sign: int) -> Model:
         theirs = a.fitting(operands.params, zeros, types)[:, 0]
         return isolated_outputs(a, operands).at[types].add(-theirs)
 
-    statistics = replace(model, architecture=a).compact_statistics()
     with jax.enable_x64(a.can_use_float64):
-        shift = np.asarray(difference(Operands(as_dtype(model.params, a.dtype), statistics)), float)
+        shift = np.asarray(difference(wide.operands()), float)
     biases = model.statistics.keys() & {"bias", "table_shift"}
     shifted = {name: model.statistics[name] + sign * shift for name in biases}
     return replace(model, statistics=model.statistics | shifted)

@@ -14,6 +14,7 @@ from jaxops.deepmd._files.containers import from_bytes, read_model, to_bytes
 from jaxops.deepmd._inference import pure_functions
 from jaxops.deepmd._inference.arguments import as_frames, as_pair_list
 from jaxops.deepmd._inference.evaluator import SKIN, Evaluator, KeptList, evaluate_frames
+from jaxops.deepmd._inference.force_constants import force_constants
 from jaxops.deepmd._inference.given_pairs import PairEvaluator
 from jaxops.deepmd._inference.pure_functions import EnergyFunction, ForceFunction, ForceState
 from jaxops.deepmd._models.model import Model
@@ -22,7 +23,7 @@ from jaxops.deepmd._runtime.settings import own_settings
 
 
 class DeepPot:
-    """A potential from a .dp or .yaml file. Units are Å and eV.
+    """A potential from a .dp, .yaml, .pb, .pth or .pt file. Units are Å and eV.
 
     It switches JAX's 64-bit mode on for its own work and changes no global setting. Neither
     `no_grad` nor JAX's strictness settings affect its results. A pickle of it holds the model, and
@@ -181,7 +182,9 @@ class DeepPot:
         unannounced. For a float64 model it needs JAX's 64-bit mode, and raises without.
         """
         with own_settings():
-            example = self._example("energy", coords, cell, atom_types, False, fparam, aparam)
+            example = self._example(
+                "energy_function", coords, cell, atom_types, False, fparam, aparam
+            )
             return pure_functions.energy_function(self._evaluator, example)
 
     def force_function(
@@ -217,13 +220,48 @@ class DeepPot:
         if not (isinstance(skin, numbers.Real) and 0 <= skin <= rcut):
             raise InputError(f"skin must be from 0 to the cutoff of {rcut:g}, got {skin!r}")
         with own_settings():
-            example = self._example("force", coords, cell, atom_types, False, fparam, aparam)
+            example = self._example(
+                "force_function", coords, cell, atom_types, False, fparam, aparam
+            )
             return pure_functions.force_function(self._evaluator, example, float(skin), state)
+
+    def force_constants(
+        self,
+        coords: ArrayLike,
+        cell: ArrayLike | None,
+        atom_types: ArrayLike,
+        order: int = 2,
+        *,
+        atoms: ArrayLike | None = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """The energy's exact derivatives in the positions of one frame, as phonopy lays them out.
+
+        Args:
+            coords: With ``cell``, ``atom_types`` and any parameters, a frame as for `eval`.
+            order: 2 gives (N, N, 3, 3) in eV/Å², and 3 gives (N, N, N, 3, 3, 3) in eV/Å³.
+            atoms: The atoms of the first axis, such as a primitive cell's. By default all.
+
+        Raises:
+            InputError: As `eval` does, and for a result of over 8 GiB.
+        """
+        if not (isinstance(order, numbers.Integral) and order in (2, 3)):
+            raise InputError(f"order must be 2 or 3, got {order!r}")
+        model, given = self._model.in_float64(), (coords, cell, atom_types, False, fparam, aparam)
+        with own_settings(), jax.enable_x64(model.architecture.can_use_float64):
+            frame = self._example("force_constants", *given)
+            wanted = np.arange(frame.natoms) if atoms is None else np.atleast_1d(atoms)
+            known = np.intersect1d(wanted, range(frame.natoms))
+            if wanted.dtype.kind not in "iu" or known.shape != wanted.shape:
+                rule = f"different indices from 0 to {frame.natoms - 1}"
+                raise InputError(f"atoms must be {rule}, got {atoms!r}")
+            return force_constants(model, frame, int(order), wanted)
 
     def _example(self, kind: str, *arguments: Any) -> Frames:
         frames = as_frames(self._model.architecture, *arguments)
         if len(frames) != 1:
-            raise InputError(f"{kind}_function takes one frame, but coords has {len(frames)}")
+            raise InputError(f"{kind} takes one frame, but coords has {len(frames)}")
         return frames
 
     @property

@@ -23,7 +23,7 @@ from jaxops.deepmd._engine.refiner import Refiner, tabulate
 from jaxops.deepmd._engine.survey import ATOMS_PER_FRAME, survey
 from jaxops.deepmd._errors import InputError
 from jaxops.deepmd._models.embedding import Table, TableError
-from jaxops.deepmd._models.model import Model, Operands
+from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._models.pairs import NeighborCounts
 from jaxops.deepmd._runtime.settings import own_settings
 
@@ -56,8 +56,7 @@ class Evaluator:
         self.model, a = model, model.architecture
         self.programs, self._refiner = programs_for(a), Refiner(model)
         with jax.enable_x64(a.can_use_float64):
-            params = a.fitting.stacked(model.params, np)
-            self._operands = jax.device_put(Operands(params, model.compact_statistics()))
+            self._operands = jax.device_put(model.operands())
         self._exact, self._bias = exact, np.append(model.bias, 0)
         # Short rows, and four types at an atom, are cheap beside a second compilation.
         self._room = Capacity(0, 0, 32 if sum(a.descriptor.sel) <= 32 else 64, most_types=4)

@@ -56,6 +56,8 @@ class Descriptor(Net):
     env_protection: NotNegative = key(0.0, "A length added to each distance before dividing by it")
     trainable: bool = key(True, "False freezes it")
     sel_ratio: float = field(default=1.1, compare=False)  # That of "auto:1.1".
+    # Its DPA-1 has another switch, logits and floor under a length, and no type in an empty slot.
+    tensorflow_rules: bool = False
 
     @property
     def width(self) -> int:
@@ -84,6 +86,14 @@ class Descriptor(Net):
     def table_error(self, table: Table, kept: Any, sensitivity: jax.Array) -> TableError:
         """The table's effect on the results, given the energy's gradient in the features."""
         raise NotImplementedError
+
+    def pair_sums(self, params: Params, statistics: Statistics, pairs: Pairs) -> jax.Array | None:
+        """What `Angular.features` takes, if that is a sum of one term for each pair."""
+        return None
+
+    def with_rules_of(self, earlier: Any) -> Self:
+        """With what an input cannot say about the `earlier` descriptor that it describes."""
+        return replace(self, ntypes=earlier.ntypes)
 
     def growth(self, ratio: float) -> tuple[np.ndarray, bool]:
         """Each feature's factor if K grows by `ratio`, and whether rows of zeros add nothing."""
@@ -203,10 +213,10 @@ class Descriptor(Net):
         x, y, z = jnp.unstack(xyz)
         return jnp.sqrt(jnp.where(filled, x * x + y * y + z * z, self.rcut**2))
 
-    def steepness(self, r: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """No less than the norms of the derivatives of R and of the switch in a pair's vector."""
+    def steepness(self, r: jax.Array) -> jax.Array:
+        """No less than the norm of the derivative of R in a pair's vector."""
         w, slope = jax.jvp(self.switch, (r,), (jnp.ones_like(r),))
-        return 1.5 * (w / r - slope) / r, -slope
+        return 1.5 * (w / r - slope) / r
 
     def input_range(self, statistics: Statistics, nearest: float) -> tuple[float, float]:
         """The inputs of the embedding nets, if no pair is closer than `nearest`."""

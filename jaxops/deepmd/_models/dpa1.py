@@ -30,7 +30,8 @@ from jaxops.deepmd._models.schema import NotNegative, Positive, Real, choice, ke
 from jaxops.primitives.matmul import batched_matmul
 
 _Mode = Annotated[str, choice("concat", "strip")]
-_SMALLEST_NORM = 1e-12  # As in deepmd-kit.
+_SMALLEST_NORM = 1e-12, 1e-6  # In deepmd-kit's other back ends, and in TensorFlow.
+_TENSORFLOW_FIELDS = "tensorflow_rules", "masks_itself"
 _OFF = -20.0  # The logit of a slot whose switch is off, in the smooth form.
 # The keys of a stored attention layer, with their names in an input.
 _ATTENTION_KEYS = {"hidden_dim": "attn", "dotr": "attn_dotr", "smooth": "smooth_type_embedding"}
@@ -67,6 +68,7 @@ class DPA1(Angular):
     temperature: Real | None = key(None, "A factor on the logits instead")
     ln_eps: NotNegative = key(1e-5, "For the layer normalisation", shown="1e-5")
     trainable_ln: bool = key(True, "")
+    masks_itself: bool = False  # TensorFlow's attn_mask: a neighbour does not attend to itself.
 
     def finished(self) -> Any:
         """se_atten with the settings that se_atten_v2 fixes is se_atten_v2."""
@@ -78,7 +80,8 @@ class DPA1(Angular):
 
     def faults(self, given: set[str]) -> Iterator[str]:
         yield from super().faults(given)
-        if not (self.set_davg_zero or isinstance(self.finished(), DPA1V2)):
+        has_no_type = self.tensorflow_rules and not self.finished().strip_layers
+        if not (self.set_davg_zero or has_no_type or isinstance(self.finished(), DPA1V2)):
             yield (
                 "set_davg_zero is false, which is not supported for se_atten: deepmd-kit's energy "
                 "then depends on the order of the atoms. se_atten_v2 has no such fault"
@@ -149,6 +152,19 @@ class DPA1(Angular):
     def growth(self, ratio: float) -> tuple[np.ndarray, bool]:
         return super().growth(ratio)[0], not (self.attn_layer and self.smooth_type_embedding)
 
+    def with_rules_of(self, earlier: Any) -> Self:
+        own = {name: getattr(earlier, name, False) for name in _TENSORFLOW_FIELDS}
+        if own["tensorflow_rules"]:  # There, no ln_eps means 1e-3, and strip is two-sided.
+            own["ln_eps"] = earlier.ln_eps if self.ln_eps == DPA1.ln_eps else self.ln_eps
+            own["type_one_side"] = self.type_one_side and not self.strip_layers
+        return replace(super().with_rules_of(earlier), **own)
+
+    def fade(self, r: jax.Array) -> jax.Array:
+        """The factor on the types' vectors and on attention, in the smooth form."""
+        if not self.tensorflow_rules:
+            return self.switch(r)
+        return 1 - jnp.maximum(1 - self.rcut_smth * self.switch(r) / r, 0) ** 3
+
     def with_types(
         self, earlier: np.ndarray, params: Params, statistics: Statistics, seed: int
     ) -> tuple[Self, Params, Statistics]:
@@ -183,9 +199,9 @@ class DPA1(Angular):
         values, r, scale, sums, factors = kept
         features, pull_back = jax.vjp(self.features, sums)
         gain = jnp.linalg.norm(pull_back(sensitivity[..., : features.shape[-1]])[0], axis=(2, 3))
-        steepness, of_switch = self.steepness(r)
-        steepness *= scale[:, None, None]
+        steepness = self.steepness(r) * scale[:, None, None]
         if self.smooth_type_embedding:
+            of_switch = -jax.jvp(self.fade, (r,), (jnp.ones_like(r),))[1]
             size = jnp.sqrt(sum(x * x for x in values[1:, ..., : r.shape[-1]]))
             steepness = jnp.concatenate([steepness, steepness + of_switch * size], axis=-1)
             r = jnp.concatenate([r, r], axis=-1)
@@ -208,7 +224,8 @@ class DPA1(Angular):
 
     def _pair_vectors(self, params: Params, centre: jax.Array, neighbor: jax.Array) -> jax.Array:
         types = [neighbor] if self.type_one_side else jnp.broadcast_arrays(neighbor, centre)
-        return jnp.concatenate([take(self._type_vectors(params), x) for x in types], axis=-1)
+        vectors = jnp.pad(self._type_vectors(params), ((0, 1), (0, 0)))  # The last is no type's.
+        return jnp.concatenate([take(vectors, x) for x in types], axis=-1)
 
     def _strip(self, params: Params, centre: jax.Array, neighbor: jax.Array) -> jax.Array:
         """strip(z) for each of `neighbor`. The net runs on those, or on all pairs if fewer."""
@@ -227,11 +244,14 @@ class DPA1(Angular):
         (s, *vector), centre = entries.rows, pairs.centre_type[:, None, None]
         shape, x = (-1, s.shape[-1]), s[..., None]
         if not self.strip_layers:
-            x = jnp.concatenate([x, self._pair_vectors(params, centre, entries.types)], axis=-1)
+            types = jnp.where(
+                entries.filled | (not self.tensorflow_rules), entries.types, self.ntypes
+            )
+            x = jnp.concatenate([x, self._pair_vectors(params, centre, types)], axis=-1)
         g = apply_net(self.layers, select_nets(params["embedding"], 0), x.reshape(s.size, -1))
         g = g.reshape(*shape, g.shape[-1])
         smooth = self.smooth_type_embedding
-        weight = self.switch(entries.r) if smooth else entries.filled.astype(s.dtype)
+        weight = self.fade(entries.r) if smooth else entries.filled.astype(s.dtype)
         weight = weight.reshape(shape)
         if self.strip_layers:
             g *= 1 + weight[..., None] * self._strip(params, centre, entries.types).reshape(g.shape)
@@ -253,7 +273,7 @@ class DPA1(Angular):
         factors = self._strip(params, pairs.centre_type[:, None, None], group_types)
         columns = [entries.rows[0], *(row * entries.number for row in entries.rows)]
         if self.smooth_type_embedding:  # Each pair enters twice: as it is, and with its switch.
-            weight = self.switch(entries.r)
+            weight = self.fade(entries.r)
             weighted = [columns[0], *(weight * column for column in columns[1:])]
             both = cpu_barrier([columns, weighted])
             values = jnp.concatenate([jnp.stack(half) for half in both], axis=-1)
@@ -292,6 +312,7 @@ class DPA1(Angular):
             own = {name: inner[stored] for stored, name in _ATTENTION_KEYS.items()}
             found.append(own | {"ln_eps": layer["attn_layer_norm"]["eps"]})
         keys = super().keys_in(tree) | (found[0] if found else {}) | {"attn_layer": len(found)}
+        keys |= {name: tree[name] for name in _TENSORFLOW_FIELDS if name in tree}
         smooth = tree.get("smooth_type_embedding", cls.smooth_type_embedding)
         if any(own != found[0] or own["smooth_type_embedding"] != smooth for own in found):
             raise InputError("the attention layers must all have the descriptor's settings")
@@ -332,6 +353,8 @@ class DPA1(Angular):
         types |= {name: getattr(self, name) for name in ("precision", "trainable", "use_tebd_bias")}
         types |= {"embedding": net, "padding": True, "type_map": list(type_map)}
         tree = shared | {"type": self.names[-1], "attn_mask": False, "type_embedding": types}
+        # deepmd-kit stops at these keys, where it would otherwise compute another model.
+        tree |= {name: True for name in _TENSORFLOW_FIELDS if getattr(self, name)}
         tree["embeddings"] = collection(self.layers, select_nets(params["embedding"], 0))
         if self.strip_layers:
             tree["embeddings_strip"] = collection(self.strip_layers, params["strip"])
@@ -375,8 +398,14 @@ def attend(
     `number` slots in the softmax. `vector` (C, E, 3) holds the last columns of R̂.
     """
     gate = both = fade[:, :, None] * fade[:, None, :]
+
+    def inverse_length(x: jax.Array) -> jax.Array:
+        return 1 / jnp.maximum(norm(x, axis=-1, keepdim=True), _SMALLEST_NORM[d.tensorflow_rules])
+
+    if d.masks_itself:
+        gate *= 1 - np.eye(gate.shape[-1], dtype=gate.dtype)
     if d.attn_dotr:
-        direction = vector * _inverse_length(vector)
+        direction = vector * inverse_length(vector)
         gate *= batched_matmul(direction, direction.mT)
     multiplicity = jnp.log(number)[:, None, :]
     scale = (d.attn * d.scaling_factor) ** -0.5 if d.temperature is None else d.temperature
@@ -386,10 +415,10 @@ def attend(
         logits = batched_matmul(query, key.mT)
         factor = gate
         if d.normalize:  # Scaling the products takes fewer passes than scaling the vectors.
-            by_query, by_key, by_value = map(_inverse_length, (query, key, value))
+            by_query, by_key, by_value = map(inverse_length, (query, key, value))
             logits *= by_query * by_key.mT
             factor *= by_value.mT
-        logits *= scale
+        logits *= 1 if d.tensorflow_rules else scale
         if d.smooth_type_embedding:  # The softmax ignores the shift back by _OFF.
             logits = (logits - _OFF) * both
         weights, out = softmax(logits + multiplicity) * factor, layer["out"]
@@ -404,7 +433,3 @@ def attend(
 
 def _project(x: jax.Array, w: jax.Array, b: jax.Array) -> jax.Array:
     return batched_matmul(x.reshape(-1, len(w)), w).reshape(*x.shape[:-1], -1) + b
-
-
-def _inverse_length(x: jax.Array) -> jax.Array:
-    return 1 / jnp.maximum(norm(x, axis=-1, keepdim=True), _SMALLEST_NORM)

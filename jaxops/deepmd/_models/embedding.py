@@ -23,7 +23,7 @@ from jaxops.primitives.matmul import batched_matmul
 
 # Even, so that a node lies at the centre. With fewer, training needs more pieces and is slower.
 TERMS = 12
-MAX_PIECES = 128  # Beyond that, the direct net is about as fast.
+MAX_PIECES = 192  # Beyond that, the direct net is about as fast.
 
 # The terms that were never computed are taken to be as large as the two that are dropped.
 _TAIL = 2

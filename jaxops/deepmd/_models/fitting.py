@@ -150,14 +150,14 @@ class Fitting(Net):
                     has_fewer |= not layer["resnet"]
         return super().keys_in(tree) | {"tensorflow_shortcuts": has_fewer}
 
-    def _statistic_sizes(self) -> dict[str, int]:
+    def statistic_sizes(self) -> dict[str, int]:
         counts = {"fparam": self.numb_fparam, "aparam": self.numb_aparam}
         return {f"{x}_{name}": size for x, size in counts.items() for name in ("avg", "inv_std")}
 
     def read_tree(self, tree: Tree) -> tuple[Params, Statistics]:
         """Its weights and statistics, from its branch of a model file."""
         nets = network.read_nets(tree["nets"], "fitting", self.layers, self.net_count)
-        sizes = {name: size for name, size in self._statistic_sizes().items() if size}
+        sizes = {name: size for name, size in self.statistic_sizes().items() if size}
         read = functools.partial(network.read_array, tree, where="the fitting")
         statistics = {name: read(name, (size,)).astype(float) for name, size in sizes.items()}
         statistics["bias"] = read("bias_atom_e", (self.ntypes,)).astype(float)
@@ -167,7 +167,7 @@ class Fitting(Net):
         tree = {"@class": "Fitting", "@version": 4, **self.settings(), **self.unsupported}
         tree |= {name: getattr(self, name) for name in ("ntypes", "mixed_types", "rcond")}
         tree |= {"var_name": "energy", "dim_descrpt": self.features, "dim_out": 1, "spin": None}
-        variables = {name: statistics.get(name) for name in self._statistic_sizes()}
+        variables = {name: statistics.get(name) for name in self.statistic_sizes()}
         tree["@variables"] = variables | {"bias_atom_e": bias[:, None], "case_embd": None}
         nets = self.layers, params["fitting"]
         tree["nets"] = network.nets_tree("fitting", int(not self.mixed_types), self, *nets)

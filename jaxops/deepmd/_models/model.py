@@ -90,7 +90,8 @@ class Architecture(ShortRangeKeys):
     ) -> Self:
         """With these types, and what the input leaves to the data and to any `earlier` model."""
         d = self.descriptor.with_sel(counts, earlier.descriptor.sel if earlier else ())
-        d, rule = replace(d, ntypes=(earlier or d).ntypes), (earlier or self).fitting
+        d = d.with_rules_of(earlier.descriptor) if earlier else d
+        rule = (earlier or self).fitting
         fitting = replace(self.fitting, tensorflow_shortcuts=rule.tensorflow_shortcuts)
         result = replace(self, type_map=names, descriptor=d, fitting_net=fitting)
         if faults := "; ".join(f"model.{line}" for line in result._faults_for_types()):
@@ -190,6 +191,18 @@ class Model:
             return f"a pair is closer than {start:g} Å, {table}, or {cause}"
         return cause
 
+    def in_float64(self) -> Self:
+        """As far as the device has that."""
+        a = self.architecture
+        a = a.with_dtype("float64") if a.can_use_float64 else a
+        return replace(self, architecture=a, params=as_dtype(self.params, a.dtype))
+
+    def operands(self) -> "Operands":
+        """Its arrays for a call in which the centres' types are data."""
+        return Operands(
+            self.architecture.fitting.stacked(self.params, np), self.compact_statistics()
+        )
+
     def compact_statistics(self) -> Statistics:
         """The statistics as compiled code takes them."""
         compact = self.architecture.descriptor.compact(self.statistics)
@@ -225,7 +238,7 @@ def listed_pairs(a: Architecture, pairs: Pairs) -> Pairs:
 def atom_energies(a: Architecture, model: Operands, pairs: Pairs, isolated: jax.Array) -> jax.Array:
     """The energy (B, Z) of each centre, without the bias. `isolated` is `isolated_outputs`."""
     features, _ = a.descriptor(model.params, model.statistics, pairs, model.table)
-    return _from_features(a, model, pairs, isolated, features)
+    return from_features(a, model, pairs, isolated, features)
 
 
 def energies_and_gradient(
@@ -234,7 +247,7 @@ def energies_and_gradient(
     """`atom_energies` of the `real` centres, their sum's gradient in `pairs.xyz`, and its error."""
 
     def total(features: jax.Array, xyz: jax.Array) -> tuple[jax.Array, jax.Array]:
-        energies = _from_features(a, model, pairs._replace(xyz=xyz), isolated, features)
+        energies = from_features(a, model, pairs._replace(xyz=xyz), isolated, features)
         energies = jnp.where(real, energies, 0)
         return energies.sum(), energies
 
@@ -272,7 +285,7 @@ def isolated_outputs(a: Architecture, model: Operands) -> jax.Array:
     return outputs.at[pinned].set(a.fitting(model.params, features, pinned)[:, 0])
 
 
-def _from_features(
+def from_features(
     a: Architecture, model: Operands, pairs: Pairs, isolated: jax.Array, features: jax.Array
 ) -> jax.Array:
     if pairs.parameters is not None:

@@ -51,8 +51,12 @@ class SeA(NetsByType, Angular):
     def table_error(self, table: Table, kept: Any, sensitivity: jax.Array) -> TableError:
         (values, _, r, scale), sums = kept
         gain = jnp.linalg.norm(jax.vjp(self.features, sums)[1](sensitivity)[0], axis=(2, 3))
-        steepness = scale[:, None, None] * self.steepness(r)[0]
+        steepness = scale[:, None, None] * self.steepness(r)
         return embedding.estimate_error(table, values, r, steepness, gain)
+
+    def pair_sums(self, params: Params, statistics: Statistics, pairs: Pairs) -> jax.Array | None:
+        is_by_rank = statistics["davg"].shape[-1] > 1  # A pair's term then depends on the others.
+        return None if is_by_rank else self(params, statistics, pairs, None)[1][1]
 
     def compact(self, statistics: Statistics) -> Statistics:
         """As (4, centre type, neighbour type, place). Last axes along which nothing varies go."""

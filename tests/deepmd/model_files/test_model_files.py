@@ -172,7 +172,7 @@ def test_other_files_are_recognised(tmp_path):
         ("input.yaml", "not a model"),
         ("folder.dp", "cannot read"),
         ("absent.dp", "No such file"),
-        ("graph.pb", "dp convert-backend MODEL.pb MODEL.dp"),
+        ("graph.hlo", "dp convert-backend MODEL.hlo MODEL.dp"),
     ]:
         with pytest.raises(InputError, match=f"{re.escape(name)}: .*{message}"):
             DeepPot(tmp_path / name)

@@ -57,10 +57,9 @@ def test_the_results_are_the_same_there_and_back(tmp_path, case):
         np.savetxt(tmp_path / table, tree["model"]["models"][1]["tab"]["@variables"]["vdata"])
     run(tmp_path, PEER, "-c", THERE_AND_BACK)
     there = np.load(tmp_path / "results.npz").values()
-    here, back = (
+    here, back, frozen = (
         DeepPot(tmp_path / file, exact=True).eval(**frames, atomic=True)
-        for file in ("model.dp", "back.dp")
+        for file in ("model.dp", "back.dp", "model.pth")
     )
-    for ours, theirs, returned in zip(here, there, back, strict=True):
-        assert_close(ours, theirs)
-        assert_close(returned, theirs)
+    for theirs, *ours in zip(there, here, back, frozen, strict=True):
+        assert_close(ours, [theirs] * 3)

@@ -1,0 +1,174 @@
+"""Models in the frozen graphs of deepmd-kit's TensorFlow back end.
+
+The weights are found by their names. The graph is then run on made-up neighbours, and must give
+the model's energies. So no version or patch of deepmd-kit can pass for what it does not compute.
+"""
+
+import functools
+import itertools
+import json
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.deepmd._errors import InputError
+from jaxops.deepmd._files.graph_def import Graph
+from jaxops.deepmd._files.tree import COMPRESSED, UNKNOWN_WEIGHT, named_array, named_weights
+from jaxops.deepmd._models import model as models
+from jaxops.deepmd._models.model import Architecture, Model, Operands
+from jaxops.deepmd._models.network import ACTIVATIONS, Tree, as_dtype
+from jaxops.deepmd._models.pairs import Pairs
+
+_ENVIRONMENTS = {"DescrptSeA": "se_e2_a", "ProdEnvMatA": "se_e2_a", "ProdEnvMatAMix": "se_atten"}
+# The check of the energies covers these, which add a constant or are read as a whole.
+_COVERED = re.compile(r".*/t_(bias_atom_e|out_bias|out_std)|type_embed_net/.*")
+_TOLERANCE = 1e-10  # Relative. Rounding stays a thousand times below it.
+# The keys of a stored input that the weights' names and shapes do not show.
+_UNSEEN = "activation_function", "exclude_types", "set_davg_zero", "atom_ener", "rcond", "attn"
+_UNSEEN_IN_ATTENTION = "attn_dotr", "type_one_side", "smooth_type_embedding", "smooth_type_embdding"
+
+
+def read_graph(content: bytes) -> Model:
+    graph = Graph(content)
+    if (kind := graph.constant("model_attr/model_type")) != "ener":
+        raise InputError(f"this is a {kind} model, but only energy models are supported")
+    if any(node.op.startswith("TabulateFusion") for node in graph.nodes.values()):
+        raise InputError(COMPRESSED)
+    graph.refuse_unknown({*_ENVIRONMENTS})
+    [environment] = (node for node in graph.nodes.values() if node.op in _ENVIRONMENTS)
+    script = json.loads(graph.constant("train_attr/training_script") or "{}").get("model", {})
+    a = _architecture(graph, environment, script)
+    params = named_weights(a, functools.partial(_weight, graph, a))
+    read, shape = (
+        functools.partial(named_array, graph.constant),
+        (a.ntypes, sum(a.descriptor.sel), 4),
+    )
+    statistics = {f"d{x}": read(f"descrpt_attr/t_{x}", shape) for x in ("avg", "std")}
+    for name, size in filter(all, a.fitting.statistic_sizes().items()):
+        statistics[name] = read(f"fitting_attr/t_{name.replace('inv_std', 'istd')}", (size,))
+    for name in sorted(x for x in graph.unread if not _COVERED.fullmatch(x)):
+        raise InputError(UNKNOWN_WEIGHT.format(name))
+    stored, distance = as_dtype(statistics, "float64"), graph.constant("train_attr/min_nbor_dist")
+    statistics = a.descriptor.as_in_tensorflow(stored)
+    model = Model(a, as_dtype(params, a.dtype), statistics, script, distance and float(distance))
+    statistics["bias"] = _checked_bias(graph, environment.name, model.in_float64(), stored["davg"])
+    return model
+
+
+def _architecture(graph: Graph, environment: Any, script: Tree) -> Architecture:
+    """From the nodes, as old graphs store no input."""
+
+    def net(section: str, scope: str, layer: str, first: int) -> Tree:
+        kinds = (
+            graph.nodes[x].op.lower().removesuffix("custom") for x in graph.names(f"{scope}.*")
+        )
+        keys: Tree = {"activation_function": next(filter(ACTIVATIONS.__contains__, kinds), "none")}
+        keys |= {name: x for name, x in script.get(section, {}).items() if name in _UNSEEN}
+        found = (graph.names(layer.format(i)) for i in itertools.count(first))
+        matrices = [graph.constant(names[0]) for names in itertools.takewhile(bool, found)]
+        keys |= {"neuron": [x.shape[1] for x in matrices], "precision": matrices[0].dtype.name}
+        return keys | {"resnet_dt": bool(graph.names(f"{scope}.*/idt[^/]*"))}
+
+    d = net("descriptor", "filter_type_", r"filter_type_\w+/matrix_{}(_\d+)?", 1)
+    fitting = net("fitting_net", r"layer_\d", r"layer_{}(_type_0)?/matrix", 0)
+    ntypes, attributes = int(graph.constant("descrpt_attr/ntypes")), environment.attr
+    d |= {"type": _ENVIRONMENTS[environment.op], "sel": [*attributes["sel_a"].list.i]}
+    d |= {"rcut": attributes["rcut_r"].f, "rcut_smth": attributes["rcut_r_smth"].f}
+    inputs = len(graph.constant(graph.names("layer_0(_type_0)?/matrix")[0]))
+    for name in ("fparam", "aparam"):
+        fitting[f"numb_{name}"] = int(graph.constant(f"fitting_attr/d{name}") or 0)
+        inputs -= fitting[f"numb_{name}"]
+    if d["type"] == "se_atten":
+        d |= _attention_keys(graph, script.get("descriptor", {}))
+    elif not d.setdefault("type_one_side", bool(graph.names("filter_type_all/.*"))):
+        name, pairs = "filter_type_{}/matrix_1_{}".format, np.ndindex(ntypes, ntypes)
+        d["exclude_types"] = [x for x in pairs if name(*x) not in graph.nodes]  # They have no net.
+    d |= {"ntypes": ntypes, "axis_neuron": (inputs - d.get("tebd_dim", 0)) // d["neuron"][-1]}
+    section = {"descriptor": d, "fitting_net": fitting | {"tensorflow_shortcuts": True}}
+    section["type_map"] = graph.constant("model_attr/tmap").split()[:ntypes]
+    return Architecture.read(section | {x: script.get(x) for x in ("spin", "modifier")}, True)
+
+
+def _attention_keys(graph: Graph, stored: Tree) -> Tree:
+    keys = {name: x for name, x in stored.items() if name in _UNSEEN_IN_ATTENTION}
+    keys |= {"tensorflow_rules": True, "masks_itself": stored.get("attn_mask", False)}
+    keys |= {"ln_eps": stored.get("ln_eps") or 1e-3, "tebd_dim": graph.value("t_typeebd").shape[1]}
+    keys["attn_layer"] = len(graph.names(r"attention_layer_\d+/c_query/matrix"))
+    keys["set_davg_zero"] = not graph.constant("descrpt_attr/t_avg").any()
+    if "filter_type_all/matrix_1_two_side_ebd" in graph.nodes:
+        keys |= {"tebd_input_mode": "strip", "type_one_side": False}
+    return keys | {"smooth_type_embedding": True} if stored.get("type") == "se_atten_v2" else keys
+
+
+def _weight(graph: Graph, a: Architecture, path: tuple[Any, ...], shape: Any) -> np.ndarray:
+    d, read = a.descriptor, functools.partial(named_array, graph.constant)
+    match path:
+        case "type_embedding", _:  # Its net may have several layers, so this takes their result.
+            return graph.value("t_typeebd")[: a.ntypes]
+        case "attention", layer, "in", kind:
+            names = (f"attention_layer_{layer}/c_{x}/{kind}" for x in ("query", "key", "value"))
+            return np.concatenate([read(x, (*shape[:-1], shape[-1] // 3)) for x in names], axis=-1)
+        case "attention", layer, part, kind:
+            own = {"matrix": "gamma", "bias": "beta"}[kind] if part == "norm" else kind
+            [name] = graph.names(rf"attention_layer_{layer}/(c_out|layer_norm\w*)/{own}")
+        case "fitting", net, layer, kind:
+            scope = f"layer_{layer}" if layer < len(a.fitting.neuron) else "final_layer"
+            name = f"{scope}{f'_type_{net}' * (not d.mixes_types)}/{kind}"
+        case "strip", layer, kind:
+            name = f"filter_type_all/{kind}_{layer + 1}_two_side_ebd"
+        case "embedding", net, layer, kind:
+            neighbor, centre = (net, "all") if d.type_one_side else divmod(net, a.ntypes)
+            if d.mixes_types:
+                return read(f"filter_type_all/{kind}_{layer + 1}", shape)
+            if f"filter_type_{centre}/matrix_1_{neighbor}" not in graph.nodes:  # An excluded pair.
+                return np.zeros(shape)
+            name = f"filter_type_{centre}/{kind}_{layer + 1}_{neighbor}"
+    return read(name, shape)
+
+
+def _checked_bias(graph: Graph, environment: str, model: Model, davg: np.ndarray) -> np.ndarray:
+    """By how much the graph's energy exceeds the model's, which must depend on the type alone."""
+    a, d, random = model.architecture, model.architecture.descriptor, np.random.default_rng(0)
+    centres = np.arange(a.ntypes, dtype=np.int32).repeat(3)
+    # Each block of slots gets a few neighbours, out to just within the cutoff, or else only two.
+    place, most = np.concatenate([*map(range, d.sel)]), np.minimum(d.sel, 8).repeat(d.sel)
+    filled = place < np.minimum(most, np.tile([8, 8, 2], a.ntypes)[:, None])
+    r = d.rcut * (0.15 + 0.8499 * ((place + 1) / most) ** random.uniform(1, 2, filled.shape))
+    xyz = random.normal(size=(3, *r.shape))
+    xyz *= r / np.linalg.norm(xyz, axis=0)
+    blocks = np.repeat(range(len(d.sel)), d.sel)
+    types = np.int32(random.integers(0, a.ntypes, r.shape) if d.mixes_types else blocks)
+    parameters = random.normal(
+        size=(len(r), (shared := a.fitting.numb_fparam) + a.fitting.numb_aparam)
+    )
+    parameters[:, :shared] = parameters[0, :shared]
+
+    @jax.jit
+    def evaluate(operands: Operands, xyz: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        used = filled.any(axis=0)
+        own = xyz[:, :, None, used], np.where(filled, types, -1)[:, None, used], centres
+        pairs = Pairs(*map(jax.numpy.asarray, own), parameters[:, None], may_overflow=False)
+        pairs, isolated = models.listed_pairs(a, pairs), models.isolated_outputs(a, operands)
+        return models.atom_energies(a, operands, pairs, isolated), d.columns(xyz, filled)
+
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        ours, columns = jax.device_get(evaluate(model.operands(), xyz))
+    given = {
+        environment: (np.stack(columns, -1) - davg[centres]) / model.statistics["dstd"][centres]
+    }
+    given |= {f"{environment}:4": np.where(filled, types, a.ntypes), f"{environment}:5": filled}
+    given |= {"t_type": centres, "t_natoms": np.array([len(r)] * 2 + [3] * a.ntypes)}
+    given |= {"t_coord": np.zeros(3 * len(r)), "t_box": np.zeros(9)}
+    for name, x in (("fparam", parameters[0, :shared]), ("aparam", parameters[:, shared:])):
+        mean, factor = (model.statistics.get(f"{name}_{part}", 1) for part in ("avg", "inv_std"))
+        given[f"t_{name}"] = (mean + x / factor).ravel()
+    theirs = graph.value("o_atom_energy", **given).reshape(a.ntypes, 3)
+    misfit = np.ptp(excess := theirs - ours.reshape(a.ntypes, 3), axis=1).max()
+    if not misfit <= _TOLERANCE * max(1, abs(theirs).max(), abs(ours).max()):
+        raise InputError(
+            f"the node o_atom_energy differs by {misfit:.1e} eV from {d.names[0]} with the graph's "
+            "weights, so the graph has a variant of that model which is not supported"
+        )
+    return excess.mean(axis=1)
