@@ -48,6 +48,11 @@ def is_transforming() -> bool:
     return core.find_top_trace(()) not in (_EAGER, None)
 
 
+def is_stopping() -> bool:
+    """Whether a block without gradients began within the innermost transformation."""
+    return not mode.value and isinstance(core.find_top_trace(()), _Gate)
+
+
 def stopped(x: Any) -> Any:
     """``x`` without its gradient, if it can have one."""
     return lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) and _is_float(x.aval) else x

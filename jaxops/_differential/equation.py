@@ -89,7 +89,13 @@ def evaluate_equation(
 
 def _kind(derivative: Derivative) -> Any:
     shape = derivative.polynomials.shape
-    return derivative.leaf, repr(derivative.indices), derivative.contracted, shape
+    return (
+        derivative.leaf,
+        repr(derivative.indices),
+        derivative.contracted,
+        shape,
+        derivative.is_stopped,
+    )
 
 
 def _variables(terms: Sum) -> set[int]:
@@ -184,7 +190,7 @@ def _check_directions(
         sources |= dict.fromkeys(equation.outvars, set().union(*map(of, equation.invars)))
     if any(own.later & of(v) for own, v in zip(recorder.directions, matrices, strict=True)):
         raise ValueError(
-            f"{recorder.variables.name}: a Laplacian is differentiated in a variable on which its "
-            "`along` depends. Take that derivative first to hold the matrix fixed, or apply "
+            f"{recorder.variables.name}: a Laplacian is differentiated in an array of x on which "
+            "its `along` depends. Take that derivative first to hold the matrix fixed, or apply "
             "another equation to this one's result to differentiate the matrix too"
         )

@@ -4,6 +4,7 @@ A `Field` is a tracer that belongs to no running trace. JAX takes it for a const
 uses it, so the equation's jaxpr lists among its constants the derivatives that it needs.
 """
 
+import math
 import reprlib
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -15,7 +16,9 @@ import numpy as np
 from jax import lax
 
 from jaxops._differential.algebra import Polynomial, laplacian_in
+from jaxops._differential.point_axes import point_ranks
 from jaxops._differential.variables import FOR_BATCHES, Variable, Variables, children, flat
+from jaxops._grad_trace import is_stopping
 from jaxops._operands import check_array
 from jaxops._static import is_integer
 
@@ -25,6 +28,7 @@ _MOST_TERMS = 16_384
 # Few functions of one point have so long a first axis both in x and in their result.
 _SMALLEST_BATCH = 64
 
+METHODS = "d", "grad", "hessian", "laplacian", "div", "curl"
 _ONE = Polynomial({(): Fraction(1)})
 
 
@@ -37,6 +41,8 @@ class Derivative(NamedTuple):
     """They pick the part, one after another."""
     contracted: int = 0
     """So many of the part's last axes are summed with the polynomials' first."""
+    is_stopped: bool = False
+    """It was taken under ``no_grad``."""
 
     def finish(self, tensor: jax.Array) -> jax.Array:
         """From every polynomial of the whole leaf, with the polynomials' axes last."""
@@ -45,7 +51,7 @@ class Derivative(NamedTuple):
         for left in range(self.contracted, 0, -1):
             first = tensor.ndim - (self.polynomials.ndim - self.contracted + left)
             tensor = jnp.trace(tensor, axis1=first - left, axis2=first)
-        return tensor
+        return lax.stop_gradient(tensor) if self.is_stopped else tensor
 
 
 class Directions(NamedTuple):
@@ -53,20 +59,22 @@ class Directions(NamedTuple):
 
     columns: range
     elements: np.ndarray  # Of x, one for each row.
-    matrix: Any  # (..., rows, columns)
     later: set[int]  # The leaves of x in which the result is differentiated again.
+    matrix: Any = None  # (..., rows, columns), once it is computed.
 
 
 class Recorder(jax.core.Trace):
     """What the fields of one call of an equation share."""
 
-    def __init__(self, variables: Variables, avals: Any, shapes: Any, batch_ranks: range) -> None:
-        """A leaf of x looks like a batch only if its rank is among `batch_ranks`."""
+    def __init__(self, variables: Variables, f: Any, shapes: Any, refuses_batches: bool) -> None:
+        """`shapes` is the pytree of the first results of `f`, a closed jaxpr."""
         super().__init__()
-        self.variables, self.avals, self._batch_ranks = variables, avals, batch_ranks
+        self.variables, self.avals, self._refuses_batches = variables, f.out_avals, refuses_batches
         self.directions: list[Directions] = []
+        self._matrices: list[tuple[Any, tuple[int, ...]]] = []
         paths, self._tree = jax.tree.flatten_with_path(shapes)
         self.outputs = [f"u{jax.tree_util.keystr(path)}" for path, _ in paths]
+        self.point_ranks = point_ranks(f, len(paths), variables)
 
     def result(self) -> Any:
         leaves = [Field(self, Derivative(i, _objects(_ONE))) for i in range(len(self.outputs))]
@@ -79,26 +87,46 @@ class Recorder(jax.core.Trace):
             raise TypeError(f"{name}: along must be real, got dtype {jnp.result_type(matrix)}")
         shape, leaves = jnp.shape(matrix), self.variables.leaves_of(numbers)
         batches = {self.variables.leaves[i].shape[:batch_ndim] for i in leaves}
+        if batch_ndim == len(shape) == 1 and shape in batches - {(1,)}:
+            raise ValueError(
+                f"{name}: along has the batch's shape {shape}, but its last axis counts "
+                "directions; for one direction at each point, pass along[..., None]"
+            )
         for batch in [(), *batches][: 2 if len(batches) == 1 else 1]:
             if shape and shape[:-1] in (batch + numbers.shape, (*batch, numbers.size)):
                 first = self.directions[-1].columns.stop if self.directions else self.variables.size
-                matrix = jnp.copy(matrix).reshape(*batch, numbers.size, shape[-1])  # A tracer.
+                self._matrices.append((matrix, (*batch, numbers.size, shape[-1])))
                 columns = range(first, first + shape[-1])
-                self.directions.append(Directions(columns, numbers.ravel(), matrix, set()))
+                self.directions.append(Directions(columns, numbers.ravel(), set()))
                 return self.directions[-1]
         raise ValueError(
             f"{name}: along must have the variables' shape {numbers.shape} and then an axis of "
             f"directions{', after any batch axes of x' * bool(batch_ndim)}, got shape {shape}"
         )
 
-    def refuse_a_batch(self, leaf: int, numbers: Any) -> None:
-        elements, length = flat(numbers), self.avals[leaf].shape[:1]
-        for x in map(self.variables.leaves.__getitem__, self.variables.leaves_of(elements)):
-            is_like = x.ndim in self._batch_ranks and x.shape[:1] == length
-            if is_like and _SMALLEST_BATCH <= len(x) <= len(elements):
+    def take_matrices(self) -> list[jax.Array]:
+        """Those of the directions, as tracers of the equation's trace."""
+        matrices, self._matrices = self._matrices, []
+        try:
+            return [jnp.copy(matrix).reshape(shape) for matrix, shape in matrices]
+        except jax.errors.UnexpectedTracerError:
+            raise ValueError(
+                f"{self.variables.name}: along must be computed by the equation itself, and not "
+                "within a vmap, jit, branch or loop of it; map the whole operator instead"
+            ) from None
+
+    def refuse_a_batch(self, leaf: int, numbers: Any, allows_vectors: bool = True) -> None:
+        """If it `allows_vectors`, f may be a vector field in many dimensions."""
+        elements, shape, leaves = flat(numbers), self.avals[leaf].shape, self.variables.leaves
+        if not self._refuses_batches or (allows_vectors and [x.ndim for x in leaves] == [1]):
+            return
+        for x in map(leaves.__getitem__, self.variables.leaves_of(elements)):
+            # A last axis of several holds coordinates.
+            shared = (x.shape[:k] for k in range(max(x.ndim, 2)) if x.shape[:k] == shape[:k])
+            if _SMALLEST_BATCH <= (count := max(map(math.prod, shared))) <= len(elements):
                 raise ValueError(
                     f"{self.variables.name}: x of shape {x.shape} and a result of shape "
-                    f"{self.avals[leaf].shape} look like a batch of {len(x)} points, and the work "
+                    f"{shape} look like a batch of {count} points, and the work "
                     f"would grow with its square; {FOR_BATCHES}, and for a single point "
                     "differential(..., batch_ndim=0)"
                 )
@@ -120,11 +148,16 @@ class Field(jax.core.Tracer):
         if derivative.indices or derivative.polynomials.ndim:
             (aval,) = jax.make_jaxpr(like)(aval).out_avals
         super().__init__(recorder, aval)
-        self.derivative, self.variables, self._along = derivative, recorder.variables, along
+        self.derivative = derivative._replace(is_stopped=True) if is_stopping() else derivative
+        self.variables, self._along = recorder.variables, along
 
     @property
     def value(self) -> "Field":
-        return self
+        return Field(self._trace, self.derivative, self._along) if is_stopping() else self
+
+    @property
+    def _component_rank(self) -> int:
+        return max(0, self.ndim - self._trace.point_ranks[self.derivative.leaf])
 
     def d(self, *variables: Variable) -> "Field":
         monomial = sorted(map(self.variables.element, variables or [()]))
@@ -148,16 +181,17 @@ class Field(jax.core.Tracer):
             return Field(self._trace, result.derivative, (*self._along, own))
         named = self.variables.named
         numbers = flat([named([variable]) for variable in variables] or named(()))
-        self._trace.refuse_a_batch(self.derivative.leaf, numbers)
+        self._trace.refuse_a_batch(self.derivative.leaf, numbers, allows_vectors=False)
         return self.applied(laplacian_in(numbers.tolist()), numbers)
 
     def div(self, *variables: Variable) -> "Field":
         numbers = self.variables.array(variables)
         # A scalar variable is a space of one dimension.
-        if not numbers.ndim and self.ndim > self.variables.batch_ndim:
+        if not numbers.ndim and self._component_rank:
             numbers = numbers[None]
-        if self.shape[self.ndim - numbers.ndim :] != numbers.shape:
-            raise self._misfit("div", f"end in the variables' shape, {numbers.shape}")
+        ending = self.shape[self.ndim - min(numbers.ndim, self._component_rank) :]
+        if ending != numbers.shape:
+            raise self._misfit("div", f"end in components of the variables' shape {numbers.shape}")
         self._trace.refuse_a_batch(self.derivative.leaf, numbers)
         return self.applied(_gradient(numbers), numbers, contracted=numbers.ndim)
 
@@ -169,9 +203,9 @@ class Field(jax.core.Tracer):
                 f"{len(numbers)}; x has {self.variables.listed()}"
             )
         slopes, minus = _gradient(numbers), Fraction(-1)
-        if len(numbers) == 2 and self.ndim <= self.variables.batch_ndim:
+        if len(numbers) == 2 and not self._component_rank:
             return self.applied(np.array([slopes[1], slopes[0] * minus]), numbers)
-        if self.shape[-1:] != numbers.shape:
+        if self.shape[-1:] != numbers.shape or not self._component_rank:
             raise self._misfit("curl", f"end in an axis of {len(numbers)}, like the variables")
         if len(numbers) == 2:
             return self.applied(np.array([slopes[1] * minus, slopes[0]]), numbers, contracted=1)
@@ -185,16 +219,19 @@ class Field(jax.core.Tracer):
         Their axes go last, but the first `contracted` are summed with the field's last.
         """
         old, new, variables = self.derivative, _objects(polynomials), self.variables
-        terms = sum(map(len, old.polynomials.flat)) * sum(map(len, new.flat))
+        # Axes that an earlier operator made are summed in the polynomials, as in div of grad.
+        own = min(contracted, old.polynomials.ndim - old.contracted)
+        axes = (
+            range(old.polynomials.ndim - own, old.polynomials.ndim),
+            range(contracted - own, contracted),
+        )
+        terms = (_terms(old.polynomials, axes[0]) * _terms(new, axes[1])).sum()
         if terms > _MOST_TERMS:
             raise ValueError(
                 f"{variables.name}: an operator may have at most {_MOST_TERMS:,} terms, but this "
                 f"one in {np.size(numbers):,} elements of x has {terms:,}; {FOR_BATCHES}, and for "
                 "many dimensions a Laplacian `along` random directions"
             )
-        # Axes that an earlier operator made are summed in the polynomials, as in div of grad.
-        own = min(contracted, old.polynomials.ndim - old.contracted)
-        axes = range(-own, 0), range(contracted - own, contracted)
         product = _objects(np.tensordot(old.polynomials, new, axes))
         kept, others = old.polynomials.ndim - own, contracted - own
         product = np.moveaxis(product, range(kept, kept + others), range(others))
@@ -270,12 +307,17 @@ class Fields:
             tree = jax.tree.map(lambda x: getattr(x, name)(*variables, **options), self._tree)
             return Fields(tree, self._name, self._path)
 
-        if name in ("d", "grad", "hessian", "laplacian", "div", "curl"):
+        if name == "curl" and len(jax.tree.leaves(self._tree)) > 1:
+            raise TypeError(
+                f"{self._name}: curl takes one array, but {self._path} has {self._outputs()}; "
+                "pick one, or stack the components along a last axis in f"
+            )
+        if name in METHODS:
             return on_each
         if name.startswith("_"):
             raise AttributeError(name)
         if not hasattr(self._tree, name):
-            raise AttributeError(self._lacks(name))
+            raise AttributeError(f"{self._lacks(name)}, as in {self._path}[key]")
         child = getattr(self._tree, name)
         is_output = name in dict(children(self._tree))
         return _wrapped(child, self._name, f"{self._path}.{name}") if is_output else child
@@ -288,8 +330,11 @@ class Fields:
         return map(self.__getitem__, range(len(self))) if is_sequence else iter(self._tree)
 
     def _lacks(self, key: Any) -> str:
-        known = ", ".join(repr(name) for name, _ in children(self._tree))
-        return f"{self._name}: {self._path} has no output {reprlib.repr(key)}; it has {known}"
+        lacking = f"{self._path} has no output {reprlib.repr(key)}"
+        return f"{self._name}: {lacking}; it has {self._outputs()}"
+
+    def _outputs(self) -> str:
+        return ", ".join(repr(name) for name, _ in children(self._tree))
 
 
 def _wrapped(tree: Any, name: str, path: str) -> Any:
@@ -298,6 +343,12 @@ def _wrapped(tree: Any, name: str, path: str) -> Any:
 
 def _objects(polynomials: Any) -> np.ndarray:
     return np.asarray(polynomials, object)
+
+
+def _terms(polynomials: np.ndarray, axes: range) -> np.ndarray:
+    """How many they have in all, for each index along these axes."""
+    counts = np.reshape([len(p) for p in polynomials.flat], polynomials.shape).astype(np.int64)
+    return counts.sum(tuple(k for k in range(polynomials.ndim) if k not in axes))
 
 
 def _gradient(numbers: np.ndarray) -> np.ndarray:

@@ -35,11 +35,13 @@ def is_plainly_elementwise(jaxpr: Any) -> bool:
 
 
 def _keeps_apart(equation: JaxprEqn) -> bool:
-    primitive, operands = equation.primitive, [v.aval for v in equation.invars]
-    if primitive in traits:
-        return traits[primitive].elementwise
     # Without a reduction or an index, no scalar can have come from x.
-    return primitive in _ELEMENTWISE or all(getattr(x, "shape", None) == () for x in operands)
+    is_scalar = all(getattr(v.aval, "shape", None) == () for v in equation.invars)
+    return is_elementwise(equation.primitive) or (is_scalar and equation.primitive not in traits)
+
+
+def is_elementwise(primitive: Any) -> bool:
+    return traits[primitive].elementwise if primitive in traits else primitive in _ELEMENTWISE
 
 
 def speeds_for(x: jax.Array) -> jax.Array:

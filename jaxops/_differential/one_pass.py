@@ -1,5 +1,6 @@
 """One pass through f: seeds the channels of x, and reads derivatives from those of the result."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
@@ -8,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import primitives
 
 from jaxops._differential.algebra import (
     MOST_SEPARATE,
@@ -22,7 +22,7 @@ from jaxops._differential.algebra import (
 )
 from jaxops._differential.field import Derivative, Directions
 from jaxops._differential.interpreter import evaluate_written
-from jaxops._differential.jaxprs import within
+from jaxops._differential.jaxprs import is_inexact, within
 from jaxops._differential.series import (
     Channels,
     Series,
@@ -50,19 +50,23 @@ def differentiate(
     """Derivatives of the results of a closed jaxpr, which takes the leaves of x."""
     gradients = [d for d in wanted if _may_go_in_reverse(f, x, d)]
     operators = [p for d in wanted if not _is_among(d, gradients) for p in d.polynomials.flat]
-    if gradients:  # They are free where the pass has their channels anyway.
-        carried = algebra_for(operators).pivots
-        slopes = {m for d in gradients for p in d.polynomials.flat for m in p}
-        if len(slopes - carried.keys()) <= MOST_SEPARATE:
-            gradients, operators = [], [p for d in wanted for p in d.polynomials.flat]
-    riding = _safe(passengers(operators), x)
+    slopes = {m for d in gradients for p in d.polynomials.flat for m in p}
+    in_reverse = {}
+    # They are free where the pass has their channels anyway.
+    if slopes and len(slopes - algebra_for(operators).pivots.keys()) > MOST_SEPARATE:
+        # JAX cannot transpose a while_loop, for one, which may be hidden in a custom rule.
+        with contextlib.suppress(ValueError, NotImplementedError):
+            in_reverse = {leaf: _gradient(f, x, leaf) for leaf in {d.leaf for d in gradients}}
+    if not in_reverse:
+        gradients, operators = [], [p for d in wanted for p in d.polynomials.flat]
+    riding = passengers(operators)
+    riding = riding if riding and _is_safe(riding, operators, f) else {}
 
     def without_passengers(p: Polynomial) -> Polynomial:
         return sum((riding[pivot] * -p[pivot] for pivot in riding.keys() & p.keys()), p)
 
     algebra = algebra_for(map(without_passengers, operators))
     outputs = push(f, algebra, x.leaves, _seeds(algebra, riding, x, directions))
-    in_reverse = {leaf: _gradient(f, x, leaf) for leaf in {d.leaf for d in gradients}}
 
     def read(d: Derivative) -> jax.Array:
         pivots, y = algebra.pivots, outputs[d.leaf]
@@ -124,11 +128,20 @@ def _combined(table: jax.Array, rows: Sequence[Mapping[int, Fraction]]) -> jax.A
     return fenced(parts).sum(axis=1)
 
 
-def _safe(riding: dict[Monomial, Polynomial], x: Variables) -> dict[Monomial, Polynomial]:
-    """None may ride if a factor would use up the floats' range, as in ∂t - 1e-30·∂x²."""
-    limit = min((float(jnp.finfo(leaf.dtype).max) ** 0.25 for leaf in x.leaves), default=1.0)
-    factors = [abs(c) for polynomial in riding.values() for c in polynomial.values()]
-    return riding if all(1 / limit < c < limit for c in factors) else {}
+def _is_safe(riding: Mapping[Monomial, Polynomial], operators: list[Polynomial], f: Any) -> bool:
+    """Not if a factor uses up the floats' range, as in ∂t - 1e-30·∂x², or if a result would have
+    to subtract a first derivative that rides in its channels, which cancels digits."""
+    for p in operators:
+        shares = (
+            (m, c * p[own]) for own in riding.keys() & p.keys() for m, c in riding[own].items()
+        )
+        sizes = Polynomial.sum_of((m, abs(c)) for m, c in shares)
+        if any(size > 2 * abs(p.get(m, 0)) for m, size in sizes.items()):
+            return False
+    avals = [v.aval for outer in f.eqns for inner in within(outer) for v in inner.outvars]
+    dtypes = {aval.dtype for aval in [*f.in_avals, *avals] if is_inexact(aval)}
+    limit = min(float(jnp.finfo(dtype).max) ** 0.25 for dtype in dtypes)
+    return all(1 / limit < abs(c) < limit for tail in riding.values() for c in tail.values())
 
 
 def _seeds(
@@ -193,12 +206,10 @@ def _may_go_in_reverse(f: Any, x: Variables, derivative: Derivative) -> bool:
     if not (is_gradient and polynomials.size > MOST_SEPARATE and not f.effects):
         return False
     batch, point = y.shape[: x.batch_ndim], y.shape[x.batch_ndim :]
-    inner = (inner for outer in f.eqns for inner in within(outer))
     return (
         jnp.issubdtype(y.dtype, jnp.floating)
         and set(point) <= {1}
         and all(leaf.shape[: x.batch_ndim] == batch for leaf in x.leaves)
-        and not any(equation.primitive is primitives.while_p for equation in inner)
     )
 
 

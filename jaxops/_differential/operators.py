@@ -14,7 +14,14 @@ import numpy as np
 
 from jaxops._differential.algebra import Polynomial, algebra_for
 from jaxops._differential.equation import evaluate_equation
-from jaxops._differential.field import HIGHEST_ORDER, Derivative, Directions, Field, Recorder
+from jaxops._differential.field import (
+    HIGHEST_ORDER,
+    METHODS,
+    Derivative,
+    Directions,
+    Field,
+    Recorder,
+)
 from jaxops._differential.jaxprs import is_inexact
 from jaxops._differential.mixing import is_plainly_elementwise, mixes, speeds_for
 from jaxops._differential.one_pass import differentiate, push, read_one
@@ -46,7 +53,7 @@ def differential(
     Args:
         equation: Any JAX code. It gets ``u`` and then the arguments of f.
         batch_ndim: So many leading axes of each leaf of x count points, which are all moved at
-            once. Each element of f's result must then depend on one point of each leaf. By default
+            once. f must keep them apart and in order: it is pointwise, or separable. By default
             x is one point, and what looks like a batch is refused; 0 says that it is none.
         argnum: The position of x among the arguments. With a tuple, x is the tuple of those.
 
@@ -61,7 +68,7 @@ def differential(
         raise TypeError(
             f"differential: batch_ndim must be a whole number, got {reprlib.repr(batch_ndim)}"
         )
-    call = _Call("differential", argnum, batch_ndim=batch_ndim, takes_long_vectors=True)
+    call = _Call("differential", argnum, batch_ndim=batch_ndim)
     return functools.partial(_operator, call, equation)
 
 
@@ -137,7 +144,7 @@ def derivatives(f: Function, order: int) -> Callable[..., tuple[Any, ...]]:
     polynomials = [Polynomial({(0,) * n: Fraction(1)}) for n in range(order + 1)]
 
     def function(x: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        x, algebra = _checked_point("derivatives", x), algebra_for(polynomials)
+        x, algebra = _checked_point("derivatives", (), x), algebra_for(polynomials)
         program, shapes = jax.make_jaxpr(lambda x: f(x, *args, **kwargs), return_shape=True)(x)
         for y in _checked_results("derivatives", shapes):
             if y.shape != x.shape:
@@ -176,7 +183,6 @@ class _Call(NamedTuple):
     argnum: Argnum
     has_aux: bool = False
     batch_ndim: int | None = None
-    takes_long_vectors: bool = False  # A plain vector is then no batch, whatever f makes of it.
 
 
 def _operator(call: _Call, equation: Function, f: Function) -> Function:
@@ -195,7 +201,7 @@ def _operator(call: _Call, equation: Function, f: Function) -> Function:
                 f"arguments{', each of which may be named once' * is_tuple}"
             )
         x = tuple(args[i] for i in positions) if is_tuple else args[positions[0]]
-        x = jax.tree.map(functools.partial(_checked_point, name), x)
+        x = jax.tree.map_with_path(functools.partial(_checked_point, name), x)
 
         def at(x: Any, function: Function, *first: Any) -> Any:
             arguments = list(args)
@@ -221,13 +227,10 @@ def _solve(call: _Call, x: Any, f: Function, equation: Function) -> Any:
 
     program, shapes, aux_from = _traced(with_aux, x)
     outputs = len(_checked_results(call.name, shapes))
-    is_vector = call.takes_long_vectors and len(variables.leaves) == 1
-    ranks = range(1 + is_vector, 0 if call.batch_ndim is not None else 64)
-    recorder, values = Recorder(variables, program.out_avals, shapes, ranks), []
+    recorder, values = Recorder(variables, program, shapes, call.batch_ndim is None), []
 
     def recorded(x: Any) -> Any:
-        result = equation(recorder.result(), x)
-        return None, (result, [own.matrix for own in recorder.directions])
+        return None, (equation(recorder.result(), x), recorder.take_matrices())
 
     def one_pass(wanted: list[Derivative], directions: list[Directions]) -> list[jax.Array]:
         results = differentiate(program, variables, wanted, directions)
@@ -236,6 +239,15 @@ def _solve(call: _Call, x: Any, f: Function, equation: Function) -> Any:
 
     try:
         written, _, result_from = _traced(recorded, x)
+    except AttributeError as error:
+        if not any(str(error).endswith(f"Tracer has no attribute {name}") for name in METHODS):
+            raise
+        raise AttributeError(
+            f"{call.name}: only u, its parts and its derivatives have the method "
+            f"{str(error).split()[-1]}, and not what JAX computes from them. Let one equation give "
+            "that, such as the flux k * u.grad(), and apply a second to it: "
+            "differential(lambda flux, x: flux.div())(differential(first)(f))"
+        ) from error
     finally:
         recorder.invalidate()
     with _standard_promotion():
@@ -285,18 +297,19 @@ def _check_callable(name: str, argument: str, f: Any) -> None:
         raise TypeError(f"{name}: {argument} must be callable, got {reprlib.repr(f)}")
 
 
-def _checked_point(name: str, x: Any) -> jax.Array:
-    x = jnp.asarray(check_array(name, "x", x))
+def _checked_point(name: str, path: Any, x: Any) -> jax.Array:
+    x = jnp.asarray(check_array(name, leaf := f"x{jax.tree_util.keystr(path)}", x))
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"{name}: x must be real and floating, got dtype {x.dtype}")
+        raise TypeError(f"{name}: {leaf} must be real and floating, got dtype {x.dtype}")
     return x
 
 
 def _checked_results(name: str, shapes: Any) -> list[Any]:
-    for shape in (leaves := jax.tree.leaves(shapes)):
+    for path, shape in jax.tree.leaves_with_path(shapes):
         if not is_inexact(shape):
-            raise TypeError(f"{name}: f must return floating arrays, got dtype {shape.dtype}")
-    return leaves
+            got = f"dtype {shape.dtype}" + f" for {jax.tree_util.keystr(path)}" * bool(path)
+            raise TypeError(f"{name}: f must return floating arrays, got {got}")
+    return jax.tree.leaves(shapes)
 
 
 def _checked_term(term: Any) -> dict[Any, float]:

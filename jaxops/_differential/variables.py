@@ -98,8 +98,9 @@ class Variables:
             raise self._unknown(variable) from None
 
     def _unknown(self, variable: Any) -> ValueError:
+        hint = ". Several variables are separate arguments" * isinstance(variable, tuple | list)
         return ValueError(
-            f"{self.name}: x has no variable {reprlib.repr(variable)}; it has {self.listed()}"
+            f"{self.name}: x has no variable {reprlib.repr(variable)}; it has {self.listed()}{hint}"
         )
 
 

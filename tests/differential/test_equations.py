@@ -270,6 +270,81 @@ def test_a_separable_function_on_a_grid(x64):
     assert_trees_close(got, (np.outer(np.sin(x), 6 * y - y**3), np.stack(slopes, axis=-1)))
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_an_axis_of_a_grid_is_not_taken_for_components(count):
+    def stream(z):
+        return jnp.einsum("ik,jk->ij", z["x"][:, None] ** 2, z["y"][:, None])
+
+    z = {"x": np.array([1.0, 2.0, 3.0]), "y": np.arange(1.0, count + 1)}
+    x, y = np.meshgrid(*z.values(), indexing="ij")
+    curl = quick_jit(differential(lambda u, z: u.curl("x", "y"), 1)(stream))
+    np.testing.assert_array_equal(curl(z), np.stack([x**2, -2 * x * y], axis=-1))
+    with pytest.raises(ValueError, match="for div of u, u must end in components"):
+        differential(lambda u, z: u.div("x", "y"), 1)(stream)(z)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda y: y - y.mean(axis=0),
+        lambda y: y / y.T.max(axis=1),
+        lambda y: jax.nn.softmax(y @ y.T) @ y,
+        lambda y: jnp.cumsum(y[:, :2], axis=0),
+        lambda y: y[::-1],
+    ],
+)
+def test_a_function_that_mixes_a_batch_is_refused(mix):
+    def slopes(f):
+        return jax.eval_shape(differential(lambda u, x: u.grad(), 1)(f), np.ones((4, 4), "f"))
+
+    with pytest.raises(ValueError, match=r"f must keep the points apart, .* the 4 of them"):
+        slopes(lambda x: mix(jaxops.tanh(x @ np.eye(4))))
+    assert slopes(jax.vmap(lambda x: mix(jnp.outer(x, x)))).shape[-1] == 4
+    assert slopes(lambda x: mix(lax.stop_gradient(x)) * x[:, :1]).shape[-1] == 4
+
+
+def test_one_result_does_not_lose_its_digits_to_anothers_small_coefficient():
+    def equation(u, x):
+        return u[0].d(0) - 1e-6 * u[0].d(2, 2), u[1].laplacian(1, 2)
+
+    residual = differential(equation)(lambda x: jnp.array([x[0], x[0] + 0.01 * x[1] ** 2]))
+    np.testing.assert_allclose(quick_jit(residual)(np.ones(3, "f")), [1, 0.02], rtol=1e-6)
+
+
+def test_a_small_coefficient_does_not_overflow_a_net_in_half_precision():
+    heat = differential(lambda u, x: u.d(0) - 1e-5 * u.d(1, 1))
+    got = quick_jit(heat(lambda x: jnp.sum(x.astype("f2") ** 2).astype("f")))(np.ones(2, "f"))
+    np.testing.assert_allclose(got, 2 - 2e-5, rtol=1e-6)
+
+
+def test_what_an_equation_takes_under_no_grad_is_a_constant():
+    def equation(u, x, w):
+        with jaxops.no_grad():
+            lagged, value = u.d(), u.value
+        return lagged + 10 * u.d() + value
+
+    slope = quick_jit(jax.grad(differential(equation)(lambda x, w: w * x**2), 1))
+    assert slope(3.0, 2.0) == 60
+    with jaxops.no_grad():
+        assert slope(3.0, 2.0) == 60
+
+
+def test_directions_in_a_branch_and_the_divergence_of_a_flux():
+    def equation(u, x):
+        sigma = jnp.diag(x)
+        return lax.cond(x[0] > 0, lambda: u.laplacian(along=sigma), lambda: u.value)
+
+    def cube(x):
+        return jnp.sum(x**3)
+
+    x = np.array([1.0, 2.0], "f")
+    with jax.checking_leaks():
+        assert quick_jit(differential(equation)(cube))(x) == 54
+    flux = differential(lambda u, x: x[0] * u.grad())(cube)
+    assert quick_jit(differential(lambda u, x: u.div())(flux))(x) == 21
+    assert quick_jit(differential(lambda u, x: u.grad().div())(cube))(np.ones(200, "f")) == 1200
+
+
 def arrays_carried(equation, size=2, **options):
     """By the operations in a wide layer's products, of which each array takes as many."""
     batch = (16,) * options.get("batch_ndim", 0)
@@ -350,16 +425,31 @@ MANY = {"t": np.ones(64), "x": np.ones((64, 2))}
         (on_flow(lambda u: u.d("x")), r"'x' must name one element, but has 2; .* \('x', 0\)"),
         (on_flow(lambda u: u.div("x")), r"for div of u\['p'\], .* \(2,\), but has shape \(\)"),
         (on_flow(lambda u: u["v"].div()), "the order of x's elements is ambiguous"),
-        (on_flow(lambda u: u.curl("t")), "curl needs two or three variables, got 1"),
+        (on_flow(lambda u: u.curl("x")), "curl takes one array, but u has 'p', 'v'"),
+        (on_flow(lambda u: (2 * u["v"]).div("x")), "only u, .* have the method div, .* flux"),
+        (on_flow(lambda u: u["v"].curl("t")), "curl needs two or three variables, got 1"),
         (on_flow(lambda u: u["v"].curl("t", "x")), r"for curl of u\['v'\], .* axis of 3"),
         (on_flow(lambda u: u.d(*"t" * 33)), "the order may be at most 32, got 33"),
         (on_flow(lambda u: u.laplacian("x", along=np.ones(2))), r"along must .* got shape \(2,\)"),
         (on_flow(lambda u: u.laplacian("x", along=1j * np.eye(2))), "along must be real"),
         (
             on_flow(lambda u: u["p"].laplacian("x", along=u["v"][:, None]).d("t")),
-            "a Laplacian is differentiated in a variable on which its `along` depends",
+            "a Laplacian is differentiated in an array of x on which its `along` depends",
         ),
         (on_flow(lambda u: u.grad("x"), MANY), r"x of shape \(64, 2\) .* batch_ndim=1"),
+        (
+            on_flow(lambda u: u.laplacian("x"), {"t": np.ones((9, 9)), "x": np.ones((9, 9, 2))}),
+            r"x of shape \(9, 9, 2\) .* batch of 81 points",
+        ),
+        (
+            on_flow(lambda u: u.laplacian("t", along=MANY["t"]), MANY, batch_ndim=1),
+            r"along has the batch's shape \(64,\), .* along\[..., None\]",
+        ),
+        (
+            on_flow(lambda u: jax.vmap(lambda s: u.laplacian("t", along=s))(np.eye(2))),
+            "along must be computed by the equation itself",
+        ),
+        (on_flow(len, POINT | {"t": 1}), r"x\['t'\] must be real and floating"),
     ],
 )
 def test_bad_input_is_named(call, message):
