@@ -94,14 +94,14 @@ def _of_present(w: jax.Array, arrays: Sequence[Any], precision: Any) -> list[Any
 
 def _transpose(cotangents: Any, w: Any, *arrays: Any, precision: Any) -> list[Any]:
     if not ad.is_undefined_primal(w):
-        pairs = zip(cotangents, arrays, strict=True)
-        wanted = [ct if ad.is_undefined_primal(x) else ad.Zero(x) for ct, x in pairs]
+        both = zip(cotangents, arrays, strict=True)
+        wanted = [ct if ad.is_undefined_primal(x) else ad.Zero(x) for ct, x in both]
         return [None, *_of_present(w.T, wanted, precision)]
     present = [i for i, ct in enumerate(cotangents) if not isinstance(ct, ad.Zero)]
     pairs = [[lax.collapse(x, 0, -1) for x in (arrays[i], cotangents[i])] for i in present]
 
     def apart(pairs: Any) -> jax.Array:
-        return total(lax.dot_general(*pair, (((0,), (0,)), ((), ())), precision) for pair in pairs)
+        return total(lax.dot_general(x, y, (((0,), (0,)), ((), ())), precision) for x, y in pairs)
 
     def on_gpu(pairs: Any) -> jax.Array:
         if sum(len(x) for x, _ in pairs) * w.aval.size > _MOST_FUSED:

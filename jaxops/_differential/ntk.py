@@ -73,7 +73,7 @@ def ntk(residual: Callable[..., Any], diagonal: bool = False) -> Callable[..., j
 
         def flat(arrays: list[jax.Array], point: Any) -> jax.Array:
             given = dict(zip(floating, arrays, strict=True))
-            own = tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
+            own = jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
             return _raveled(residual(own, point, *args, **kwargs))
 
         # Under shard_map, the gradients of weights that all devices share would be summed.
@@ -298,7 +298,7 @@ def _half_kernel(left: jax.Array, right: jax.Array) -> jax.Array:
         a, g = (_einsum("irk,jsk->irjs", x[c], x[d]) for x in factors)
         return a * g * jnp.where(c == d, 0.5, 1).astype(a.dtype)
 
-    pairs = np.int32(np.triu_indices(left.shape[2]))
+    pairs = np.array(np.triu_indices(left.shape[2]), np.int32)
     start = jnp.zeros_like(of_pair(0, 0))
     return lax.scan(lambda half, pair: (half + of_pair(*pair), None), start, tuple(pairs))[0]
 

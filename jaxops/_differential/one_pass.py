@@ -69,8 +69,8 @@ def differentiate(
     outputs = push(f, algebra, x.leaves, _seeds(algebra, riding, x, directions))
 
     def read(d: Derivative) -> jax.Array:
-        pivots, y = algebra.pivots, outputs[d.leaf]
-        pivots, y = in_reverse[d.leaf] if _is_among(d, gradients) else (pivots, y)
+        forward = algebra.pivots, outputs[d.leaf]
+        pivots, y = in_reverse[d.leaf] if _is_among(d, gradients) else forward
         tensor = _read_all(pivots, list(map(without_passengers, d.polynomials.flat)), y)
         shape = jnp.shape(value_of(y)) + d.polynomials.shape
         return d.finish(tensor if tensor.shape == shape else tensor.reshape(shape))
@@ -136,9 +136,11 @@ def _is_safe(riding: Mapping[Monomial, Polynomial], operators: list[Polynomial],
             (m, c * p[own]) for own in riding.keys() & p.keys() for m, c in riding[own].items()
         )
         sizes = Polynomial.sum_of((m, abs(c)) for m, c in shares)
-        if any(size > 2 * abs(p.get(m, 0)) for m, size in sizes.items()):
+        if any(size / 2 > abs(p.get(m, Fraction(0))) for m, size in sizes.items()):
             return False
-    avals = [v.aval for outer in f.eqns for inner in within(outer) for v in inner.outvars]
+    avals: list[Any] = [
+        v.aval for outer in f.eqns for inner in within(outer) for v in inner.outvars
+    ]
     dtypes = {aval.dtype for aval in [*f.in_avals, *avals] if is_inexact(aval)}
     limit = min(float(jnp.finfo(dtype).max) ** 0.25 for dtype in dtypes)
     return all(1 / limit < abs(c) < limit for tail in riding.values() for c in tail.values())

@@ -156,7 +156,7 @@ def derivatives(f: Function, order: int) -> Callable[..., tuple[Any, ...]]:
         def along(speeds: jax.Array) -> tuple[Any, ...]:
             outputs = push(program, algebra, [x], [dict.fromkeys(algebra.blocks(1), speeds)])
             rows = ([read_one(algebra.pivots, p, y) for y in outputs] for p in polynomials)
-            return tuple(map(jax.tree.structure(shapes).unflatten, rows))
+            return tuple(jax.tree.unflatten(jax.tree.structure(shapes), row) for row in rows)
 
         with _standard_promotion():
             ones = zeros(x) + 1
@@ -227,7 +227,7 @@ def _solve(call: _Call, x: Any, f: Function, equation: Function) -> Any:
 
     program, shapes, aux_from = _traced(with_aux, x)
     outputs = len(_checked_results(call.name, shapes))
-    recorder, values = Recorder(variables, program, shapes, call.batch_ndim is None), []
+    recorder, values = Recorder(variables, program, shapes, call.batch_ndim is None), list[Any]()
 
     def recorded(x: Any) -> Any:
         return None, (equation(recorder.result(), x), recorder.take_matrices())

@@ -122,7 +122,7 @@ def _dense_matrix(equation: JaxprEqn, operands: Sequence[Any], position: int) ->
 
 def _nested_dense(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """The products that an inner operator made, each as an equation of its own."""
-    (w, *arrays), results = operands, []
+    (w, *arrays), results = operands, list[Any]()
     product_of = functools.partial(separately, precision=equation.params["precision"])
     for x in arrays:
         (*_, own) = jax.make_jaxpr(product_of)(value_of(w), value_of(x)).eqns

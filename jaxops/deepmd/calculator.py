@@ -98,7 +98,7 @@ class DP(Calculator):
         if unknown := sorted({*symbols} - self.type_dict.keys()):
             raise InputError(
                 f"atom {symbols.index(unknown[0])} is {unknown[0]}, which is not among the model's "
-                f"types {list(self.type_dict)}; pass type_dict if the model names them otherwise"
+                f"types {list(self.type_dict)}; pass type_dict or --type-map to rename them"
             )
         cell = cell_with_open_axes(current.cell.array, current.pbc, current.positions)
         types = [self.type_dict[symbol] for symbol in symbols]

@@ -147,6 +147,7 @@ def _phonons(parser: ArgumentParser) -> None:
     _add(parser, "--order N", "2 for phonopy, or 3 for phono3py too", _order, 2)
     _add(parser, "-o --output FOLDER", "where the files go", Path, ".")
     _add(parser, "--plot FILE", "draw the phonon dispersion", Path)
+    _add(parser, "-t --type-map SYMBOL...", "each type's element, unless the model names them so")
     _parameters(parser)
     _cache(parser)
 

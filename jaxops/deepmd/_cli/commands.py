@@ -139,7 +139,8 @@ def model_devi(options: Namespace) -> None:
 
 def change_bias(options: Namespace) -> None:
     source = checkpoint.checkpoint_file(options.model)
-    output = options.output or source.with_stem(f"{source.stem}_updated")
+    suffix = ".dp" if source.suffix.lower() in containers.READERS else source.suffix
+    output = options.output or source.with_name(f"{source.stem}_updated{suffix}")
     outputs.check_writable(output)
     saved = checkpoint.read_checkpoint(source) if checkpoint.is_checkpoint(source) else None
     old = saved.model if saved else containers.read_model(source)
@@ -197,7 +198,10 @@ def lammps(options: Namespace) -> None:
     except InputError as error:
         raise InputError(f"--{error}") from None
     # LAMMPS gives the first two to PyTorch, and takes EXISTS for a keyword.
-    if output.name.endswith((".pt", ".pth", ".dp", ".yaml", ".yml")) or str(output) == "EXISTS":
+    if (
+        output.suffix in (*containers.READERS, *containers.MODEL_SUFFIXES)
+        or str(output) == "EXISTS"
+    ):
         raise InputError(f"--output is {output}, but the file is a pickle; end its name in .pkl")
     lines = pair_lines(str(output), models[0].architecture) + python_lines(len(models))
     outputs.Backup().keep(output)

@@ -2,6 +2,7 @@
 
 import tempfile
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,40 +26,40 @@ def force_constants(options: Namespace) -> None:
     try:
         from phonopy import Phonopy, file_IO
         from phonopy.structure.atoms import PhonopyAtoms
+        from phonopy.structure.cells import guess_primitive_matrix
 
         if options.order == 3:
             from phono3py import Phono3py
-            from phono3py import file_IO as third_order_io
+            from phono3py import file_IO as fc3_io
     except ImportError as error:
         raise InputError(f'{error}. Install it with `pip install ".[phonons]"` in jaxops') from None
+    options.output.mkdir(parents=True, exist_ok=True)
     if options.plot:
         plots.check_path(options.plot)
-    options.output.mkdir(parents=True, exist_ok=True)
     outputs.check_writable(options.output / "FORCE_CONSTANTS")
-    atoms, calculator = _read_crystal(options.structure), DP(options.model, exact=True)
+    atoms, names = _read_crystal(options.structure), options.type_map or ()
+    calculator = DP(options.model, type_dict={x: i for i, x in enumerate(names)}, exact=True)
     parameters = {"fparam": options.fparam, "aparam": options.aparam}
     atoms.calc, atoms.info = calculator, parameters
     _warn_unless_relaxed(atoms, options.structure)
     layout = {"cell": atoms.cell.array, "scaled_positions": atoms.get_scaled_positions()}
     cell = PhonopyAtoms(symbols=atoms.get_chemical_symbols(), masses=atoms.get_masses(), **layout)
-    crystal = {"supercell_matrix": np.diag(options.supercell), "primitive_matrix": "auto"}
+    axes = guess_primitive_matrix(cell)
+    axes *= np.sign(np.linalg.det(axes))  # phonopy refuses its own guess for a left-handed cell.
+    crystal: Any = {"supercell_matrix": np.diag(options.supercell), "primitive_matrix": axes}
     phonons = Phonopy(cell, **crystal)
     supercell, first = phonons.supercell, phonons.primitive.p2s_map
     types = [calculator.type_dict[symbol] for symbol in supercell.symbols]
-    frame = supercell.positions, supercell.cell, types
-    phonons.force_constants = second = calculator.dp.force_constants(
-        *frame, atoms=first, **parameters
-    )
+    derive = partial(calculator.dp.force_constants, supercell.positions, supercell.cell, types)
+    phonons.force_constants = second = derive(atoms=first, **parameters)
     with tempfile.TemporaryDirectory() as name:  # So that each file is written whole or not at all.
         folder = Path(name)
         file_IO.write_FORCE_CONSTANTS(second, folder / "FORCE_CONSTANTS", first)
         phonons.save(str(folder / "phonopy_params.yaml"), settings={"force_constants": True})
         if options.order == 3:
-            third = calculator.dp.force_constants(*frame, order=3, atoms=first, **parameters)
-            third_order_io.write_fc2_to_hdf5(second, str(folder / "fc2.hdf5"), first)
-            third_order_io.write_fc3_to_hdf5(
-                third, filename=str(folder / "fc3.hdf5"), p2s_map=first
-            )
+            third = derive(order=3, atoms=first, **parameters)
+            fc3_io.write_fc2_to_hdf5(second, str(folder / "fc2.hdf5"), first)
+            fc3_io.write_fc3_to_hdf5(third, filename=str(folder / "fc3.hdf5"), p2s_map=first)
             Phono3py(cell, **crystal).save(str(folder / "phono3py.yaml"))
         paths = [options.output / path.name for path in sorted(folder.iterdir())]
         outputs.Backup().keep(*paths)
@@ -72,7 +73,8 @@ def force_constants(options: Namespace) -> None:
 def _read_crystal(path: Path) -> Atoms:
     with reading(str(path), "a crystal in a format of ASE's, such as POSCAR"):
         try:
-            atoms: Any = ase.io.read(path, do_not_split_by_at_sign=True)
+            kind = "vasp" if path.name.upper() in ("POSCAR", "CONTCAR") else None
+            atoms: Any = ase.io.read(path, format=kind, do_not_split_by_at_sign=True)
         except OSError:
             raise
         except Exception as error:  # Each of ASE's readers fails in its own way.
@@ -87,9 +89,7 @@ def _warn_unless_relaxed(atoms: Atoms, path: Path) -> None:
     force, stress = abs(atoms.get_forces()).max(), abs(atoms.get_stress()).max() / units.GPa
     if force > _RELAXED_FORCE or stress > _RELAXED_STRESS:
         sizes = f"forces reach {force:.2g} eV/Å, and stresses {stress:.2g} GPa"
-        log.warning(
-            "%s is not relaxed for this model: %s. Its phonons may be unstable", path, sizes
-        )
+        log.warning("%s is not relaxed for this model: %s. Phonons may be unstable", path, sizes)
 
 
 def _dispersion(phonons: Any) -> Figure:

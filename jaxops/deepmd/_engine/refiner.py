@@ -99,7 +99,7 @@ class Refiner:
         self, low: float, high: float, sizes: Sequence[int], goal: float, bar: float
     ) -> np.ndarray | None:
         """The first of these sizes that meets `goal`, or else the best within `bar`."""
-        tried, errors = [(np.inf, None)], None
+        tried, errors = list[tuple[float, Any]]([(np.inf, None)]), None
         for pieces in filter(self._sizes.__contains__, sizes):
             if errors is None:
                 errors = self._piece_errors(edges := self._spread(low, high, pieces))

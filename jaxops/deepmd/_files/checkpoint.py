@@ -79,10 +79,9 @@ def is_checkpoint(path: Path) -> bool:
 def read_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint in a file, or in the ``model.ckpt`` of a folder."""
     path = checkpoint_file(path)
-    if not path.exists():
-        raise InputError(
-            f"there is no checkpoint {path}. For deepmd-kit's, use `train --init-model`"
-        )
+    if not path.exists() or (path.suffix == ".pt" and not is_checkpoint(path)):
+        remedy = "For deepmd-kit's, use `convert` or `train --init-model`"
+        raise InputError(f"there is no checkpoint {path} of jaxops-dp. {remedy}")
     content = path.read_bytes()
     try:
         has_checksum = check_trailer(content)

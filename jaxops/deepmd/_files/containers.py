@@ -37,8 +37,7 @@ MODEL_SUFFIXES = (".dp", *_YAML)
 # deepmd-kit's models of this name are folders. A file is a .dp model from ``jaxops-dp --jax``.
 BORROWED_SUFFIX = ".savedmodel"
 # A reader is imported when it is needed, as protobuf is slow to load.
-_READERS = {".pb": "tensorflow:read_graph", ".pth": "pytorch:read_archive"}
-_READERS[".pt"] = _READERS[".pth"]
+READERS = {".pb": "tensorflow:read_graph"} | dict.fromkeys((".pth", ".pt"), "pytorch:read_archive")
 _BACKEND_FORMATS = (".pte", ".pt2", ".hlo", ".jax", ".savedmodel", ".json")
 
 _MARK = b"\njaxops sha256 "
@@ -56,8 +55,8 @@ def read_model(path: _Path) -> Model:
                 f"convert it there with `dp convert-backend MODEL{suffix} MODEL.dp`"
             )
         content = Path(path).read_bytes()
-        if suffix in _READERS:
-            return pkgutil.resolve_name(f"{__package__}.{_READERS[suffix]}")(content)
+        if suffix in READERS:
+            return pkgutil.resolve_name(f"{__package__}.{READERS[suffix]}")(content)
         tree = _parse_yaml(content) if suffix in _YAML else _parse_hdf5(content)
         return deserialize(tree, Path(path).parent)
     except InputError as error:

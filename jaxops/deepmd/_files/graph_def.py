@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from scipy.special import expit, softmax
 from tensorboard.compat.proto.graph_pb2 import GraphDef
-from tensorboard.compat.tensorflow_stub.dtypes import as_dtype
+from tensorboard.compat.proto.types_pb2 import DT_DOUBLE, DT_FLOAT, DT_HALF
 from tensorboard.util.tensor_util import make_ndarray
 
 from jaxops.deepmd._errors import InputError
@@ -38,13 +38,12 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda node, x, axes: function(x, tuple(axes.flat), keepdims=node.attr["keep_dims"].b)
 
 
+_FLOATS = DT_DOUBLE, DT_FLOAT, DT_HALF
 _TRANSPOSES = ("transpose_a", "adj_x"), ("transpose_b", "adj_y")
 # These take the node before its inputs. All floats are float64, so that rounding hides no fault.
 _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "Const": lambda node: make_ndarray(node.attr["value"].tensor),
-    "Cast": lambda node, x: x.astype(
-        float if as_dtype(node.attr["DstT"].type).is_floating else int
-    ),
+    "Cast": lambda node, x: x.astype(float if node.attr["DstT"].type in _FLOATS else int),
     "Pack": lambda node, *parts: np.stack(parts, node.attr["axis"].i),
     "StridedSlice": _strided_slice,
     "Sum": _reduction(np.sum),
@@ -61,17 +60,14 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     **{"Relu": lambda x: np.maximum(x, 0), "Relu6": lambda x: np.clip(x, 0, 6)},
     **{"Reshape": np.reshape, "Shape": np.shape, "Tile": np.tile, "Transpose": np.transpose},
     **{"Select": np.where, "SelectV2": np.where, "ZerosLike": np.zeros_like, "Fill": np.full},
-    **dict.fromkeys(
-        ("Gelu", "GeluCustom"),
-        lambda x: x * expit(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)),
-    ),
+    "Gelu": lambda x: x * expit(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)),
+    "GeluCustom": lambda x: _PLAIN["Gelu"](x),
     "SquaredDifference": lambda x, y: (x - y) ** 2,
     "Softmax": lambda x: softmax(x, axis=-1),
     "ExpandDims": lambda x, axis: np.expand_dims(x, axis.item()),
     "ConcatV2": lambda *parts: np.concatenate(parts[:-1], parts[-1]),
-    "GatherV2": np.take,
+    **{"GatherV2": np.take, "Range": np.arange, "MatrixDiagV3": lambda x, *_: np.diag(x)},
     "OneHot": lambda x, depth, on, off: np.where(x[..., None] == np.arange(depth), on, off),
-    "Range": np.arange,
     "Slice": lambda x, at, size: x[tuple(map(slice, at, np.where(size < 0, x.shape, at + size)))],
 }
 # These make the forces and the virial from the energy, and so need no check of their own.
@@ -87,9 +83,8 @@ class Graph:
             self.nodes = {node.name: node for node in GraphDef.FromString(content).node}
         except DecodeError:
             self.nodes = {}
-        if "model_attr/model_type" not in self.nodes or not self.names(
-            r"o_\w*(virial|dipole|polar|dos)"
-        ):
+        last_outputs = self.names(r"o_\w*(virial|dipole|polar|dos)")
+        if "model_attr/model_type" not in self.nodes or not last_outputs:
             raise InputError("this is not a frozen graph of deepmd-kit, or it is cut short")
         self.unread = {x.input[0] for x in self.nodes.values() if x.name.endswith("/read")}
 

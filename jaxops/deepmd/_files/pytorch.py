@@ -26,7 +26,7 @@ from jaxops.deepmd._models.short_range import spline_of
 
 _DTYPES = {"Double": "<f8", "Float": "<f4", "Half": "<f2", "Long": "<i8", "Int": "<i4", "Bool": "?"}
 # These follow from the model's input, or have no effect on an energy.
-_IGNORED = re.compile(r".*(out_std|type_mask|mapping_list\.\d+|rcuts|nsels|sec)")
+_IGNORED = re.compile(r".*(out_std|type_mask|mapping_list\.\d+|rcuts|nsels|sec|fparam_tensor)")
 _DERIVED = "ntypes", "type_map", "mixed_types", "dim_descrpt"  # Keys that building a model adds.
 # A mixture with a table has the nets one level down, and releases differ in an underscore.
 _PREFIX = re.compile(
@@ -91,10 +91,11 @@ def read_archive(content: bytes) -> Model:
         entries = dict(_entries(_Unpickler(zipfile.ZipFile(io.BytesIO(content))).load()))
     except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, ValueError):
         entries = {}
-    own = {_PREFIX.sub("", name): x for name, x in entries.items() if not name.startswith("optim")}
+    names = (name for name in entries if not name.startswith(("optimizer", "ema.")))
+    own = {_PREFIX.sub("", name): entries[name] for name in names}
     script = own.get("_extra_state.model_params") or json.loads(own.get("model_def_script") or "{}")
-    if not script:
-        raise InputError("this is not a model of deepmd-kit for PyTorch, or it is cut short")
+    if not script or "model_dict" in script:
+        raise InputError("this is not a single-task model of deepmd-kit, or it is cut short")
     unread = {name: x for name, x in own.items() if isinstance(x, np.ndarray) and x.size}
     if any(".compress_" in name for name in unread):
         raise InputError(tree.COMPRESSED)
@@ -118,6 +119,8 @@ def read_archive(content: bytes) -> Model:
 
 def _architecture(script: Tree, attributes: Tree) -> Architecture:
     """From the stored input, except where a frozen model says that it was built otherwise."""
+    for key in ("hessian_mode", "preset_out_bias"):  # They matter only to its training.
+        script.pop(key, None)
     for part in script.keys() & {"descriptor", "fitting_net"}:
         script[part] = {key: x for key, x in script[part].items() if key not in _DERIVED}
     if script.get("descriptor", {}).get("type") in SeR.names:  # It knows no other kind.

@@ -1,7 +1,7 @@
 """Models in the frozen graphs of deepmd-kit's TensorFlow back end.
 
 The weights are found by their names. The graph is then run on made-up neighbours, and must give
-the model's energies. So no version or patch of deepmd-kit can pass for what it does not compute.
+the model's energies. So no variant of deepmd-kit's nets can pass for what it does not compute.
 """
 
 import functools
@@ -22,9 +22,10 @@ from jaxops.deepmd._models.network import ACTIVATIONS, Tree, as_dtype
 from jaxops.deepmd._models.pairs import Pairs
 
 _ENVIRONMENTS = {"DescrptSeA": "se_e2_a", "ProdEnvMatA": "se_e2_a", "ProdEnvMatAMix": "se_atten"}
+_EMBEDDING = r"filter_type_\w+/matrix_{}(_\d+)?"
 # The check of the energies covers these, which add a constant or are read as a whole.
 _COVERED = re.compile(r".*/t_(bias_atom_e|out_bias|out_std)|type_embed_net/.*")
-_TOLERANCE = 1e-10  # Relative. Rounding stays a thousand times below it.
+_TOLERANCE = {"float64": 1e-10, "float32": 1e-7}  # Relative; well above the constants' rounding.
 # The keys of a stored input that the weights' names and shapes do not show.
 _UNSEEN = "activation_function", "exclude_types", "set_davg_zero", "atom_ener", "rcond", "attn"
 _UNSEEN_IN_ATTENTION = "attn_dotr", "type_one_side", "smooth_type_embedding", "smooth_type_embdding"
@@ -37,14 +38,15 @@ def read_graph(content: bytes) -> Model:
     if any(node.op.startswith("TabulateFusion") for node in graph.nodes.values()):
         raise InputError(COMPRESSED)
     graph.refuse_unknown({*_ENVIRONMENTS})
-    [environment] = (node for node in graph.nodes.values() if node.op in _ENVIRONMENTS)
+    environment, *others = (node for node in graph.nodes.values() if node.op in _ENVIRONMENTS)
     script = json.loads(graph.constant("train_attr/training_script") or "{}").get("model", {})
+    if others or not graph.names(_EMBEDDING.format(1)):
+        kind = script.get("descriptor", {}).get("type", "of this graph")
+        raise InputError(f"the descriptor {kind} is not supported")
     a = _architecture(graph, environment, script)
     params = named_weights(a, functools.partial(_weight, graph, a))
-    read, shape = (
-        functools.partial(named_array, graph.constant),
-        (a.ntypes, sum(a.descriptor.sel), 4),
-    )
+    read = functools.partial(named_array, graph.constant)
+    shape = a.ntypes, sum(a.descriptor.sel), 4
     statistics = {f"d{x}": read(f"descrpt_attr/t_{x}", shape) for x in ("avg", "std")}
     for name, size in filter(all, a.fitting.statistic_sizes().items()):
         statistics[name] = read(f"fitting_attr/t_{name.replace('inv_std', 'istd')}", (size,))
@@ -53,7 +55,7 @@ def read_graph(content: bytes) -> Model:
     stored, distance = as_dtype(statistics, "float64"), graph.constant("train_attr/min_nbor_dist")
     statistics = a.descriptor.as_in_tensorflow(stored)
     model = Model(a, as_dtype(params, a.dtype), statistics, script, distance and float(distance))
-    statistics["bias"] = _checked_bias(graph, environment.name, model.in_float64(), stored["davg"])
+    statistics["bias"] = _checked_bias(graph, environment.name, model, stored["davg"])
     return model
 
 
@@ -61,9 +63,8 @@ def _architecture(graph: Graph, environment: Any, script: Tree) -> Architecture:
     """From the nodes, as old graphs store no input."""
 
     def net(section: str, scope: str, layer: str, first: int) -> Tree:
-        kinds = (
-            graph.nodes[x].op.lower().removesuffix("custom") for x in graph.names(f"{scope}.*")
-        )
+        nodes = map(graph.nodes.__getitem__, graph.names(f"{scope}.*"))
+        kinds = (node.op.lower().removesuffix("custom") for node in nodes)
         keys: Tree = {"activation_function": next(filter(ACTIVATIONS.__contains__, kinds), "none")}
         keys |= {name: x for name, x in script.get(section, {}).items() if name in _UNSEEN}
         found = (graph.names(layer.format(i)) for i in itertools.count(first))
@@ -71,7 +72,7 @@ def _architecture(graph: Graph, environment: Any, script: Tree) -> Architecture:
         keys |= {"neuron": [x.shape[1] for x in matrices], "precision": matrices[0].dtype.name}
         return keys | {"resnet_dt": bool(graph.names(f"{scope}.*/idt[^/]*"))}
 
-    d = net("descriptor", "filter_type_", r"filter_type_\w+/matrix_{}(_\d+)?", 1)
+    d = net("descriptor", "filter_type_", _EMBEDDING, 1)
     fitting = net("fitting_net", r"layer_\d", r"layer_{}(_type_0)?/matrix", 0)
     ntypes, attributes = int(graph.constant("descrpt_attr/ntypes")), environment.attr
     d |= {"type": _ENVIRONMENTS[environment.op], "sel": [*attributes["sel_a"].list.i]}
@@ -83,8 +84,8 @@ def _architecture(graph: Graph, environment: Any, script: Tree) -> Architecture:
     if d["type"] == "se_atten":
         d |= _attention_keys(graph, script.get("descriptor", {}))
     elif not d.setdefault("type_one_side", bool(graph.names("filter_type_all/.*"))):
-        name, pairs = "filter_type_{}/matrix_1_{}".format, np.ndindex(ntypes, ntypes)
-        d["exclude_types"] = [x for x in pairs if name(*x) not in graph.nodes]  # They have no net.
+        first, pairs = "filter_type_{}/matrix_1_{}".format, np.ndindex(ntypes, ntypes)
+        d["exclude_types"] = [x for x in pairs if first(*x) not in graph.nodes]  # They lack nets.
     d |= {"ntypes": ntypes, "axis_neuron": (inputs - d.get("tebd_dim", 0)) // d["neuron"][-1]}
     section = {"descriptor": d, "fitting_net": fitting | {"tensorflow_shortcuts": True}}
     section["type_map"] = graph.constant("model_attr/tmap").split()[:ntypes]
@@ -130,6 +131,7 @@ def _weight(graph: Graph, a: Architecture, path: tuple[Any, ...], shape: Any) ->
 
 def _checked_bias(graph: Graph, environment: str, model: Model, davg: np.ndarray) -> np.ndarray:
     """By how much the graph's energy exceeds the model's, which must depend on the type alone."""
+    precision, model = model.architecture.dtype, model.in_float64()
     a, d, random = model.architecture, model.architecture.descriptor, np.random.default_rng(0)
     centres = np.arange(a.ntypes, dtype=np.int32).repeat(3)
     # Each block of slots gets a few neighbours, out to just within the cutoff, or else only two.
@@ -140,24 +142,22 @@ def _checked_bias(graph: Graph, environment: str, model: Model, davg: np.ndarray
     xyz *= r / np.linalg.norm(xyz, axis=0)
     blocks = np.repeat(range(len(d.sel)), d.sel)
     types = np.int32(random.integers(0, a.ntypes, r.shape) if d.mixes_types else blocks)
-    parameters = random.normal(
-        size=(len(r), (shared := a.fitting.numb_fparam) + a.fitting.numb_aparam)
-    )
+    shared = a.fitting.numb_fparam
+    parameters = random.normal(size=(len(r), shared + a.fitting.numb_aparam))
     parameters[:, :shared] = parameters[0, :shared]
 
     @jax.jit
-    def evaluate(operands: Operands, xyz: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    def evaluate(operands: Operands, xyz: jax.Array, types: jax.Array) -> tuple[jax.Array, Any]:
         used = filled.any(axis=0)
-        own = xyz[:, :, None, used], np.where(filled, types, -1)[:, None, used], centres
-        pairs = Pairs(*map(jax.numpy.asarray, own), parameters[:, None], may_overflow=False)
+        own = xyz[:, :, None, used], types[:, None, used], jax.numpy.asarray(centres)
+        pairs = Pairs(*own, jax.numpy.asarray(parameters[:, None]), may_overflow=False)
         pairs, isolated = models.listed_pairs(a, pairs), models.isolated_outputs(a, operands)
-        return models.atom_energies(a, operands, pairs, isolated), d.columns(xyz, filled)
+        return models.atom_energies(a, operands, pairs, isolated), d.columns(xyz, types >= 0)
 
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        ours, columns = jax.device_get(evaluate(model.operands(), xyz))
-    given = {
-        environment: (np.stack(columns, -1) - davg[centres]) / model.statistics["dstd"][centres]
-    }
+        ours, columns = jax.device_get(evaluate(model.operands(), xyz, np.where(filled, types, -1)))
+    centred = np.stack(columns, -1) - davg[centres]
+    given = {environment: centred / model.statistics["dstd"][centres]}
     given |= {f"{environment}:4": np.where(filled, types, a.ntypes), f"{environment}:5": filled}
     given |= {"t_type": centres, "t_natoms": np.array([len(r)] * 2 + [3] * a.ntypes)}
     given |= {"t_coord": np.zeros(3 * len(r)), "t_box": np.zeros(9)}
@@ -166,7 +166,7 @@ def _checked_bias(graph: Graph, environment: str, model: Model, davg: np.ndarray
         given[f"t_{name}"] = (mean + x / factor).ravel()
     theirs = graph.value("o_atom_energy", **given).reshape(a.ntypes, 3)
     misfit = np.ptp(excess := theirs - ours.reshape(a.ntypes, 3), axis=1).max()
-    if not misfit <= _TOLERANCE * max(1, abs(theirs).max(), abs(ours).max()):
+    if not misfit <= _TOLERANCE[precision] * max(1, abs(theirs).max(), abs(ours).max()):
         raise InputError(
             f"the node o_atom_energy differs by {misfit:.1e} eV from {d.names[0]} with the graph's "
             "weights, so the graph has a variant of that model which is not supported"

@@ -43,7 +43,7 @@ def named_weights(a: Architecture, read: Callable[[Any, Any], np.ndarray]) -> Tr
     """From ``read(path, shape)``, for paths such as ("fitting", net, layer, "matrix")."""
 
     def leaf(keys: Any, like: np.ndarray) -> np.ndarray:
-        part, *steps, kind = (getattr(key, "key", getattr(key, "idx", None)) for key in keys)
+        part, *steps, kind = (key.key if hasattr(key, "key") else key.idx for key in keys)
         rest = *steps, {"w": "matrix", "b": "bias"}.get(kind, kind)
         if part == "embedding":  # Its nets are stacked.
             return np.stack([read((part, net, *rest), x.shape) for net, x in enumerate(like)])

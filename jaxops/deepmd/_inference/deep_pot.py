@@ -252,8 +252,8 @@ class DeepPot:
         with own_settings(), jax.enable_x64(model.architecture.can_use_float64):
             frame = self._example("force_constants", *given)
             wanted = np.arange(frame.natoms) if atoms is None else np.atleast_1d(atoms)
-            known = np.intersect1d(wanted, range(frame.natoms))
-            if wanted.dtype.kind not in "iu" or known.shape != wanted.shape:
+            known = np.intersect1d(wanted, range(frame.natoms)) if wanted.dtype.kind in "iu" else ()
+            if not len(known) or np.shape(known) != wanted.shape:
                 rule = f"different indices from 0 to {frame.natoms - 1}"
                 raise InputError(f"atoms must be {rule}, got {atoms!r}")
             return force_constants(model, frame, int(order), wanted)

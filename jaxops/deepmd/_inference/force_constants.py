@@ -49,8 +49,8 @@ def force_constants(model: Model, frame: Frames, order: int, wanted: np.ndarray)
         fault = f"force constants of shape {shape} would take {size / 2**30:,.0f} GiB"
         raise InputError(f"{fault}, past the limit of 8; pass atoms=, such as a primitive cell's")
     check_frames(frame, a.rcut)
-    cell = ([False] * 3, np.eye(3)) if frame.box is None else ([True] * 3, frame.box[0])
-    first, other, xyz = primitive_neighbor_list("ijD", *cell, frame.coord[0], a.rcut)
+    pbc, box = ([False] * 3, np.eye(3)) if frame.box is None else ([True] * 3, frame.box[0])
+    first, other, xyz = primitive_neighbor_list("ijD", pbc, box, frame.coord[0], a.rcut)
     if (np.linalg.norm(xyz, axis=1) < COINCIDENT).any():
         survey(frame, a.rcut, a.ntypes)  # It names them.
     np.add.at(by_type := np.zeros((count, a.ntypes), int), (first, atype[other]), 1)

@@ -93,7 +93,9 @@ class Descriptor(Net):
 
     def with_rules_of(self, earlier: Any) -> Self:
         """With what an input cannot say about the `earlier` descriptor that it describes."""
-        return replace(self, ntypes=earlier.ntypes)
+        rounded = {name: float(np.float32(getattr(self, name))) for name in ("rcut", "rcut_smth")}
+        radii: Tree = dict(rounded.items() & vars(earlier).items())  # As TensorFlow stores them.
+        return replace(self, ntypes=earlier.ntypes, **radii)
 
     def growth(self, ratio: float) -> tuple[np.ndarray, bool]:
         """Each feature's factor if K grows by `ratio`, and whether rows of zeros add nothing."""

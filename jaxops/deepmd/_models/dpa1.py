@@ -153,7 +153,7 @@ class DPA1(Angular):
         return super().growth(ratio)[0], not (self.attn_layer and self.smooth_type_embedding)
 
     def with_rules_of(self, earlier: Any) -> Self:
-        own = {name: getattr(earlier, name, False) for name in _TENSORFLOW_FIELDS}
+        own: Tree = {name: getattr(earlier, name, False) for name in _TENSORFLOW_FIELDS}
         if own["tensorflow_rules"]:  # There, no ln_eps means 1e-3, and strip is two-sided.
             own["ln_eps"] = earlier.ln_eps if self.ln_eps == DPA1.ln_eps else self.ln_eps
             own["type_one_side"] = self.type_one_side and not self.strip_layers

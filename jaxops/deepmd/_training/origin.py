@@ -110,7 +110,8 @@ def matched(config: TrainingInput, source: Source) -> tuple[TrainingInput, Check
     for key, value in ours.items():
         is_free = key.endswith(free) or (source.model_branch and key.startswith("fitting_net."))
         if value != theirs.get(key) and (source.restart or not is_free):
-            hint = "; sel can only grow, with --init-model or --finetune" * key.endswith(".sel")
+            hint = "; --use-pretrain-script takes the model's" * ("." in key and not source.restart)
+            hint = "; sel can only grow, with --init-model or --finetune" if ".sel" in key else hint
             raise InputError(
                 f"the input describes another model than {source.path}: {key} is "
                 f"{json.dumps(value)} in the input, but {json.dumps(theirs.get(key))} there{hint}"

@@ -90,6 +90,7 @@ def test_attention_parameters_and_a_short_range_table(name, order):
         ({"order": 4}, "order must be 2 or 3, got 4"),
         ({"atoms": [3]}, r"atoms must be different indices from 0 to 2, got \[3\]"),
         ({"atoms": [1, 1]}, "atoms must be different"),
+        ({"atoms": {0, 1}}, "atoms must be different indices"),
         ({"atoms": [0.5]}, "atoms must be different indices"),
         ({"coords": [COORD, COORD]}, "force_constants takes one frame, but coords has 2"),
         ({"coords": COORD[[0, 1, 0]]}, "atoms 0 and 2 coincide"),
@@ -137,6 +138,23 @@ def test_molybdenum_as_phonopy_and_phono3py_find_it(shared, tmp_path, monkeypatc
     third.produce_fc3(is_compact_fc=True)
     for got, expected in zip(ours, [second.force_constants, third.fc2, third.fc3], strict=True):
         assert_close(got, expected, 1e-4 * abs(expected).max())
+
+
+def test_a_left_handed_cell_and_a_model_that_names_its_types_otherwise(tmp_path):
+    import phonopy
+
+    write_model(small_model(sel=(30, 30)), tmp_path / "model.dp")
+    for name, order in (("left", [1, 0, 2]), ("right", [0, 1, 2])):
+        atoms = bulk("Cu", a=4.2)
+        atoms.cell = atoms.cell[order]
+        ase.io.write(tmp_path / "poscar", atoms, format="vasp")
+        arguments = "-s", "poscar", "--supercell", 2, 2, 2, "-t", "Cu", "Ag", "-o", name
+        assert command(tmp_path, "force-constants", *arguments) == 0
+    left, right = (phonopy.load(tmp_path / f"{x}/phonopy_params.yaml") for x in ("left", "right"))
+    for phonons in (left, right):
+        phonons.run_qpoints([[0.5, 0.5, 0]])
+    assert abs(right.qpoints.frequencies).min() > 0.01
+    assert_close(left.qpoints.frequencies, right.qpoints.frequencies, 1e-6)
 
 
 def test_the_command_keeps_earlier_files_and_names_a_bad_structure(tmp_path, capsys):

@@ -81,9 +81,9 @@ def test_a_checkpoint_gives_its_model_and_runs_none_of_its_calls(tmp_path, monke
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    path = write_checkpoint(
-        tmp_path / "model.pt", monkeypatch, state_of(MODEL), callback=Callback()
-    )
+    extras = {"callback": Callback(), "ema": {"model": state_of(MODEL)}}
+    extras["keys"] = {"hessian_mode": True, "preset_out_bias": {"energy": [1.0, None]}}
+    path = write_checkpoint(tmp_path / "model.pt", monkeypatch, state_of(MODEL), **extras)
     frame = random_frame(natoms=6, ntypes=2)
     energies, force, _ = by_hand(MODEL, *frame)
     results = DeepPot(path, exact=True).eval(*frame)
@@ -102,6 +102,7 @@ def test_a_checkpoint_gives_its_model_and_runs_none_of_its_calls(tmp_path, monke
         ({"descriptor.sea.compress_data.0": np.ones(2)}, {}, "use the original"),
         ({"out_bias": None}, {}, "the weight out_bias is missing"),
         ({}, {"descriptor": {"type": "dpa3"}}, "DPA-3 is not supported"),
+        ({}, {"model_dict": {}}, "not a single-task model"),
         ({}, {"fitting_net": {"type": "dipole"}}, "dipole is not supported"),
     ],
 )

@@ -1,5 +1,6 @@
 """TensorFlow's frozen graphs as people have published them."""
 
+import json
 import pickle
 
 import numpy as np
@@ -10,7 +11,7 @@ from tensorboard.util.tensor_util import make_ndarray, make_tensor_proto
 from jaxops.deepmd import DeepPot, InputError
 from tests.deepmd.data_files import write_npy
 from tests.deepmd.potentials import assert_close, stored_tree
-from tests.deepmd.training_runs import command, train, weights, write_input
+from tests.deepmd.training_runs import command, train, weights, write_input, write_job
 
 
 @pytest.fixture
@@ -62,6 +63,32 @@ def test_training_goes_on_from_a_graph_under_its_rules(published, tmp_path):
     assert_as_published(DeepPot(tmp_path / "again.dp"), published, "dpa1")
     assert train(tmp_path, "--finetune", published / "dpa1.pb", "--use-pretrain-script") == 0
     assert_close(weights(tmp_path / "model.dp"), weights(published / "dpa1.pb"), 0)
+
+
+@pytest.mark.slow
+def test_a_cutoff_that_tensorflow_rounded_is_still_the_inputs(published, tmp_path):
+    graph = GraphDef.FromString((published / "dpa1_v2.pb").read_bytes())
+    [node] = (node for node in graph.node if node.op == "ProdEnvMatAMix")
+    node.attr["rcut_r"].f = 5.8
+    (tmp_path / "rounded.pb").write_bytes(graph.SerializeToString())
+    assert command(tmp_path, "change-bias", "rounded.pb", "-b", 1, 2) == 0
+    model = json.loads(make_ndarray(script_of(graph)).item())["model"]
+    write_job(
+        tmp_path,
+        model={
+            "descriptor": model["descriptor"] | {"rcut": 5.8},
+            "fitting_net": model["fitting_net"],
+        },
+        training__numb_steps=0,
+        training__disp_training=False,
+    )
+    assert train(tmp_path, "--finetune", "rounded_updated.dp") == 0
+    assert DeepPot(tmp_path / "model.dp").get_rcut() == float(np.float32(5.8))
+
+
+def script_of(graph):
+    [node] = (node for node in graph.node if node.name == "train_attr/training_script")
+    return node.attr["value"].tensor
 
 
 def another_operation(nodes, graph):
