@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from jaxops._differential.series import Series, value_of
 
@@ -28,6 +28,17 @@ def walk(
             results = apply(equation, list(map(read, equation.invars)))
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def inlined(program: Any) -> Any:
+    """The jaxpr without its calls of ``jit`` and ``checkpoint``."""
+
+    def apply(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+        if equation.primitive in (primitives.jit_p, primitives.remat_p):
+            return walk(equation.params["jaxpr"], operands, apply)
+        return as_function(equation)(*operands)
+
+    return jax.make_jaxpr(lambda *operands: walk(program, operands, apply))(*program.in_avals)
 
 
 def live_equations(jaxpr: Any) -> list[JaxprEqn]:

@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxops._device import platform
 from jaxops._differential.dense import dense_p
-from jaxops._differential.jaxprs import as_function, live_equations, walk
+from jaxops._differential.jaxprs import as_function, inlined, live_equations, walk
 from jaxops._differential.series import total
 from jaxops._sums import total as summed
 
@@ -81,7 +81,7 @@ def ntk(residual: Callable[..., Any], diagonal: bool = False) -> Callable[..., j
         arrays = [w + _zeros_beside(first, jax.typeof(w)) for w in arrays]
 
         def trace(point: Any) -> None:
-            traced.append(_inlined(jax.make_jaxpr(flat)(arrays, point)))
+            traced.append(inlined(jax.make_jaxpr(flat)(arrays, point)))
 
         jax.eval_shape(jax.vmap(trace), points)  # Only vmap knows the type of one sharded point.
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -117,17 +117,6 @@ def _raveled(residual: Any) -> jax.Array:
             "return a complex one as its real and imaginary parts"
         )
     return jnp.concatenate(parts)
-
-
-def _inlined(program: Any) -> Any:
-    """The jaxpr without its calls, in which products would be hidden."""
-
-    def apply(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-        if equation.primitive in (primitives.jit_p, primitives.remat_p):
-            return walk(equation.params["jaxpr"], operands, apply)
-        return as_function(equation)(*operands)
-
-    return jax.make_jaxpr(lambda *operands: walk(program, operands, apply))(*program.in_avals)
 
 
 def _products(jaxpr: Any, weights: int) -> dict[int, list[_Product]]:

@@ -51,8 +51,7 @@ def algebraic(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> 
         return linear(equation, operands)
     if primitive is dense_p:
         return _nested_dense(algebra, equation, operands)
-    factors = traits[primitive].linear if primitive in traits else _MULTILINEAR.get(primitive, ())
-    if set(moving) <= set(factors):
+    if set(moving) <= _factors(primitive):
         if len(moving) == 1:
             return _one_factor(equation, operands, *moving)
         if len(moving) == 2 and not primitive.multiple_results:
@@ -60,6 +59,15 @@ def algebraic(algebra: Algebra, equation: JaxprEqn, operands: Sequence[Any]) -> 
     if primitive is lax.div_p:
         return [_quotient(algebra, equation, *operands)]
     return None
+
+
+def is_linear(primitive: Primitive, moving: Sequence[int]) -> bool:
+    """Whether it is known to be so, up to a constant, in these operands together."""
+    return primitive in _LINEAR or (len(moving) == 1 and moving[0] in _factors(primitive))
+
+
+def _factors(primitive: Primitive) -> set[int]:
+    return {*(traits[primitive].linear if primitive in traits else _MULTILINEAR.get(primitive, ()))}
 
 
 def linear(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -197,11 +197,9 @@ def lammps(options: Namespace) -> None:
         as_parameters(models[0].architecture, options.fparam, options.aparam, 1, 1)
     except InputError as error:
         raise InputError(f"--{error}") from None
-    # LAMMPS gives the first two to PyTorch, and takes EXISTS for a keyword.
-    if (
-        output.suffix in (*containers.READERS, *containers.MODEL_SUFFIXES)
-        or str(output) == "EXISTS"
-    ):
+    # LAMMPS gives a .pt or .pth to PyTorch, and takes EXISTS for a keyword.
+    is_models = output.suffix in (*containers.READERS, *containers.MODEL_SUFFIXES)
+    if is_models or str(output) == "EXISTS":
         raise InputError(f"--output is {output}, but the file is a pickle; end its name in .pkl")
     lines = pair_lines(str(output), models[0].architecture) + python_lines(len(models))
     outputs.Backup().keep(output)

@@ -30,7 +30,7 @@ def force_constants(options: Namespace) -> None:
 
         if options.order == 3:
             from phono3py import Phono3py
-            from phono3py import file_IO as fc3_io
+            from phono3py.file_IO import write_fc2_to_hdf5, write_fc3_to_hdf5
     except ImportError as error:
         raise InputError(f'{error}. Install it with `pip install ".[phonons]"` in jaxops') from None
     options.output.mkdir(parents=True, exist_ok=True)
@@ -39,9 +39,12 @@ def force_constants(options: Namespace) -> None:
     outputs.check_writable(options.output / "FORCE_CONSTANTS")
     atoms, names = _read_crystal(options.structure), options.type_map or ()
     calculator = DP(options.model, type_dict={x: i for i, x in enumerate(names)}, exact=True)
-    parameters = {"fparam": options.fparam, "aparam": options.aparam}
-    atoms.calc, atoms.info = calculator, parameters
-    _warn_unless_relaxed(atoms, options.structure)
+    atoms.info = parameters = {"fparam": options.fparam, "aparam": options.aparam}
+    atoms.calc, atoms.constraints = calculator, []  # Selective dynamics would hide forces.
+    force, stress = abs(atoms.get_forces()).max(), abs(atoms.get_stress()).max() / units.GPa
+    if force > _RELAXED_FORCE or stress > _RELAXED_STRESS:
+        sizes = f"forces reach {force:.2g} eV/Å, and stresses {stress:.2g} GPa"
+        log.warning("%s is not relaxed for this model: %s", options.structure, sizes)
     layout = {"cell": atoms.cell.array, "scaled_positions": atoms.get_scaled_positions()}
     cell = PhonopyAtoms(symbols=atoms.get_chemical_symbols(), masses=atoms.get_masses(), **layout)
     axes = guess_primitive_matrix(cell)
@@ -58,8 +61,8 @@ def force_constants(options: Namespace) -> None:
         phonons.save(str(folder / "phonopy_params.yaml"), settings={"force_constants": True})
         if options.order == 3:
             third = derive(order=3, atoms=first, **parameters)
-            fc3_io.write_fc2_to_hdf5(second, str(folder / "fc2.hdf5"), first)
-            fc3_io.write_fc3_to_hdf5(third, filename=str(folder / "fc3.hdf5"), p2s_map=first)
+            write_fc2_to_hdf5(second, str(folder / "fc2.hdf5"), first)
+            write_fc3_to_hdf5(third, filename=str(folder / "fc3.hdf5"), p2s_map=first)
             Phono3py(cell, **crystal).save(str(folder / "phono3py.yaml"))
         paths = [options.output / path.name for path in sorted(folder.iterdir())]
         outputs.Backup().keep(*paths)
@@ -81,15 +84,7 @@ def _read_crystal(path: Path) -> Atoms:
             raise ValueError(repr(error)) from error
     if not (len(atoms) and atoms.pbc.all() and atoms.cell.rank == 3):
         raise InputError(f"{path} must hold atoms in a cell that is periodic along all three axes")
-    atoms.constraints = []  # Selective dynamics would hide forces.
     return atoms
-
-
-def _warn_unless_relaxed(atoms: Atoms, path: Path) -> None:
-    force, stress = abs(atoms.get_forces()).max(), abs(atoms.get_stress()).max() / units.GPa
-    if force > _RELAXED_FORCE or stress > _RELAXED_STRESS:
-        sizes = f"forces reach {force:.2g} eV/Å, and stresses {stress:.2g} GPa"
-        log.warning("%s is not relaxed for this model: %s. Phonons may be unstable", path, sizes)
 
 
 def _dispersion(phonons: Any) -> Figure:

@@ -50,10 +50,8 @@ def read_model(path: _Path) -> Model:
     suffix = Path(path).suffix.lower()
     try:
         if suffix in _BACKEND_FORMATS and not (suffix == BORROWED_SUFFIX and Path(path).is_file()):
-            raise InputError(
-                "this is not a .dp, .yaml, .pb, .pth or .pt model. If it is deepmd-kit's, "
-                f"convert it there with `dp convert-backend MODEL{suffix} MODEL.dp`"
-            )
+            remedy = f"If it is deepmd-kit's, use `dp convert-backend MODEL{suffix} MODEL.dp`"
+            raise InputError(f"this is not a .dp, .yaml, .pb, .pth or .pt model. {remedy}")
         content = Path(path).read_bytes()
         if suffix in READERS:
             return pkgutil.resolve_name(f"{__package__}.{READERS[suffix]}")(content)

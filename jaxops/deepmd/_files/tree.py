@@ -49,9 +49,8 @@ def named_weights(a: Architecture, read: Callable[[Any, Any], np.ndarray]) -> Tr
             return np.stack([read((part, net, *rest), x.shape) for net, x in enumerate(like)])
         return read((part, *rest), like.shape)
 
-    return jax.tree.map_with_path(
-        leaf, a.descriptor.new_weights(None) | a.fitting.new_weights(None)
-    )
+    shapes = a.descriptor.new_weights(None) | a.fitting.new_weights(None)
+    return jax.tree.map_with_path(leaf, shapes)
 
 
 def deserialize(tree: Tree, folder: Path = Path()) -> Model:

@@ -136,9 +136,8 @@ def _type_indices(architecture: Architecture, atom_types: Any, mixed_type: bool)
             f"atom_types has shape {np.shape(atom_types)}; it must be (atoms,), or (frames, atoms) "
             "with mixed_type=True, for at least one atom"
         )
-    return _known_types(
-        architecture, given if mixed_type else given[0], "atom_types: atom", mixed_type
-    ).reshape(given.shape)
+    rows = given if mixed_type else given[0]
+    return _known_types(architecture, rows, "atom_types: atom", mixed_type).reshape(given.shape)
 
 
 def _known_types(

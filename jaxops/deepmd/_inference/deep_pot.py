@@ -14,7 +14,6 @@ from jaxops.deepmd._files.containers import from_bytes, read_model, to_bytes
 from jaxops.deepmd._inference import pure_functions
 from jaxops.deepmd._inference.arguments import as_frames, as_pair_list
 from jaxops.deepmd._inference.evaluator import SKIN, Evaluator, KeptList, evaluate_frames
-from jaxops.deepmd._inference.force_constants import force_constants
 from jaxops.deepmd._inference.given_pairs import PairEvaluator
 from jaxops.deepmd._inference.pure_functions import EnergyFunction, ForceFunction, ForceState
 from jaxops.deepmd._models.model import Model
@@ -182,9 +181,7 @@ class DeepPot:
         unannounced. For a float64 model it needs JAX's 64-bit mode, and raises without.
         """
         with own_settings():
-            example = self._example(
-                "energy_function", coords, cell, atom_types, False, fparam, aparam
-            )
+            example = self._example("energy_function", coords, cell, atom_types, fparam, aparam)
             return pure_functions.energy_function(self._evaluator, example)
 
     def force_function(
@@ -220,9 +217,7 @@ class DeepPot:
         if not (isinstance(skin, numbers.Real) and 0 <= skin <= rcut):
             raise InputError(f"skin must be from 0 to the cutoff of {rcut:g}, got {skin!r}")
         with own_settings():
-            example = self._example(
-                "force_function", coords, cell, atom_types, False, fparam, aparam
-            )
+            example = self._example("force_function", coords, cell, atom_types, fparam, aparam)
             return pure_functions.force_function(self._evaluator, example, float(skin), state)
 
     def force_constants(
@@ -246,9 +241,11 @@ class DeepPot:
         Raises:
             InputError: As `eval` does, and for a result of over 8 GiB.
         """
+        from jaxops.deepmd._inference.force_constants import force_constants  # SciPy loads slowly.
+
         if not (isinstance(order, numbers.Integral) and order in (2, 3)):
             raise InputError(f"order must be 2 or 3, got {order!r}")
-        model, given = self._model.in_float64(), (coords, cell, atom_types, False, fparam, aparam)
+        model, given = self._model.in_float64(), (coords, cell, atom_types, fparam, aparam)
         with own_settings(), jax.enable_x64(model.architecture.can_use_float64):
             frame = self._example("force_constants", *given)
             wanted = np.arange(frame.natoms) if atoms is None else np.atleast_1d(atoms)
@@ -258,8 +255,8 @@ class DeepPot:
                 raise InputError(f"atoms must be {rule}, got {atoms!r}")
             return force_constants(model, frame, int(order), wanted)
 
-    def _example(self, kind: str, *arguments: Any) -> Frames:
-        frames = as_frames(self._model.architecture, *arguments)
+    def _example(self, kind: str, coords: Any, cell: Any, types: Any, *parameters: Any) -> Frames:
+        frames = as_frames(self._model.architecture, coords, cell, types, False, *parameters)
         if len(frames) != 1:
             raise InputError(f"{kind} takes one frame, but coords has {len(frames)}")
         return frames

@@ -244,9 +244,8 @@ class DPA1(Angular):
         (s, *vector), centre = entries.rows, pairs.centre_type[:, None, None]
         shape, x = (-1, s.shape[-1]), s[..., None]
         if not self.strip_layers:
-            types = jnp.where(
-                entries.filled | (not self.tensorflow_rules), entries.types, self.ntypes
-            )
+            has_type = entries.filled | (not self.tensorflow_rules)
+            types = jnp.where(has_type, entries.types, self.ntypes)
             x = jnp.concatenate([x, self._pair_vectors(params, centre, types)], axis=-1)
         g = apply_net(self.layers, select_nets(params["embedding"], 0), x.reshape(s.size, -1))
         g = g.reshape(*shape, g.shape[-1])

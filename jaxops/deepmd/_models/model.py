@@ -199,9 +199,8 @@ class Model:
 
     def operands(self) -> "Operands":
         """Its arrays for a call in which the centres' types are data."""
-        return Operands(
-            self.architecture.fitting.stacked(self.params, np), self.compact_statistics()
-        )
+        params = self.architecture.fitting.stacked(self.params, np)
+        return Operands(params, self.compact_statistics())
 
     def compact_statistics(self) -> Statistics:
         """The statistics as compiled code takes them."""

@@ -59,9 +59,8 @@ class Loop:
             trees = [a.fitting.stacked(tree, np) for tree in trees]
         # Copies, because a block overwrites its state in place.
         self._state = devices.replicate(_on_host(State._make([*trees, np.int32(start.step)])))
-        self._statistics, self._edges, self._store = devices.replicate(
-            (start.model.compact_statistics(), start.edges, feed.store)
-        )
+        constants = start.model.compact_statistics(), start.edges, feed.store
+        self._statistics, self._edges, self._store = devices.replicate(constants)
         bare = replace(start.model, params={})
         self._saved = replace(start, model=bare, first_moment={}, second_moment={})
         self._placed: tuple[Page | None, Any] = None, None

@@ -17,7 +17,6 @@ from tests.deepmd.potentials import assert_close, load, supercell
 from tests.deepmd.training_runs import command
 
 COORD, BOX, ATYPE = random_frame(natoms=3, ntypes=2)
-RANDOM = np.random.default_rng(0)
 
 
 def small_model(sel=(8, 8), **settings):
@@ -26,7 +25,7 @@ def small_model(sel=(8, 8), **settings):
 
 def assert_slopes_of(force, constants, coord):
     """Along random directions, by central differences of fourth order."""
-    one, other = RANDOM.normal(size=(2, *coord.shape)) / np.sqrt(coord.size)
+    one, other = np.random.default_rng(0).normal(size=(2, *coord.shape)) / np.sqrt(coord.size)
     stencil, step = {-2: 1 / 12, -1: -2 / 3, 1: 2 / 3, 2: -1 / 12}, 2e-3
 
     def slope(function, direction):
@@ -43,7 +42,7 @@ def assert_slopes_of(force, constants, coord):
     assert abs(constants.sum(axis=1)).max() < 1e-9
 
 
-@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("order", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_crystal_of_repeated_cells_one_that_is_not_and_a_cluster(tmp_path, order):
     model = small_model(sel=(30, 30))
     pot, repeated = load(model, tmp_path), supercell(COORD, BOX, ATYPE, 2)
@@ -57,6 +56,19 @@ def test_a_crystal_of_repeated_cells_one_that_is_not_and_a_cluster(tmp_path, ord
         assert_close(picked, constants[[7, 2]], 1e-12)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("order", "stretch"), [(3, 1.0), (2, 1.0), (2, 1.5)])
+def test_a_crystal_with_screw_axes_also_if_the_model_prefers_an_axis(tmp_path, order, stretch):
+    model, atoms = small_model(sel=(30, 30)), bulk("ZnO", "wurtzite", a=3.25, c=5.2) * (2, 2, 1)
+    model.statistics["dstd"][..., 1] *= stretch
+    atoms.rotate(40, (1, 2, 3), rotate_cell=True)
+    pot, rest = load(model, tmp_path), (atoms.cell.array, [0, 1] * 8)
+    constants = pot.force_constants(atoms.positions, *rest, order)
+    assert_slopes_of(lambda x: pot.eval(x, *rest)[1][0], constants, atoms.positions)
+    picked = pot.force_constants(atoms.positions, *rest, order, atoms=[7, 2])
+    assert_close(picked, constants[[7, 2]], 1e-12)
+
+
 def test_a_cell_so_small_that_atoms_see_their_own_images(tmp_path):
     model, box = small_model(sel=(30, 30)), BOX * 3.2 / np.linalg.norm(BOX, axis=1, keepdims=True)
     constants = load(model, tmp_path).force_constants(COORD, box, ATYPE)
@@ -64,7 +76,7 @@ def test_a_cell_so_small_that_atoms_see_their_own_images(tmp_path):
 
 
 def test_more_neighbours_than_sel(tmp_path):
-    model, coord = small_model(sel=(1, 1)), RANDOM.uniform(0, 2, (5, 3))
+    model, coord = small_model(sel=(1, 1)), random_frame(natoms=5, ntypes=2)[0] / 2
     with pytest.warns(UserWarning, match="sel = "):
         constants = load(model, tmp_path).force_constants(coord, None, [0, 1, 0, 1, 1])
     assert_slopes_of(
