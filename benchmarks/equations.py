@@ -128,7 +128,8 @@ def plate(goal=1.5e-3, limit=120):
         range(3), ("stock JAX, Adam", "jaxops, Levenberg–Marquardt")
     ):
         jax.clear_caches()
-        seconds, errors = names["follow"](names["METHODS"][name](seed), limit)
+        errors = itertools.islice(names["METHODS"][name](seed), 600)
+        seconds, errors = names["follow"](errors, limit)
         reached = next((f"{t:.1f}" for t, e in zip(seconds, errors, strict=True) if e <= goal), "–")
         timing.print_row(name, seed, reached, f"{seconds[-1]:.0f}", f"{min(errors):.1e}")
 

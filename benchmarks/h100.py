@@ -16,7 +16,8 @@ from benchmarks.catalog import CASES, NORMALISATIONS
 from benchmarks.pinn_problems import PEERS, PROBLEMS, one_pass
 
 ONLY = flags.DEFINE_string("only", "", "Compile the rows whose name matches this pattern.")
-NETWORKS = flags.DEFINE_bool("networks", False, "Add physics-informed training steps, slowly.")
+NETWORKS = flags.DEFINE_bool("networks", False, "Add the peers' training steps, slowly.")
+MOST_NETWORK_KERNELS = 193  # Of the five steps together: 60% of those with a product per channel.
 SIZE = 2**22
 MEMORY = 84_929_347_584
 # The card, in the fields of XLA's GpuTargetConfigProto.
@@ -137,14 +138,17 @@ def report_operators():
 
 
 def report_networks():
-    methods = {"jaxops": one_pass} | {k: v for k, v in PEERS.items() if k.startswith("nested")}
+    peers = {k: v for k, v in PEERS.items() if k.startswith("nested") and NETWORKS.value}
+    methods, total = {"jaxops": one_pass} | peers, 0
     timing.print_header("training step: kernels, temporary MiB", *methods)
     for problem in (p for p in PROBLEMS if re.search(ONLY.value, p.name)):
         arguments = problem.weights_and_points()
-        costs = (cost(problem.step(method, jnp.tanh), *arguments) for method in methods.values())
+        costs = [cost(problem.step(method, jnp.tanh), *arguments) for method in methods.values()]
+        total += costs[0].kernels
         timing.print_row(
             problem.name, *(f"{c.kernels}, {mebibytes(c.temporary_bytes)}" for c in costs)
         )
+    return [f"the networks' steps, {total} in all"] * (total > MOST_NETWORK_KERNELS)
 
 
 def main(_):
@@ -153,9 +157,8 @@ def main(_):
     if re.search(ONLY.value, "DeePMD"):
         print()
         excessive += h100_deepmd.report(cost, MEMORY)
-    if NETWORKS.value:
-        print()
-        report_networks()
+    print()
+    excessive += report_networks()
     if excessive:
         sys.exit(f"These take too many kernels: {'; '.join(excessive)}")
 

@@ -4,6 +4,7 @@ Each folder holds the tiny job of `training_runs` at step 8 of 12, and the model
 expected.json is a frame, and deepmd-kit's results for that model on it. A new format version
 gets a new folder. Those named atom-ener hold the end of that job with exclude_types and atom_ener,
 which the formats store differently. Those named after a job in `models.jobs` are of that job.
+Those named model-3 hold a DPA-1 model that deepmd-kit trained in TensorFlow, after `convert`.
 """
 
 import json

@@ -76,7 +76,8 @@ def test_a_cell_so_small_that_atoms_see_their_own_images(tmp_path):
 
 
 def test_more_neighbours_than_sel(tmp_path):
-    model, coord = small_model(sel=(1, 1)), random_frame(natoms=5, ntypes=2)[0] / 2
+    model = small_model(sel=(1, 1))
+    coord = np.array([[0, 0, 0], [1.2, 0, 0], [0.2, 1.5, 0], [0, 0.3, 1.7], [1.6, 1.4, 1.3]])
     with pytest.warns(UserWarning, match="sel = "):
         constants = load(model, tmp_path).force_constants(coord, None, [0, 1, 0, 1, 1])
     assert_slopes_of(
