@@ -86,7 +86,7 @@ def test_it_trains_explores_labels_and_trains_again(tmp_path):
     forces = np.array([DeepPot(x).eval(atoms.positions, atoms.cell, [0] * 32)[1] for x in models])
     np.testing.assert_allclose(deviations[0, 4], np.sqrt(forces.var(0).sum(-1).max()), rtol=1e-3)
 
-    assert len(np.load(first / "02.fp/data.000/set.000/energy.npy")) == 3
+    assert len(np.load(first / "02.fp/data.000/Cu32/set.000/energy.npy")) == 3
     trained_on = json.loads((second / "00.train/000/input.json").read_text())["training"]
     assert len(trained_on["training_data"]["systems"]) == 2
     assert len(list(second.glob("00.train/graph.*.savedmodel"))) == 2
