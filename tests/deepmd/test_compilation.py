@@ -123,6 +123,7 @@ def test_a_slow_compilation_is_announced_while_it_lasts(monkeypatch, caplog):
     assert first == "compiling jit(slow_step) ..." and "compiled jit(slow_step) in " in second
 
 
+@pytest.mark.slow
 def test_out_of_memory_is_told_by_its_status_and_not_by_its_words(caplog):
     with pytest.raises(jax.errors.JaxRuntimeError) as caught:
         jax.numpy.zeros(2**50, "int8").block_until_ready()

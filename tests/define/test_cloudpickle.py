@@ -46,6 +46,7 @@ sys.stdout.buffer.write(cloudpickle.dumps((hypot, model)))
 """
 
 
+@pytest.mark.slow
 def test_every_kind_of_operator_reaches_a_worker_and_goes_on_from_there():
     def run(code, data=None):
         done = subprocess.run([sys.executable, "-c", code], input=data, capture_output=True)

@@ -124,6 +124,7 @@ def no_fallback():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAST)
 def test_fast_rules(name, no_fallback):
     terms = [(0, 1), (1, 1)] if name in ("samplers", "sums") else [(0, 0), (0, 1), (2, 1)]

@@ -65,6 +65,7 @@ LONG_RULES = ("prod_env_mat_a", "truncated_gaussian_random")
 INDEX_AND_DIV = checkify.index_checks | checkify.div_checks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
 def test_no_operator_raises_a_false_alarm(record):
     subject = record.subject()

@@ -75,6 +75,7 @@ def test_taylor_mode_has_the_same_accuracy_in_float32():
     check_accuracy(tanh, mpmath.tanh, x, order=4, bound=8, mode="taylor")
 
 
+@pytest.mark.slow
 def test_taylor_mode_to_order_20():
     x = [-3.0, 1e-3, 0.1, 0.7, 25.0]
     check_accuracy(tanh, mpmath.tanh, x, dtype="float64", order=20, bound=256, mode="taylor")

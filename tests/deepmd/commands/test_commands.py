@@ -70,6 +70,7 @@ def test_figures_and_details_equal_deepmd_kits(shared, tmp_path, capsys):
     assert headers == [f"# {formats / name}: data_e pred_e" for name in ("nopbc", "npy")]
 
 
+@pytest.mark.slow
 def test_padding_atoms_of_mixed_type_data_do_not_count(uninterrupted, tmp_path, capsys):
     plain = labelled_arrays(2)
     padded = {**plain, "real_atom_types": np.tile([*TYPES, -1], (2, 1))}
@@ -118,6 +119,7 @@ def test_curve_has_deepmd_kits_layout(shared, tmp_path):
     assert re.sub(r"[-+\d]", "0", ours[2]) == re.sub(r"[-+\d]", "0", theirs[2])
 
 
+@pytest.mark.slow
 def test_a_v1_input_tests_on_the_last_set_and_marks_missing_labels(tmp_path, capsys):
     sets = [labelled_arrays(2, seed) for seed in (0, 1)]
     del sets[0]["virial"]

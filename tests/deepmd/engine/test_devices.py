@@ -99,6 +99,7 @@ def test_98304_atoms_fit_the_device(shared, monkeypatch, calls, memory, passes, 
     assert 0 < compiled.memory_analysis().temp_size_in_bytes < most_bytes
 
 
+@pytest.mark.slow
 def test_an_accelerator_takes_many_frames_in_one_call(tmp_path, monkeypatch, calls):
     pretend_gpu(monkeypatch, H100)
     results = load(small_model(), tmp_path).eval(np.tile(COORD, (256, 1, 1)), BOX, ATYPE)
@@ -111,6 +112,7 @@ def test_an_accelerator_takes_many_frames_in_one_call(tmp_path, monkeypatch, cal
     assert_close(results[2], np.tile(virial, (256, 1)))
 
 
+@pytest.mark.slow
 def test_an_accelerator_trains_as_the_cpu_does_in_blocks(
     uninterrupted, tmp_path, monkeypatch, calls
 ):
@@ -124,6 +126,7 @@ def test_an_accelerator_trains_as_the_cpu_does_in_blocks(
     assert 3 < sum(name == "train_block" for name, _ in calls) < 60
 
 
+@pytest.mark.slow
 def test_earlier_compositions_add_no_padding(tmp_path, monkeypatch, calls):
     pretend_gpu(monkeypatch, 2**28)
     pot = load(random_model(sel=(4,) * 12, type_map=(), type_one_side=True), tmp_path)

@@ -188,11 +188,13 @@ def test_water_matches_deepmd_kit(tmp_path, caplog, water):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_water_with_tripled_weights(tmp_path, water):
     model, frame, _ = water
     assert_agree(*both_paths(sharpened(model, "embedding", 3), tmp_path), frame)
 
 
+@pytest.mark.slow
 @full_compilation()
 def test_float32_stays_near_the_rounding_of_the_direct_path(tmp_path, caplog, water):
     model, frame, reference = water

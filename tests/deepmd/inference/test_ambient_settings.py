@@ -60,6 +60,7 @@ def under(*names):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_eval_a_pickle_and_the_calculator(path, expected, setting):
     atoms = Atoms(["CH"[kind] for kind in ATYPE], COORD, cell=BOX, pbc=True)
@@ -79,6 +80,7 @@ def test_eval_a_pickle_and_the_calculator(path, expected, setting):
 EAGER = ["disable_jit", "transfer_guard"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [[name for name in SETTINGS if name not in EAGER], EAGER])
 def test_the_energy_function_and_its_gradient(x64, path, expected, settings):
     with under(*settings):
@@ -107,6 +109,7 @@ def test_the_callers_settings_come_back_even_after_an_error(path):
         assert jax.config.jax_numpy_rank_promotion == "raise"
 
 
+@pytest.mark.slow
 def test_deepmd_kits_forces_with_gradients_off_and_strict_promotion(shared):
     reference = np.load(shared / "deepmd/models/two_side_eval.npz")
     frames = (reference[key] for key in ("coord", "box", "atype"))

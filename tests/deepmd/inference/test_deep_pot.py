@@ -153,6 +153,7 @@ def test_too_small_a_sel_warns_and_keeps_the_nearest(model, tmp_path):
     assert_close(energy.item(), wanted)
 
 
+@pytest.mark.slow
 def test_an_overflow_keeps_the_neighbours_that_deepmd_kit_keeps(shared, tmp_path):
     """The nets are run by hand on its environment matrix."""
     reference = np.load(shared / "deepmd/ops/overflow.npz")
@@ -198,6 +199,7 @@ def test_a_large_float32_frame_keeps_its_accuracy_far_from_the_origin(tmp_path):
     assert_close(virial[0] / 125, wanted_virial, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_supercell_repeats_deepmd_kits_results(shared):
     reference = np.load(shared / "deepmd/models/one_side_eval.npz")
     frame = reference["coord"][0], reference["box"][0].reshape(3, 3), reference["atype"]

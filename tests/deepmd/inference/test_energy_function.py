@@ -83,6 +83,7 @@ def test_an_unusable_geometry_is_nan_in_every_derivative(x64, derivatives, coord
     assert all(np.isnan(x).all() for x in jax.tree.leaves(derivatives(coord, box)))
 
 
+@pytest.mark.slow
 def test_chunks_and_cell_lists_under_vmap_in_float32_without_x64(tmp_path):
     model = random_model(
         sel=(40, 40), neuron=(3,), fitting=(4,), dtype="float32", type_one_side=True

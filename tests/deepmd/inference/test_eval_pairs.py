@@ -97,6 +97,7 @@ def test_drifting_sizes_compile_nothing(pot, expected):
     assert not compiled
 
 
+@pytest.mark.slow
 def test_capacities_grow_and_an_overflow_of_sel_warns(tmp_path, expected):
     pot = load(MODEL, tmp_path)
     evaluated(pot, ATYPE, *pairs_of(COORD, BOX))

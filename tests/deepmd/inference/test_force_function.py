@@ -62,6 +62,7 @@ def with_pair(distance):
     return np.r_[[COORD[1] + [distance, 0, 0]], COORD[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("coord", "box"),
     [(0.55 * COORD, 0.55 * BOX), (with_pair(0.3), BOX)],
@@ -94,6 +95,7 @@ def test_bad_geometry_is_nan_and_is_not_taken_for_a_shortfall(pot, start, coord,
         pot.force_function(COORD, BOX, ATYPE, state=state)
 
 
+@pytest.mark.slow
 def test_more_neighbours_than_sel_fail_until_they_are_announced(tmp_path):
     """In float32 without the 64-bit mode, with open boundaries."""
     model = random_model(sel=(2, 2), neuron=(3,), fitting=(4,), dtype="float32")

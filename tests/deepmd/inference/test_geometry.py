@@ -85,6 +85,7 @@ def test_a_cutoff_of_60_on_water_is_refused_before_any_counting(shared, capsys):
     assert re.search("rcut is 60 Å, .*data_0 about 90,000 neighbours", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_such_a_cutoff_on_little_data_is_only_a_warning(tmp_path, capsys):
     assert command(write_npy(tmp_path, random_arrays(1)), "neighbor-stat", "-s", ".", "-r", 60) == 0
     out, err = capsys.readouterr()

@@ -63,6 +63,7 @@ def assert_gives(pot, expected, tolerance=1e-9):
         assert_close(actual.squeeze(), wanted, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "rule"), [("TensorFlow",) * 2, ("PyTorch",) * 2, ("JAX", "PyTorch")]
 )
@@ -138,6 +139,7 @@ def test_a_model_from_tensorflow_keeps_that_back_ends_shortcuts(tmp_path):
     assert not stored_tree(tmp_path / "model.dp")["model"]["descriptor"]["env_protection"]
 
 
+@pytest.mark.slow
 def test_a_trained_isolated_atom_has_its_atom_ener_whatever_davg(x64, tmp_path):
     assert train(write_job(tmp_path, model__fitting_net__atom_ener=[-103.0, -101.0])) == 0
     values = stored_values(tmp_path / "model.dp")

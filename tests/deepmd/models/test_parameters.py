@@ -33,6 +33,7 @@ def atoms():
     return atoms
 
 
+@pytest.mark.slow
 def test_the_calculator_reads_them_and_notices_a_change(atoms):
     atoms.calc = DP(MODEL)
     assert_close(atoms.get_forces(), EXPECTED["force"])

@@ -53,6 +53,7 @@ def test_the_table_of_the_embedding_serves(models, name, caplog):
     assert "direct embedding" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["atten_v2_layers", "params", "srtab"])
 def test_the_energy_function_and_its_hessian(x64, models, name):
     """The Hessian along one direction, against differences of `eval`'s forces."""

@@ -28,6 +28,7 @@ def test_energies_forces_and_virials_with_an_excluded_pair(tmp_path, one_side, b
         assert_close(actual.squeeze(), wanted)
 
 
+@pytest.mark.slow
 def test_it_trains_resumes_and_takes_a_larger_sel(tmp_path):
     assert train(write_job(tmp_path, model__descriptor=DESCRIPTOR), "-o", "whole.dp") == 0
     stored = stored_tree(tmp_path / "whole.dp")["model"]["descriptor"]

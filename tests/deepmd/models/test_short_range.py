@@ -28,6 +28,7 @@ def dimer(pot, r):
     return energy.item(), force[0, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("r", [0.1013, 0.2571, 0.4932])
 def test_close_atoms_repel_as_zbl_says(zbl_run, r):
     path = zbl_run / "model.dp"
@@ -143,6 +144,7 @@ def test_zbl_takes_a_name_that_has_one_meaning(tmp_path, name, charge):
     assert energy == pytest.approx(float(zbl(r, charge, charge)), rel=1e-12)
 
 
+@pytest.mark.slow
 def test_a_pair_below_the_table_is_refused(tmp_path):
     (tmp_path / "table.txt").write_text("\n".join(ROWS[1:]))
     assert train(write_job(tmp_path, "zbl", model__use_srtab="table.txt", **QUICK)) == 0

@@ -33,6 +33,7 @@ def test_a_setting_changes_no_weight(uninterrupted, tmp_path, name):
     assert_ends_as(uninterrupted, tmp_path)
 
 
+@pytest.mark.slow
 def test_nor_do_all_together_with_those_that_make_jax_compile_again(uninterrupted, tmp_path):
     write_job(tmp_path)
     with contextlib.ExitStack() as settings:

@@ -316,6 +316,7 @@ def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(folder):
         assert_close(ours, theirs, 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new_data_is", ["alike", "dense", "without H"])
 def test_otherwise_the_old_frames_move_little_and_the_log_says_how_far(folder, capsys, new_data_is):
     own, new = labelled_arrays(200, 5), labelled_arrays(200, 6)

@@ -126,6 +126,7 @@ def test_curve_errors_equal_deepmd_kits_last_row(shared, tmp_path):
         assert ours[column][0] == theirs[column][-1]
 
 
+@pytest.mark.slow
 def test_a_frames_stated_weights_scale_its_terms_of_the_loss(tmp_path):
     arrays, of_frame, of_force = labelled_arrays(2), np.array([1, 5]), np.array([0.25, 3])
     coords, forces = (arrays[name].reshape(2, 5, 3) for name in ("coord", "force"))
@@ -164,6 +165,7 @@ def test_relative_forces_and_padding_atoms(tmp_path):
         assert curve[f"{column}_trn"] == float(f"{np.sqrt(square):.2e}")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:sel = ")
 def test_validation_mean_is_weighted_by_atoms_and_skips_missing_labels(tmp_path):
     small, large = labelled_arrays(1, 3, natoms=2), labelled_arrays(1, 4, natoms=10)
@@ -292,6 +294,7 @@ def test_weights_come_from_the_file_or_else_from_use_default_pf(
         np.testing.assert_allclose(weights(tmp_path / "model.dp"), expected, rtol=0, atol=1e-11)
 
 
+@pytest.mark.slow
 def test_a_gradient_norm_that_overflows_stops_the_run(tmp_path, capsys):
     write_job(tmp_path, **WEIGHTED, loss__start_pref_f=1e200)
     assert train(tmp_path) == 1

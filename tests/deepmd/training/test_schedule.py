@@ -159,6 +159,7 @@ def test_other_copies_of_frames_count_as_other_data(uninterrupted, tmp_path, cap
     assert warning.endswith("on: training_data")
 
 
+@pytest.mark.slow
 def test_copies_of_a_frame_train_as_that_frame_stored_so_often(tmp_path):
     frame = labelled_arrays(1)
     repeated = {name: np.repeat(array, 2, axis=0) for name, array in frame.items()}

@@ -37,6 +37,7 @@ def three_orders(function, operands):
     return quick_jit(lambda xs: jax.jvp(second, (xs,), (jax.tree.map(jnp.cos, xs),)))(operands)
 
 
+@pytest.mark.slow
 def test_the_environments_third_derivative_is_the_slope_of_its_second():
     """The generic tests compare the first two with the formula's."""
     coord, atype, *rest = plain.environment_operands()
@@ -70,6 +71,7 @@ def test_force_and_virial_to_third_order():
     assert_close(orders(prod_force_se_a, prod_virial_se_a), orders(plain.force, plain.virial))
 
 
+@pytest.mark.slow
 def test_the_operators_give_the_energys_gradient_hessian_and_response_to_strain():
     coord, atype, box, davg, dstd = plain.environment_operands()
 

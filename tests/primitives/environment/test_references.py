@@ -65,6 +65,7 @@ def test_environment(shared, name):
         assert_close(actual, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TIED + CUT_THROUGH_A_TIE)
 def test_environment_up_to_the_order_of_ties(shared, name):
     data = load(shared, name)

@@ -92,6 +92,7 @@ def test_orders_0_to_4_are_within_64_units(name, dtype, mode):
         check_accuracy(op, reference, *points, dtype=dtype, mode=mode, name=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype", "mode", "order"),
     [

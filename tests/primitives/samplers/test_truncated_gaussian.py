@@ -144,6 +144,7 @@ def test_a_bound_past_float32_is_refused_only_if_the_draws_would_be_there_too():
     assert np.isfinite(truncated_gaussian_random(KEY, (2,), a=-1e39, b=1e39)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_route_gives_the_same_bits(dtype):
     """Concrete, traced scalar, array and mapped parameters each lower differently."""
