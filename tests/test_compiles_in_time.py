@@ -26,7 +26,7 @@ SECONDS = 300
 NOT_OPERATORS = {
     *("LoDTensor", "define", "testing", "is_floating_point", "is_initialized"),
     *("no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled"),
-    *("laplacian", "biharmonic", "partials", "derivatives"),
+    *("differential", "ntk", "laplacian", "biharmonic", "partials", "derivatives"),
     *("GaussianInitializer", "TruncatedGaussianInitializer"),
     *("remainder", "floor_mod"),  # Other names of mod.
 }
