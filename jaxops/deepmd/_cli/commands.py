@@ -198,7 +198,7 @@ def lammps(options: Namespace) -> None:
     except InputError as error:
         raise InputError(f"--{error}") from None
     # LAMMPS gives a .pt or .pth to PyTorch, and takes EXISTS for a keyword.
-    is_models = output.suffix in (*containers.READERS, *containers.MODEL_SUFFIXES)
+    is_models = output.name.endswith((*containers.READERS, *containers.MODEL_SUFFIXES))
     if is_models or str(output) == "EXISTS":
         raise InputError(f"--output is {output}, but the file is a pickle; end its name in .pkl")
     lines = pair_lines(str(output), models[0].architecture) + python_lines(len(models))

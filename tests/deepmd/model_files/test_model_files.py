@@ -98,7 +98,7 @@ LAYER = "model.fitting.nets.networks.1.layers.0"
 @pytest.mark.parametrize(
     ("where", "value", "message"),
     [
-        ("jaxops_format", 3, "format version 3.*upgrade"),
+        ("jaxops_format", 4, "format version 4.*upgrade"),
         ("model.@version", 3, "model has @version 3"),
         ("model.fitting.@version", 5, "fitting has @version 5"),
         (f"{LAYER}.@version", 3, "layer 0 of fitting net 1 has @version 3"),
