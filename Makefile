@@ -25,6 +25,8 @@ LAMMPS = python=3.12 "lammps=2025.07.22=cpu_py312*openmpi*" h5py pip
 # The application's size goal: a feature past it has to be paid for by deleting.
 DEEPMD_LINES = 12900
 
+# Compiling every module of every package would double the time of an installation.
+INSTALL = -m pip install --quiet --no-compile
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal --ignore tests/lammps
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
@@ -139,43 +141,43 @@ clean:
 	$(PYTHON) -m venv $*
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(RUN) -m pip install --quiet "$(JAX)" --editable ".[$*]"
+	$(RUN) $(INSTALL) "$(JAX)" --editable ".[$*]"
 	touch $@
 
 $(PADDLE_VENV)/.has-paddle: pyproject.toml | $(PADDLE_VENV)/pyvenv.cfg
-	$(PADDLE_VENV)/bin/python -m pip install --quiet "$(JAX)" paddlepaddle==3.3.1 --editable ".[test]"
+	$(PADDLE_VENV)/bin/python $(INSTALL) "$(JAX)" paddlepaddle==3.3.1 --editable ".[test]"
 	touch $@
 
 $(H100_VENV)/.has-cuda: pyproject.toml | $(H100_VENV)/pyvenv.cfg
-	$(H100_VENV)/bin/python -m pip install --quiet $(H100) pytest hypothesis --editable ".[deepmd]"
+	$(H100_VENV)/bin/python $(INSTALL) $(H100) pytest hypothesis --editable ".[deepmd]"
 	cd $(H100_VENV) && ln -sfn lib/python3*/site-packages/nvidia/cu13 cuda
 	touch $@
 
 $(RELEASES_VENV)/.has-tests: pyproject.toml | $(RELEASES_VENV)/pyvenv.cfg
-	$(RELEASES_VENV)/bin/python -m pip install --quiet pytest pytest-xdist hypothesis mpmath \
+	$(RELEASES_VENV)/bin/python $(INSTALL) pytest pytest-xdist hypothesis mpmath \
 		--editable ".[deepmd]"
 	touch $@
 
 $(DEEPMD_KIT_VENV)/.has-deepmd-kit: | $(DEEPMD_KIT_VENV)/pyvenv.cfg
-	$(PEER) -m pip install --quiet $(DEEPMD_KIT)
+	$(PEER) $(INSTALL) $(DEEPMD_KIT)
 	touch $@
 
 $(TORCH_VENV)/.has-deepmd-torch: | $(TORCH_VENV)/pyvenv.cfg
-	$(TORCH_PEER) -m pip install --quiet $(DEEPMD_TORCH)
+	$(TORCH_PEER) $(INSTALL) $(DEEPMD_TORCH)
 	touch $@
 
 $(DEEPMD_KIT_VENV)/.has-pair-style: $(DEEPMD_KIT_VENV)/.has-deepmd-kit
-	$(PEER) -m pip install --quiet $(DEEPMD_KIT) "deepmd-kit[lmp]"
+	$(PEER) $(INSTALL) $(DEEPMD_KIT) "deepmd-kit[lmp]"
 	touch $@
 
 $(LAMMPS_VENV)/bin/lmp:
 	micromamba create --quiet --yes --prefix "$(abspath $(LAMMPS_VENV))" --channel conda-forge $(LAMMPS)
 
 $(LAMMPS_VENV)/.has-lammps: pyproject.toml | $(LAMMPS_VENV)/bin/lmp
-	$(LAMMPS_VENV)/bin/python -m pip install --quiet "$(JAX)" pytest hypothesis nbclient ipykernel \
+	$(LAMMPS_VENV)/bin/python $(INSTALL) "$(JAX)" pytest hypothesis nbclient ipykernel \
 		--editable ".[deepmd]"
 	touch $@
 
 $(LAMMPS_VENV)/.has-dpgen: $(LAMMPS_VENV)/.has-lammps
-	$(LAMMPS_VENV)/bin/python -m pip install --quiet "dpgen==0.14.*"
+	$(LAMMPS_VENV)/bin/python $(INSTALL) "dpgen==0.14.*"
 	touch $@

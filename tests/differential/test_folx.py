@@ -23,6 +23,7 @@ def test_tanh_keeps_its_tails():
 
 
 @pytest.mark.parametrize(("size", "sparsity"), [(3, 0), (8, 0), (8, 4)])
+@pytest.mark.slow
 def test_operators_have_rules_that_agree_with_hessians(size, sparsity, caplog, x64):
     def f(x):
         u = jaxops.mod(3 * jaxops.silu(x[:3]), jaxops.softplus(x[-3:], beta=2.0))

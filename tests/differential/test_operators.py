@@ -265,6 +265,7 @@ def assert_trains_as_with_hessians(apply, params):
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_an_equinox_model(x64):
     model = eqx.nn.Sequential(
         [eqx.nn.MLP(2, 4, 5, 2, jax.nn.gelu, jnp.tanh, key=jax.random.key(0)), eqx.nn.LayerNorm(4)]

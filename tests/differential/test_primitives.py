@@ -146,6 +146,7 @@ def test_the_derivative_of_an_activation_inside_f(no_fallback):
 
 
 @pytest.mark.parametrize("name", SLOW)
+@pytest.mark.slow
 def test_other_primitives_fall_back(name):
     assert_agrees(lambda x: SLOW[name](spread(x)))
 
@@ -311,6 +312,7 @@ BINARY = [
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_random_programs_and_operators_with_their_weight_gradients(seed):
     random = np.random.default_rng(seed)
     steps = [

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import re
 import types
 from unittest import mock
 
@@ -28,7 +29,7 @@ RECORDS = [
     ).RECORDS
 ]
 # Each check compiles their long formulas again.
-LARGE = "prod_env_mat_a", "truncated_gaussian_random"
+LARGE = re.compile("prod_|sequence_|gaussian_random|entropy|layer_norm|moments|triple")
 
 
 def library_operators():
@@ -101,7 +102,10 @@ def test_names_are_unique():
 @pytest.mark.filterwarnings("error:check_op")
 @pytest.mark.parametrize(
     "record",
-    [pytest.param(x, id=x.name, marks=[pytest.mark.slow] * (x.name in LARGE)) for x in RECORDS],
+    [
+        pytest.param(x, id=x.name, marks=[pytest.mark.slow] * bool(LARGE.search(x.name)))
+        for x in RECORDS
+    ],
 )
 def test_operator_survives_every_check(record):
     record.check()

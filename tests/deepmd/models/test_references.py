@@ -43,6 +43,7 @@ def test_the_outputs_agree_also_after_writing(models, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["atten_v2", "params", "srtab", "srtab_se_a"])
+@pytest.mark.slow
 def test_the_table_of_the_embedding_serves(models, name, caplog):
     pot = DeepPot(models / f"{name}.dp")
     check(pot, reference := dict(np.load(models / f"{name}_eval.npz")), 1e-6)

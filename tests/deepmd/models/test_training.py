@@ -123,6 +123,7 @@ def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(
         assert (pot.get_sel(), pot.get_dim_fparam()) == ([20], fparam)
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_gives_sel_and_trainable_their_meaning(attention_run, tmp_path):
     sections = {
         "model__descriptor": {"sel": 20},

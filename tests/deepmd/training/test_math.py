@@ -108,6 +108,7 @@ def test_automatic_sel_and_type_map_come_from_the_data(tmp_path):
     assert stored_tree(tmp_path / "model.dp")["jaxops_min_nbor_dist"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_curve_errors_equal_deepmd_kits_last_row(shared, tmp_path):
     source = np.load(shared / "deepmd/formats/expected.npz")
     for name, row in (("held out", 3), ("trained on", 0)):
