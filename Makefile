@@ -25,8 +25,9 @@ LAMMPS = python=3.12 "lammps=2025.07.22=cpu_py312*openmpi*" h5py pip
 # The application's size goal: a feature past it has to be paid for by deleting.
 DEEPMD_LINES = 12900
 
-# Compiling every module of every package would double the time of an installation.
+# Compiling every module would double an installation's time. Those imported are compiled and kept.
 INSTALL = -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal --ignore tests/lammps
 PEER = $(abspath $(DEEPMD_KIT_VENV))/bin/python
