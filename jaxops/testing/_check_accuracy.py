@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import reprlib
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -191,8 +192,10 @@ def _derivatives(
 
 def _series(function: Callable[..., Any], x: jax.Array, order: int, mode: str) -> list[jax.Array]:
     if mode == "taylor" and order:
-        value, rest = jet(function, (x,), ([jnp.ones_like(x)] + [jnp.zeros_like(x)] * (order - 1),))
-        return [value, *rest]
+        line = [jnp.ones_like(x)] + [jnp.zeros_like(x)] * (order - 1)
+        # jet's own factorials are exp(lgamma), whose rounding would be blamed on the operator.
+        value, rest = jet(function, (x,), (line,), factorial_scaled=False)
+        return [value, *(float(math.factorial(n)) * term for n, term in enumerate(rest, 1))]
     functions = [function]
     for _ in range(order):
         if mode == "reverse":
