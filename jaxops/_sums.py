@@ -49,7 +49,8 @@ def _on_cpu(x: jax.Array) -> jax.Array:
         if is_ordinary or x.size < _SMALLEST_HANDED_OVER:
             return x
     # YNNPACK has no select, and these releases drop an optimisation barrier too early.
-    return jnp.where(jnp.isnan(x), jnp.nan, x)
+    with jax.enable_x64(True):  # An operator may sum in float64 while the user's mode is off.
+        return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
 fence.def_impl(lambda x: x)

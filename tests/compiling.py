@@ -13,11 +13,11 @@ warnings_are_errors = pytest.mark.filterwarnings(
 )
 
 
-def gpu_jit(function):
+def gpu_jit(function, jit=quick_jit):
     """Lower for a GPU, and run the result on the device at hand."""
     anywhere = [jax.export.DisabledSafetyCheck.platform()]
     export = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=anywhere)
-    return lambda *arguments: quick_jit(export(*arguments).call)(*arguments)
+    return lambda *arguments: jit(export(*arguments).call)(*arguments)
 
 
 @contextlib.contextmanager

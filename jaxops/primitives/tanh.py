@@ -24,8 +24,8 @@ def tanh(x: Like[Tensor]) -> Tensor:
     gives ±1, and every derivative there is 0. Derivatives stay accurate in the tails, where those
     of ``jnp.tanh`` are zero.
 
-    >>> print(f"{jax.grad(tanh)(10.0):.4e}", jax.grad(jnp.tanh)(10.0))
-    8.2446e-09 0.0
+    >>> print(f"{jax.grad(tanh)(20.0):.4e}", jax.grad(jnp.tanh)(20.0))
+    1.6993e-17 0.0
     """
     return _tanh(x)
 

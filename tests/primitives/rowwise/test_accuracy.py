@@ -113,7 +113,8 @@ def test_lowering_for_a_gpu_gives_its_own_formulas():
     def uses_exp(jit):
         return "stablehlo.exponential" in jax.jit(jit(softmax)).lower(np.ones(3)).as_text()
 
-    assert (uses_exp(gpu_jit), uses_exp(jax.jit)) == (True, jax.default_backend() == "gpu")
+    assert uses_exp(partial(gpu_jit, jit=jax.jit))
+    assert uses_exp(jax.jit) == (jax.default_backend() == "gpu")
 
 
 def pair(x):
