@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from tests.compiling import quick_compilation
+from tests.compiling import quick_compilation, set_quick
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests.
 jax.config.update("jax_traceback_in_locations_limit", 0)  # They only slow the lowering.
+set_quick(False)  # Before XLA first reads its flags.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
