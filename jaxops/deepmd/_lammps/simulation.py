@@ -101,7 +101,7 @@ class Simulation:
         if len(short := np.flatnonzero(listed < present)):
             atom = atoms[short[0]]
             near = set(seen[tree.query_ball_point(x[atom], radius)])
-            hidden = min(near - {atom, *neighbor[centre == short[0]]})
+            hidden = min(near.difference([atom], neighbor[centre == short[0]]))
             raise InputError(
                 f"{self.where(atom, hidden)}: LAMMPS hides this pair from the model, which needs "
                 "all within its cutoff. With bonds, add the line\nspecial_bonds lj/coul 1 1 1\n"
