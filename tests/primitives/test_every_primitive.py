@@ -17,6 +17,7 @@ import jaxops.primitives
 from jaxops.define import Operator
 from jaxops.testing import _check_op
 from tests.checkout import ROOT
+from tests.compiling import quick_compilation
 from tests.primitives.record import Record
 
 pytestmark = pytest.mark.quick
@@ -108,4 +109,6 @@ def test_names_are_unique():
     ],
 )
 def test_operator_survives_every_check(record):
-    record.check()
+    # Draws are compared bit for bit, which is promised of the code that users' programs compile to.
+    with quick_compilation(record.options.get("kind") != "random"):
+        record.check()
