@@ -6,7 +6,7 @@ from ase import Atoms
 from ase.neighborlist import neighbor_list
 
 from jaxops.deepmd import DeepPot, InputError
-from tests.compiling import compilations, quick_compilation, warnings_are_errors
+from tests.compiling import compilations, full_compilation, quick_compilation, warnings_are_errors
 from tests.deepmd.model_by_hand import (
     atom_energies_by_hand,
     by_hand,
@@ -119,7 +119,8 @@ def test_capacities_grow_and_an_overflow_of_sel_warns(tmp_path, expected):
 def test_a_float32_model_with_its_table_keeps_the_bias_in_float64(tmp_path):
     model = random_model(dtype="float32")
     write_model(model, tmp_path / "model.dp")
-    results = evaluated(DeepPot(tmp_path / "model.dp"), ATYPE, *pairs_of(COORD, BOX))
+    with full_compilation():  # The tolerance is that of the rounding which users get.
+        results = evaluated(DeepPot(tmp_path / "model.dp"), ATYPE, *pairs_of(COORD, BOX))
     assert np.spacing(np.float32(np.abs(model.bias).max())) > 1e-5
     assert_matches(results, by_hand(model, *FRAME), 3e-6)
 
