@@ -9,7 +9,7 @@ from jaxops.deepmd._errors import InputError
 try:
     from jaxops.deepmd._inference.deep_pot import DeepPot
     from jaxops.deepmd._inference.model_devi import calc_model_devi
-    from jaxops.deepmd._train import TrainingResult, train
+    from jaxops.deepmd._training import TrainingResult, train
 except ModuleNotFoundError as error:
     error.add_note('jaxops.deepmd needs its extra: pip install ".[deepmd]"')
     raise
