@@ -30,7 +30,7 @@ RECORDS = [
     ).RECORDS
 ]
 # Each check compiles their long formulas again.
-LARGE = re.compile("prod_|sequence_|gaussian_random|entropy|layer_norm|moments|triple")
+LARGE = re.compile("prod_|sequence_|_random|dropout|entropy|layer_norm|moments|triple")
 
 
 def library_operators():

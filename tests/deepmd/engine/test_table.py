@@ -180,6 +180,7 @@ def water(shared):
 
 
 @full_compilation()
+@pytest.mark.slow
 def test_water_matches_deepmd_kit(tmp_path, caplog, water):
     model, frame, reference = water
     fused, _ = both_paths(model, tmp_path)

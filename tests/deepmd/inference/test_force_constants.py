@@ -153,6 +153,7 @@ def test_molybdenum_as_phonopy_and_phono3py_find_it(shared, tmp_path, monkeypatc
         assert_close(got, expected, 1e-4 * abs(expected).max())
 
 
+@pytest.mark.slow
 def test_a_left_handed_cell_and_a_model_that_names_its_types_otherwise(tmp_path):
     import phonopy
 

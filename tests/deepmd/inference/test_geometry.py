@@ -19,6 +19,7 @@ def counted(capsys, folder, rcut, *options):
     return float(found[1]) if found[1] else None, [int(count) for count in found[2].split(",")]
 
 
+@pytest.mark.slow
 def test_water_has_deepmd_kits_neighbour_counts(shared, tmp_path, capsys):
     for name in ("data_0", "data_1", "data_2"):
         (tmp_path / name).symlink_to(shared / "deepmd/water" / name)
@@ -74,6 +75,7 @@ def test_a_fault_names_the_frame_and_the_atoms(pot, field, position, value, mess
     ("spacing", "box", "message"),
     [(0, None, "coincide"), (0.01, None, "100000 neighbours"), (0.01, 1, "too small for its")],
 )
+@pytest.mark.slow
 def test_a_heap_of_atoms_is_refused_without_comparing_all_pairs(tmp_path, spacing, box, message):
     coord = spacing * np.indices((50, 50, 50), float).reshape(3, -1).T
     with pytest.raises(InputError, match=message):

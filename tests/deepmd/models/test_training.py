@@ -137,6 +137,7 @@ def test_a_pretrained_model_gives_sel_and_trainable_their_meaning(attention_run,
 
 
 @for_each_job
+@pytest.mark.slow
 def test_the_input_in_a_model_describes_it(tmp_path, request, name):
     whole = request.getfixturevalue(f"{name}_run")
     section = stored_tree(whole / "model.dp")["model_def_script"]

@@ -342,6 +342,7 @@ def test_otherwise_the_old_frames_move_little_and_the_log_says_how_far(folder, c
     assert moved < by_rescaling / 3
 
 
+@pytest.mark.slow
 def test_an_automatic_sel_grows_only_where_the_data_needs_it(folder):
     arrays = labelled_arrays(2, natoms=10)
     arrays["coord"] *= 0.3  # Every atom sees the other nine.

@@ -197,6 +197,7 @@ def test_pathwise_gradients(case, dtype, tolerance):
 
 
 @pytest.mark.parametrize("case", [(1, 3, -2, 2), (0.5, 2, 7, INF), (0, 1, -6, -5)], ids=str)
+@pytest.mark.slow
 def test_second_derivatives(case, x64):
     case, (rows, columns) = np.array(case, float), np.triu_indices(4)
     expected = exact_partials(case, UNIT[rows] + UNIT[columns])
