@@ -68,6 +68,7 @@ def test_a_checkpoint_keeps_the_energies_that_it_was_trained_to_give(folder, tmp
 
 @pytest.mark.parametrize("version", [3, 4])
 @pytest.mark.parametrize("name", jobs.JOBS)
+@pytest.mark.slow
 def test_a_checkpoint_of_dpa1_resumes_to_the_stored_model(name, version, tmp_path):
     folder = STORED / f"format-{version}-{name}"
     assert train(jobs.write_job(tmp_path, name), "--restart", folder / "model.ckpt") == 0

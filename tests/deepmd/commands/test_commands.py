@@ -46,6 +46,7 @@ def figures(output):
     return [{name.strip(): float(value.split()[0]) for name, value in block} for block in rows]
 
 
+@pytest.mark.slow
 def test_figures_and_details_equal_deepmd_kits(shared, tmp_path, capsys):
     model, formats = shared / "deepmd/models/resnet_dt.dp", shared / "deepmd/formats"
     systems = ("-s", formats / "nopbc", formats / "npy")

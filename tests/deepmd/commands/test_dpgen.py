@@ -9,6 +9,8 @@ import pytest
 from tests.checkout import titled_block
 from tests.deepmd.training_runs import command, saved, train, weights, write_job
 
+pytestmark = pytest.mark.slow
+
 FETCHED = {
     *("lcurve.out", "checkpoint", "model.ckpt.jax"),
     *("frozen_model.savedmodel", "frozen_model_compressed.savedmodel"),

@@ -212,6 +212,7 @@ def test_float32_stays_near_the_rounding_of_the_direct_path(tmp_path, caplog, wa
     assert "direct" not in caplog.text
 
 
+@pytest.mark.slow
 def test_training_follows_the_direct_path(uninterrupted, tmp_path, capsys):
     assert read_checkpoint(uninterrupted / "model.ckpt").edges is not None
     assert train(write_job(tmp_path), "--exact") == 0
@@ -242,6 +243,7 @@ def test_an_inexact_step_is_refined_redone_and_resumed(
     np.testing.assert_array_equal(flat(resumed.model.params), flat(whole.model.params))
 
 
+@pytest.mark.slow
 def test_the_error_is_rechecked_as_the_weights_change(tmp_path, capsys):
     rates = {"learning_rate__start_lr": 1.0, "learning_rate__stop_lr": 0.5}
     assert train(write_job(tmp_path, **rates)) == 0

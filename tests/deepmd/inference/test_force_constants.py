@@ -171,6 +171,7 @@ def test_a_left_handed_cell_and_a_model_that_names_its_types_otherwise(tmp_path)
     assert_close(left.qpoints.frequencies, right.qpoints.frequencies, 1e-6)
 
 
+@pytest.mark.slow
 def test_the_command_keeps_earlier_files_and_names_a_bad_structure(tmp_path, capsys):
     write_model(small_model(sel=(30, 30)), tmp_path / "model.dp")
     (tmp_path / "FORCE_CONSTANTS").write_text("from DFT")

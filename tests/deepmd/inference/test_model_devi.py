@@ -55,6 +55,7 @@ def model_devi(folder, tmp_path, *arguments):
 
 
 @pytest.mark.parametrize("levels", [{}, {"relative": 0.002, "relative_v": 0.001}])
+@pytest.mark.slow
 def test_models_of_different_cutoffs(committee, results, levels):
     found = calc_model_devi(COORD, BOX, ATYPE, committee, frequency=5, atomic=True, **levels)
     assert found[:, 0].tolist() == [0, 5]

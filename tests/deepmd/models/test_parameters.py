@@ -53,6 +53,7 @@ def test_given_pairs(atoms):
     assert_close(-(gradient.T @ rij).ravel(), EXPECTED["virial"])
 
 
+@pytest.mark.slow
 def test_commands_take_them_from_ases_files(atoms, tmp_path, capsys):
     atoms.calc = SinglePointCalculator(atoms, energy=EXPECTED["energy"], forces=EXPECTED["force"])
     ase.io.write(tmp_path / "frame.xyz", atoms)

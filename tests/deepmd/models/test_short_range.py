@@ -39,6 +39,7 @@ def test_close_atoms_repel_as_zbl_says(zbl_run, r):
     assert force == pytest.approx(-float(mpmath.diff(zbl, r)), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_se_a_gains_a_table_and_cannot_lose_it(uninterrupted, tmp_path, capsys):
     bare = uninterrupted / "model.dp"
     table = {"model__use_srtab": "ZBL", "model__sw_rmin": 0.5, "model__sw_rmax": 1.0}
@@ -169,6 +170,7 @@ def test_such_a_pair_in_any_data_is_named_unless_it_is_excluded(tmp_path, capsys
     assert (message in capsys.readouterr().err) == (not excluded)
 
 
+@pytest.mark.slow
 def test_fine_tuning_keeps_a_table_with_its_types_and_without_the_bias(tmp_path, capsys):
     (tmp_path / "table.txt").write_text("\n".join(ROWS))
     changes = {"model__use_srtab": "table.txt", **QUICK}
@@ -187,6 +189,7 @@ def test_fine_tuning_keeps_a_table_with_its_types_and_without_the_bias(tmp_path,
     assert energy[0].item() == pytest.approx(2.75, 1e-12)
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_its_table_and_says_so(zbl_run, tmp_path, capsys):
     write_job(tmp_path, "zbl", model__use_srtab="other.txt")
     assert train(tmp_path, "--restart", zbl_run / "model.ckpt") == 0

@@ -13,10 +13,11 @@ from tests.deepmd.models.jobs import DESCRIPTOR, JOBS, NO_TABLE, QUICK, held_out
 from tests.deepmd.potentials import assert_close, stored_tree
 from tests.deepmd.training_runs import INPUT, TYPES, labelled_arrays, train, weights
 
+pytestmark = pytest.mark.slow
+
 for_each_job = pytest.mark.parametrize("name", JOBS)
 
 
-@pytest.mark.slow
 @for_each_job
 def test_a_restart_ends_with_the_same_bits(tmp_path, request, name):
     whole = request.getfixturevalue(f"{name}_run")
@@ -24,19 +25,16 @@ def test_a_restart_ends_with_the_same_bits(tmp_path, request, name):
     np.testing.assert_array_equal(weights(tmp_path / "model.dp"), weights(whole / "model.dp"))
 
 
-@pytest.mark.slow
 def test_several_devices_give_the_weights_of_one(attention_run, tmp_path):
     assert train(write_job(tmp_path, "attention"), devices=3) == 0
     assert_close(weights(tmp_path / "model.dp"), weights(attention_run / "model.dp"), 1e-7)
 
 
-@pytest.mark.slow
 def test_the_table_trains_as_the_nets_do_also_on_several_devices(zbl_run, tmp_path):
     assert train(write_job(tmp_path, "zbl"), "--exact", devices=2) == 0
     assert_close(weights(tmp_path / "model.dp"), weights(zbl_run / "model.dp"), 1e-6)
 
 
-@pytest.mark.slow
 def test_a_mixed_batch_has_the_errors_of_its_frames(tmp_path):
     """Each system has one frame, a batch has three, and the weights hardly move."""
     write_job(tmp_path, "zbl", learning_rate={"start_lr": 1e-12, "stop_lr": 0})
@@ -63,7 +61,6 @@ def test_a_mixed_batch_has_the_errors_of_its_frames(tmp_path):
     assert any(row in expected[:2] for row in with_bulk)
 
 
-@pytest.mark.slow
 def test_of_sixty_types_any_may_meet(tmp_path):
     """The table sums by the types that are present, of which here there are first 2 and then 9."""
     names = ["O", "H", *chemical_symbols[20:78]]
@@ -95,7 +92,6 @@ def test_fine_tuning_adds_and_reorders_elements(zbl_run, tmp_path, capsys):
     assert "type_map" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(zbl_run, tmp_path):
     descriptor, frames = DESCRIPTOR | {"set_davg_zero": True}, held_out(zbl_run)
     results = []
@@ -110,7 +106,6 @@ def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(zbl_run, tmp_p
         assert_close(large, small)
 
 
-@pytest.mark.slow
 def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(
     attention_run, tmp_path
 ):
@@ -123,7 +118,6 @@ def test_a_pretrained_descriptor_may_grow_under_a_fitting_without_parameters(
         assert (pot.get_sel(), pot.get_dim_fparam()) == ([20], fparam)
 
 
-@pytest.mark.slow
 def test_a_pretrained_model_gives_sel_and_trainable_their_meaning(attention_run, tmp_path):
     sections = {
         "model__descriptor": {"sel": 20},
@@ -137,7 +131,6 @@ def test_a_pretrained_model_gives_sel_and_trainable_their_meaning(attention_run,
 
 
 @for_each_job
-@pytest.mark.slow
 def test_the_input_in_a_model_describes_it(tmp_path, request, name):
     whole = request.getfixturevalue(f"{name}_run")
     section = stored_tree(whole / "model.dp")["model_def_script"]

@@ -25,6 +25,8 @@ from tests.deepmd.training_runs import (
     write_input,
 )
 
+pytestmark = pytest.mark.slow
+
 SHIFT = np.array([3.0, -0.5])
 COMPOSITIONS = {"new/a": TYPES, "new/b": (0, 0, 0, 1, 0)}
 ON_NEW_DATA = {"training__training_data__systems": ["new"], "training__validation_data": None}
@@ -316,7 +318,6 @@ def test_a_larger_sel_keeps_the_results_if_empty_slots_hold_zeros(folder):
         assert_close(ours, theirs, 1e-12)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("new_data_is", ["alike", "dense", "without H"])
 def test_otherwise_the_old_frames_move_little_and_the_log_says_how_far(folder, capsys, new_data_is):
     own, new = labelled_arrays(200, 5), labelled_arrays(200, 6)
@@ -342,7 +343,6 @@ def test_otherwise_the_old_frames_move_little_and_the_log_says_how_far(folder, c
     assert moved < by_rescaling / 3
 
 
-@pytest.mark.slow
 def test_an_automatic_sel_grows_only_where_the_data_needs_it(folder):
     arrays = labelled_arrays(2, natoms=10)
     arrays["coord"] *= 0.3  # Every atom sees the other nine.

@@ -146,6 +146,7 @@ def test_a_frames_stated_weights_scale_its_terms_of_the_loss(tmp_path):
     assert read_curve(tmp_path / "lcurve.out")["rmse_trn"] == float(f"{expected:.2e}")
 
 
+@pytest.mark.slow
 def test_relative_forces_and_padding_atoms(tmp_path):
     arrays, types = labelled_arrays(2), np.array([[1, 0, -1, 1, -1], [0, -1, 1, 1, 0]])
     write_npy(tmp_path / "data", arrays | {"real_atom_types": types}, types=[0] * 5)
@@ -272,6 +273,7 @@ def test_first_step_is_adam_on_the_gradient_of_the_loss(tmp_path, weight):
 
 
 @pytest.mark.parametrize("default", [False, True])
+@pytest.mark.slow
 def test_weights_come_from_the_file_or_else_from_use_default_pf(
     uninterrupted, tmp_path, capsys, default
 ):

@@ -116,6 +116,7 @@ def test_another_spelling_of_the_input_gives_the_same_run(uninterrupted, tmp_pat
         ({"sys_probs": [0, 1]}, 2, 8),
     ],
 )
+@pytest.mark.slow
 def test_an_epoch_lasts_until_the_slowest_system_is_through(tmp_path, sampling, epochs, steps):
     for name, frames in (("a", 23), ("b", 8)):
         write_npy(tmp_path / name, labelled_arrays(frames), types=TYPES)
