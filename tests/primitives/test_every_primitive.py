@@ -5,7 +5,6 @@ import functools
 import importlib
 import inspect
 import pkgutil
-import re
 import types
 from unittest import mock
 
@@ -29,8 +28,6 @@ RECORDS = [
         ".".join(path.relative_to(ROOT).with_suffix("").parts)
     ).RECORDS
 ]
-# Each check compiles their long formulas again.
-LARGE = re.compile("prod_|sequence_|_random|dropout|entropy|layer_norm|moments|triple")
 
 
 def library_operators():
@@ -101,13 +98,8 @@ def test_names_are_unique():
 
 
 @pytest.mark.filterwarnings("error:check_op")
-@pytest.mark.parametrize(
-    "record",
-    [
-        pytest.param(x, id=x.name, marks=[pytest.mark.slow] * bool(LARGE.search(x.name)))
-        for x in RECORDS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
 def test_operator_survives_every_check(record):
     # Draws are compared bit for bit, which is promised of the code that users' programs compile to.
     with quick_compilation(record.options.get("kind") != "random"):
