@@ -25,7 +25,6 @@ from jaxops.deepmd._inference.evaluator import Evaluator
 from jaxops.deepmd._inference.given_pairs import BadPair, PairEvaluator, PairList
 from jaxops.deepmd._inference.model_devi import as_lines, check_alike, heading_line, spread, summary
 from jaxops.deepmd._lammps import FUNCTIONS, element_names, process, python_lines
-from jaxops.deepmd._lammps.process import until_exit
 from jaxops.deepmd._lammps.simulation import Simulation, pair_sums
 from jaxops.deepmd._models.model import Model
 from jaxops.deepmd._runtime.outputs import Backup, check_writable, exclusive, write_text
@@ -121,7 +120,7 @@ def _number(key: str, text: str) -> float:
 def _claim(path: Path) -> None:
     refusal = f"another job or partition is writing {path}; give each its own out_file"
     if path.is_file() or not path.exists():  # Many may write to /dev/null.
-        until_exit.enter_context(exclusive(path, refusal))
+        process.until_exit.enter_context(exclusive(path, refusal))
 
 
 class DeviationFile:
